@@ -1,0 +1,16 @@
+"""OCP Microscaling (MX) formats for PyTorch."""
+
+import torch
+
+from .numerics.formats import Format
+from .numerics.rounding import Rounding
+from .tensor.convert import to_mx
+from .tensor.core import MXTensor, _rebuild
+from .tensor.products import explain_route
+from .workflow.config import MXInferenceConfig
+from .workflow.quantize import quantize_
+
+__version__ = "0.1.0"
+__all__ = ["Format", "MXInferenceConfig", "MXTensor", "Rounding", "explain_route", "quantize_", "to_mx"]
+
+torch.serialization.add_safe_globals([_rebuild])

@@ -1,0 +1,16 @@
+"""Triton kernels. This is the only package that imports Triton, and each module loads on first use."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from . import cast, fold, fused, repair
+
+__all__ = ["cast", "fold", "fused", "repair"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in __all__:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

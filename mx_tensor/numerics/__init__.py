@@ -1,0 +1,1 @@
+"""The executable specification: formats, scales, elements and packing in plain torch."""

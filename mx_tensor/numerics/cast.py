@@ -1,0 +1,54 @@
+"""The cast and its inverse on a matrix, with blocks along the rows. Every backend gives these bits."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+
+from .elements import element_values, encode_elements
+from .formats import Format
+from .packing import pack, unpack_pairs
+from .rounding import Rounding
+from .scales import NAN_SCALE, choose_scales, scale_values
+
+
+def quantize(x: torch.Tensor, fmt: Format, rounding: Rounding, block_size: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Packed elements and scale bytes of a matrix that is not empty.
+
+    A short last block is padded with zeros. A block holding NaN or Inf gets scale byte 255 and zero elements.
+    """
+    blocks = F.pad(x.float(), (0, -x.shape[1] % block_size)).contiguous().unflatten(1, (-1, block_size))
+    scale = choose_scales(blocks, fmt, rounding)
+    scaled = (blocks / scale_values(scale)[..., None]).masked_fill_((scale == NAN_SCALE)[..., None], 0.0)
+    return pack(encode_elements(scaled, fmt).flatten(1), fmt.bits), scale
+
+
+def dequantize(data: torch.Tensor, scale: torch.Tensor, fmt: Format, dtype: torch.dtype) -> torch.Tensor:
+    """The values of a packed matrix that is not empty, padding included.
+
+    Each is rounded once and saturates at the largest finite `dtype`. Inf and NaN codes decode as such, and
+    scale byte 255 makes its whole block NaN.
+    """
+    pairs = _pair_table(fmt, data.device).index_select(0, unpack_pairs(data, fmt.bits).flatten())
+    elements = pairs.view(torch.float32).view(*scale.shape, -1)
+    # No product underflows float32, so each is exact unless it overflows, and then it saturates.
+    exact = elements.to(torch.promote_types(dtype, torch.float32))
+    factors = scale_values(scale)[..., None]
+    limit = torch.finfo(dtype).max
+    if _cannot_overflow(scale, fmt, limit):
+        return exact.mul_(factors).to(dtype).flatten(1)
+    values = exact * factors
+    return torch.where(elements.isinf(), values, values.clamp(-limit, limit)).to(dtype).flatten(1)
+
+
+def _cannot_overflow(scale: torch.Tensor, fmt: Format, limit: float) -> bool:
+    # Only asked of a CPU tensor: on a GPU the answer would cost a host sync.
+    return scale.is_cpu and 2.0 ** (int(scale.max()) - 127 + fmt.emax + 1) <= limit
+
+
+@functools.cache
+def _pair_table(fmt: Format, device: torch.device) -> torch.Tensor:
+    """For each pair of codes, their two float32 values in one int64."""
+    values = element_values(fmt)
+    second, first = torch.meshgrid(values, values, indexing="ij")
+    return torch.stack([first, second], -1).view(torch.int64).flatten().to(device)

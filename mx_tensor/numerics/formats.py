@@ -1,0 +1,99 @@
+"""The MX formats, one row of data each."""
+
+import math
+from enum import Enum
+
+import torch
+
+from .rounding import Rounding
+
+BLOCK_SIZES = (16, 32, 64, 128)
+DENSE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class Format(str, Enum):
+    """An MX element format. A member equals its full name: `Format.mxfp4 == "mxfp4"`."""
+
+    # name, bits, mantissa bits, smallest normal exponent, largest value, dtype of qdata, best rounding
+    mxfp8_e4m3 = "mxfp8_e4m3", 8, 3, -6, 448.0, torch.float8_e4m3fn, Rounding.RCEIL
+    mxfp8_e5m2 = "mxfp8_e5m2", 8, 2, -14, 57344.0, torch.float8_e5m2, Rounding.RCEIL
+    mxfp6_e2m3 = "mxfp6_e2m3", 6, 3, 0, 7.5, torch.uint8, Rounding.RNE
+    mxfp6_e3m2 = "mxfp6_e3m2", 6, 2, -2, 28.0, torch.uint8, Rounding.RCEIL
+    mxfp4 = "mxfp4", 4, 1, 0, 6.0, torch.uint8, Rounding.RNE
+    # The magnitudes of int8, code / 64, are those of a float with a single binade above its subnormals.
+    mxint8 = "mxint8", 8, 6, 0, 127 / 64, torch.int8, Rounding.RCEIL
+
+    bits: int
+    mantissa_bits: int
+    emin: int
+    emax: int
+    largest: float
+    storage_dtype: torch.dtype
+    best_rounding: Rounding
+    is_integer: bool
+
+    def __new__(
+        cls,
+        name: str,
+        bits: int,
+        mantissa_bits: int,
+        emin: int,
+        largest: float,
+        storage_dtype: torch.dtype,
+        best_rounding: Rounding,
+    ) -> "Format":
+        self = str.__new__(cls, name)
+        self._value_ = name
+        self.bits = bits
+        self.mantissa_bits = mantissa_bits
+        self.emin = emin
+        self.emax = math.frexp(largest)[1] - 1
+        self.largest = largest
+        self.storage_dtype = storage_dtype
+        self.best_rounding = best_rounding
+        self.is_integer = storage_dtype == torch.int8
+        return self
+
+    def __str__(self) -> str:
+        return self.value
+
+
+FormatLike = Format | str | torch.dtype
+
+_BY_NAME = {fmt.value: fmt for fmt in Format} | {"mxfp8": Format.mxfp8_e4m3, "mxfp6": Format.mxfp6_e2m3}
+_BY_DTYPE = {
+    torch.float8_e4m3fn: Format.mxfp8_e4m3,
+    torch.float8_e5m2: Format.mxfp8_e5m2,
+    torch.float4_e2m1fn_x2: Format.mxfp4,
+    torch.int8: Format.mxint8,
+}
+
+
+def as_format(fmt: FormatLike) -> Format:
+    """The format with this name, in any letter case, or with elements of this dtype."""
+    if isinstance(fmt, Format):
+        return fmt
+    if isinstance(fmt, str) and fmt.lower() in _BY_NAME:
+        return _BY_NAME[fmt.lower()]
+    if isinstance(fmt, torch.dtype) and fmt in _BY_DTYPE:
+        return _BY_DTYPE[fmt]
+    raise ValueError(
+        f"unknown MX format {fmt!r}; use one of mxfp8_e4m3 (or mxfp8), mxfp8_e5m2, "
+        "mxfp6_e2m3 (or mxfp6), mxfp6_e3m2, mxfp4, mxint8"
+    )
+
+
+def check_block_size(block_size: int) -> None:
+    if not isinstance(block_size, int) or block_size not in BLOCK_SIZES:
+        raise ValueError(f"block_size must be 16, 32, 64 or 128, not {block_size!r}")
+
+
+def check_dense_dtype(dtype: torch.dtype, what: str) -> None:
+    if dtype not in DENSE_DTYPES:
+        raise TypeError(f"{what} must be torch.float32, bfloat16, float16 or float64, not {dtype!r}")
+
+
+def stored_lengths(length: int, fmt: Format, block_size: int) -> tuple[int, int]:
+    """Bytes of elements, and of scales, that hold `length` values along the block axis."""
+    blocks = (length + block_size - 1) // block_size
+    return blocks * (block_size * fmt.bits // 8), blocks

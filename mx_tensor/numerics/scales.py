@@ -1,0 +1,36 @@
+"""e8m0 block scales, held as bytes: byte b stands for 2^(b - 127), and 255 for NaN."""
+
+import torch
+
+from .formats import Format
+from .rounding import Rounding
+
+NAN_SCALE = 255
+_BINADE = 1 << 23  # one step of a float32's exponent, in its bits
+_INFINITY = 0x7F800000
+
+
+def exponent_carry(fmt: Format, rounding: Rounding) -> int:
+    """Added to a float32's bits, this carries into the exponent exactly when `rounding` bumps the scale."""
+    first_bumped_fraction = {
+        Rounding.FLOOR: _BINADE,
+        Rounding.CEIL: 1,
+        Rounding.RNE: _BINADE - (_BINADE >> (fmt.mantissa_bits + 1)),
+        Rounding.RCEIL: int((fmt.largest / 2**fmt.emax - 1) * _BINADE) + 1,
+    }
+    return _BINADE - first_bumped_fraction[rounding]
+
+
+def choose_scales(blocks: torch.Tensor, fmt: Format, rounding: Rounding) -> torch.Tensor:
+    """The scale byte of each float32 block along the last axis: 0 if all zero, 255 if it holds NaN or Inf."""
+    peak = (blocks.view(torch.int32) & 0x7FFFFFFF).amax(-1).clamp_(max=_INFINITY)
+    # Subnormals from 2^-127 up are normalised to exponent field 0. Smaller ones go negative, and clamp.
+    normalised = torch.where(peak < _BINADE, 2 * peak - _BINADE, peak)
+    scale = (((normalised + exponent_carry(fmt, rounding)) >> 23) - fmt.emax).clamp_(0, 254)
+    return scale.masked_fill_(peak == _INFINITY, NAN_SCALE).to(torch.uint8)
+
+
+def scale_values(scale: torch.Tensor) -> torch.Tensor:
+    """Scale bytes as float32. Byte 0 is the subnormal 2^-127, and byte 255 is NaN."""
+    bits = (scale.to(torch.int32) << 23).clamp_(min=_BINADE >> 1)
+    return bits.view(torch.float32).masked_fill_(scale == NAN_SCALE, torch.nan)

@@ -1,0 +1,36 @@
+"""to_mx: a plain tensor as MX blocks."""
+
+import torch
+
+from ..backends import ops
+from ..numerics.formats import FormatLike, as_format, check_block_size, check_dense_dtype
+from ..numerics.rounding import Rounding, as_rounding
+from .core import MXTensor
+from .parts import check_axis
+from .spec import Spec
+
+
+def to_mx(
+    x: torch.Tensor,
+    format: FormatLike = "mxfp8",
+    rounding: Rounding | str = "floor",
+    axis: int = -1,
+    block_size: int = 32,
+) -> MXTensor:
+    """Casts `x` to an MX format, in blocks of `block_size` along `axis`.
+
+    `rounding` picks each block's scale. Elements round to nearest, ties to even, and saturate. A block that
+    holds NaN or Inf decodes to NaN throughout. The result is detached: no gradient flows back to `x`.
+    """
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"to_mx takes a tensor, not {type(x).__name__}")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError("to_mx takes a dense tensor; convert a sparse or nested one first")
+    check_dense_dtype(x.dtype, "the tensor given to to_mx")
+    check_block_size(block_size)
+    fmt, axis = as_format(format), check_axis(axis, x.ndim)
+    values = x.dequantize() if isinstance(x, MXTensor) else x.detach()
+    # Blocks are contiguous in memory whatever the axis, which is how a product reads them.
+    data, scale = ops.quantize(values.movedim(axis, -1), fmt.value, as_rounding(rounding).value, block_size)
+    spec = Spec(fmt.value, axis, block_size)
+    return MXTensor(data.movedim(-1, axis), scale.movedim(-1, axis), spec, x.dtype, x.shape)

@@ -1,0 +1,217 @@
+"""MXTensor: the storage, and the protocols by which torch takes it apart."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..backends import ops
+from ..numerics.formats import Format, FormatLike, as_format, check_block_size, check_dense_dtype
+from .parts import check_axis, check_parts
+from .spec import Spec, Window
+from .table import ANY_OTHER_OP, ATEN_HANDLERS, SHORTCUTS
+
+PICKLE_VERSION = 1
+
+
+class MXTensor(torch.Tensor):
+    """A tensor stored as MX blocks: packed elements, and one power-of-two scale for each block.
+
+    Make one with `to_mx` or `MXTensor.from_parts`. Its shape, strides, dtype and device are those of the dense
+    tensor that it stands for.
+    """
+
+    # Both parts are uint8, since Triton, gloo and Inductor's CPU backend reject float8_e8m0fnu.
+    _data: torch.Tensor
+    _scale: torch.Tensor
+    _spec: Spec
+
+    @staticmethod
+    def __new__(
+        cls,
+        data: torch.Tensor,
+        scale: torch.Tensor,
+        spec: Spec,
+        dtype: torch.dtype,
+        shape: Sequence[int],
+        stride: Sequence[int] | None = None,
+        storage_offset: int | None = None,
+    ) -> "MXTensor":
+        return torch.Tensor._make_wrapper_subclass(
+            cls, shape, strides=stride, storage_offset=storage_offset, dtype=dtype, device=data.device
+        )
+
+    def __init__(self, data: torch.Tensor, scale: torch.Tensor, spec: Spec, *geometry: Any) -> None:
+        self._data = data
+        self._scale = scale
+        self._spec = spec
+
+    @staticmethod
+    def from_parts(
+        qdata: torch.Tensor,
+        scale: torch.Tensor,
+        format: FormatLike,
+        dtype: torch.dtype = torch.bfloat16,
+        shape: Sequence[int] | None = None,
+        axis: int = -1,
+        block_size: int = 32,
+    ) -> "MXTensor":
+        """Wraps existing elements and scales, without copying them.
+
+        `qdata` has the format's storage dtype or is uint8; `scale` is float8_e8m0fnu or uint8. `shape` is needed
+        only when the last block is short.
+        """
+        fmt = as_format(format)
+        check_block_size(block_size)
+        check_dense_dtype(dtype, "dtype")
+        shape = check_parts(qdata, scale, fmt, shape, axis, block_size)
+        spec = Spec(fmt.value, check_axis(axis, qdata.ndim), block_size)
+        return MXTensor(qdata.detach().view(torch.uint8), scale.detach().view(torch.uint8), spec, dtype, shape)
+
+    @property
+    def format(self) -> Format:
+        return as_format(self._spec.format)
+
+    @property
+    def block_size(self) -> int:
+        return self._spec.block_size
+
+    @property
+    def axis(self) -> int:
+        """The axis along which blocks run, counted from 0."""
+        self._require_whole_blocks("axis")
+        return self._spec.axis
+
+    @property
+    def qdata(self) -> torch.Tensor:
+        """The elements: float8 or int8, or packed uint8 for fp6 and fp4. Shares this tensor's memory."""
+        self._require_whole_blocks("qdata")
+        return self._data.view(self.format.storage_dtype)
+
+    @property
+    def scale(self) -> torch.Tensor:
+        """One float8_e8m0fnu for each block. Shares this tensor's memory."""
+        self._require_whole_blocks("scale")
+        return self._scale.view(torch.float8_e8m0fnu)
+
+    def _require_whole_blocks(self, attribute: str) -> None:
+        if self._spec.window is not None:
+            raise RuntimeError(
+                f"this view cuts across MX blocks, so it has no {attribute} of its own; "
+                "use its base, or to_mx(view, ...) to form new blocks"
+            )
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """The values as a new plain tensor, each rounded once and saturating at the largest finite `dtype`."""
+        dtype = self.dtype if dtype is None else dtype
+        check_dense_dtype(dtype, "dtype")
+        spec = self._spec
+        shape = self.shape if spec.window is None else spec.window.base_shape
+        data, scale = self._data.movedim(spec.axis, -1), self._scale.movedim(spec.axis, -1)
+        values = ops.dequantize(data, scale, spec.format, shape[spec.axis], dtype).movedim(-1, spec.axis)
+        if spec.window is None:
+            return values.contiguous() if self.is_contiguous() else values
+        # An expanded axis holds each value once.
+        distinct = values[tuple(slice(None) if step else slice(1) for step in spec.window.base_stride)]
+        base = distinct.new_empty_strided(distinct.shape, spec.window.base_stride).copy_(distinct)
+        return base.as_strided(self.shape, self.stride(), spec.window.offset).clone()
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        values = self.dequantize().numpy(force=force)
+        # A write to this copy could not reach the tensor.
+        values.flags.writeable = False
+        return values
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        spec = self._spec
+        fields = [spec.format, f"shape={tuple(self.shape)}", f"dtype={self.dtype}", f"device='{self.device}'"]
+        fields += [f"axis={spec.axis}" if spec.window is None else "view across blocks"]
+        fields += [f"block_size={spec.block_size}"]
+        if spec.activation is not None:
+            fields += [f"activation={spec.activation}/{spec.activation_rounding}"]
+        if spec.backend != "auto":
+            fields += [f"backend={spec.backend}"]
+        return f"MXTensor({', '.join(fields)})"
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Spec, torch.dtype]]:
+        return ["_data", "_scale"], (self._spec, self.dtype)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        parts: dict[str, torch.Tensor], context: tuple[Spec, torch.dtype], shape: Sequence[int], stride: Sequence[int]
+    ) -> "MXTensor":
+        return MXTensor(parts["_data"], parts["_scale"], *context, shape, stride)
+
+    def _with(self, data: torch.Tensor, scale: torch.Tensor, spec: Spec | None = None) -> "MXTensor":
+        """A tensor like this one, on other parts."""
+        return MXTensor(data, scale, spec or self._spec, self.dtype, self.shape, self.stride())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "MXTensor":
+        copy = self._with(self._data.clone(), self._scale.clone()).requires_grad_(self.requires_grad)
+        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy  # type: ignore[return-value]
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        # The backend stays out: it belongs to the machine that runs the tensor, not to the one that saved it.
+        spec = self._spec
+        state = {
+            "version": PICKLE_VERSION,
+            "qdata": self._data,
+            "scale": self._scale,
+            "format": spec.format,
+            "axis": spec.axis,
+            "block_size": spec.block_size,
+            "activation": spec.activation,
+            "activation_rounding": spec.activation_rounding,
+            "window": spec.window and tuple(spec.window),
+            "dtype": self.dtype,
+            "shape": tuple(self.shape),
+            "stride": self.stride(),
+            "is_parameter": isinstance(self, torch.nn.Parameter),
+            "requires_grad": self.requires_grad,
+        }
+        return _rebuild, (state,)
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if not torch.compiler.is_compiling() and (shortcut := SHORTCUTS.get(func)):
+                result = shortcut(*args, **kwargs)
+                if result is not NotImplemented:
+                    return result
+            return func(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            result = ATEN_HANDLERS[op](op, *args, **kwargs) if op in ATEN_HANDLERS else NotImplemented
+            return ATEN_HANDLERS[ANY_OTHER_OP](op, *args, **kwargs) if result is NotImplemented else result
+
+
+def _rebuild(state: dict[str, Any]) -> torch.Tensor:
+    """Unpickles an MXTensor. Saved files name this function, so it cannot move."""
+    if state["version"] != PICKLE_VERSION:
+        raise RuntimeError(
+            f"this MXTensor was saved in format version {state['version']}, and this mx_tensor reads version "
+            f"{PICKLE_VERSION}; upgrade mx_tensor"
+        )
+    window = state["window"] and Window(*state["window"])
+    base_shape = window.base_shape if window else state["shape"]
+    base = MXTensor.from_parts(
+        state["qdata"], state["scale"], state["format"], state["dtype"], base_shape, state["axis"], state["block_size"]
+    )
+    spec = base._spec._replace(
+        activation=state["activation"], activation_rounding=state["activation_rounding"], window=window
+    )
+    tensor = MXTensor(base._data, base._scale, spec, base.dtype, state["shape"], state["stride"])
+    if state["is_parameter"]:
+        return torch.nn.Parameter(tensor, state["requires_grad"])
+    return tensor.requires_grad_(state["requires_grad"])

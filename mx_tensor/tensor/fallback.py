@@ -1,0 +1,28 @@
+"""Every op without a handler of its own: a read sees the dequantized values, and a write raises."""
+
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_any_only, tree_map_only
+
+from .core import MXTensor
+from .table import ANY_OTHER_OP, implements
+from .views import view
+
+
+@implements(ANY_OTHER_OP)
+def _fall_back(op: Any, *args: Any, **kwargs: Any) -> Any:
+    # Under inference_mode, composite ops such as linear and reshape arrive whole.
+    if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+        return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
+    for argument in op._schema.arguments:
+        written = argument.alias_info is not None and argument.alias_info.is_write
+        if written and tree_any_only(MXTensor, lambda _: True, given.get(argument.name)):
+            raise RuntimeError(
+                f"{op} would write to an MXTensor in place; compute on t.dequantize() and store it with t.copy_()"
+            )
+    if op.is_view and isinstance(args[0], MXTensor):
+        return view(op, *args, **kwargs)
+    args, kwargs = tree_map_only(MXTensor, MXTensor.dequantize, (args, kwargs))
+    return op(*args, **kwargs)

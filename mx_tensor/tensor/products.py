@@ -1,0 +1,174 @@
+"""Products. One that sums along an operand's block axis runs on its packed parts."""
+
+import math
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from ..backends import ops
+from ..backends.hardware import hardware_of
+from ..backends.linear import linear as routed_linear
+from ..backends.routing import Product, Route, choose_route
+from ..numerics.formats import as_format
+from ..numerics.rounding import Rounding, as_rounding
+from .core import MXTensor
+from .spec import Spec
+from .table import SHORTCUTS, implements
+
+aten = torch.ops.aten
+
+
+def explain_route(x: torch.Tensor, weight: torch.Tensor) -> Route:
+    """The backend that `F.linear(x, weight)` takes, and the reason. Nothing is computed."""
+    if not isinstance(weight, MXTensor) or weight.ndim != 2:
+        raise TypeError("explain_route takes a 2-d MXTensor as weight, such as layer.weight after quantize_")
+    if not isinstance(x, torch.Tensor) or x.ndim == 0:
+        raise TypeError("explain_route takes the layer's input as x: a tensor of shape (..., in_features)")
+    dtype = _autocast_dtype(x)
+    _check_operands(x, weight, None, same_dtype=dtype is None)
+    if not _is_packed_along(weight, 1):
+        return Route("torch", "the weight's blocks do not run along the summed axis, so it is dequantized whole")
+    spec = _product_spec(x, weight)
+    activation = None if spec.activation is None else as_format(spec.activation)
+    n, k = weight.shape
+    product = Product(math.prod(x.shape[:-1]), n, k, dtype or x.dtype, weight.format, activation, spec.block_size)
+    return choose_route(product, hardware_of(weight.device), spec.backend)
+
+
+def _autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if enabled and x.dtype != torch.float64 else None
+
+
+def _is_packed_along(t: torch.Tensor, axis: int) -> bool:
+    return isinstance(t, MXTensor) and t._spec.window is None and t._spec.axis == axis
+
+
+def _check_operands(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, same_dtype: bool = True) -> None:
+    if x.shape[-1] != weight.shape[1]:
+        raise RuntimeError(
+            f"shapes cannot be multiplied: the MX operand sums over {weight.shape[1]} values, "
+            f"and the other over {x.shape[-1]}"
+        )
+    for other in (x,) if bias is None else (x, bias):
+        if other.device != weight.device:
+            raise RuntimeError(
+                f"the MX operand is on device {weight.device} and another on {other.device}; move one with .to(device)"
+            )
+        if same_dtype and other.dtype != weight.dtype:
+            raise RuntimeError(
+                f"the MX operand has dtype {weight.dtype} and another {other.dtype}; convert one with .to(dtype)"
+            )
+
+
+def _product_spec(x: torch.Tensor, weight: MXTensor) -> Spec:
+    """The weight's spec, with the format of `x` as its activation if `x` is already in matching blocks."""
+    spec = weight._spec
+    if spec.activation is None and isinstance(x, MXTensor) and _is_packed_along(x, x.ndim - 1):
+        if x.block_size == spec.block_size and not x.format.is_integer:
+            # rceil clips nothing, so casting the dequantized x again gives the same values.
+            return spec._replace(activation=x._spec.format, activation_rounding=Rounding.RCEIL.value)
+    return spec
+
+
+def _linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
+    """`x @ weight.T + bias` for matrices, the weight packed along its rows."""
+    _check_operands(x, weight, bias)
+    spec = _product_spec(x, weight)
+    x, bias = (t.dequantize() if isinstance(t, MXTensor) else t for t in (x, bias))  # type: ignore[assignment]
+    settings = spec.format, spec.block_size, spec.activation, spec.activation_rounding, spec.backend
+    return ops.linear(x, weight._data, weight._scale, bias, *settings)
+
+
+def _transposed(t: torch.Tensor) -> torch.Tensor:
+    if not isinstance(t, MXTensor) or t._spec.window is not None:
+        return t.t()
+    spec = t._spec._replace(axis=1 - t.axis)
+    return MXTensor(t._data.t(), t._scale.t(), spec, t.dtype, t.shape[::-1], t.stride()[::-1])
+
+
+@implements(aten.mm.default)
+def _mm(op: Any, a: torch.Tensor, b: torch.Tensor) -> Any:
+    if a.ndim != 2 or b.ndim != 2:
+        return NotImplemented
+    # Of two packed operands, the weight is the one that says how to cast the other, or else the right one.
+    left_is_weight = isinstance(a, MXTensor) and (a._spec.activation is not None or not _is_packed_along(b, 0))
+    if left_is_weight and _is_packed_along(a, 1):
+        return _linear(_transposed(b), a).t().contiguous()
+    return _linear(a, _transposed(b)) if _is_packed_along(b, 0) else NotImplemented
+
+
+@implements(aten.mv.default)
+def _mv(op: Any, matrix: torch.Tensor, vector: torch.Tensor) -> Any:
+    if matrix.ndim != 2 or vector.ndim != 1 or not _is_packed_along(matrix, 1):
+        return NotImplemented
+    return _linear(vector[None], matrix)[0]
+
+
+@implements(aten.bmm.default)
+def _bmm(op: Any, a: torch.Tensor, b: torch.Tensor) -> Any:
+    """matmul and einsum reach here with one matrix expanded over the batch."""
+    if a.ndim != 3 or b.ndim != 3 or a.shape[0] != b.shape[0] or a.shape[0] == 0:
+        return NotImplemented
+    if _is_packed_along(b, 1) and (b.stride(0) == 0 or b.shape[0] == 1):
+        return _linear(a.flatten(0, 1), _transposed(b[0])).unflatten(0, a.shape[:2])
+    if _is_packed_along(a, 2) and (a.stride(0) == 0 or a.shape[0] == 1):
+        return _linear(b.mT.flatten(0, 1), a[0]).unflatten(0, b.mT.shape[:2]).mT.contiguous()
+    if _is_packed_along(b, 1) or _is_packed_along(a, 2):
+        return torch.stack([_mm(aten.mm.default, a[i], b[i]) for i in range(a.shape[0])])
+    return NotImplemented
+
+
+_PRODUCT_OF = {aten.addmm.default: _mm, aten.addmv.default: _mv, aten.baddbmm.default: _bmm}
+
+
+@implements(*_PRODUCT_OF)
+def _add_product(
+    op: Any, addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: float = 1, alpha: float = 1
+) -> Any:
+    is_layer = op is aten.addmm.default and not isinstance(a, MXTensor) and a.ndim == b.ndim == 2
+    if is_layer and _is_packed_along(b, 0) and addend.shape == b.shape[1:] and alpha == beta == 1:
+        return _linear(a, _transposed(b), addend)
+    product = _PRODUCT_OF[op](op, a, b)
+    if product is NotImplemented:
+        return NotImplemented
+    if addend.dtype != product.dtype:
+        raise RuntimeError(f"cannot add {addend.dtype} to a product of {product.dtype}; convert one with .to(dtype)")
+    # As in torch, the sum is rounded once, and beta = 0 ignores the addend even where it is NaN.
+    wide = torch.promote_types(product.dtype, torch.float32)
+    addend = addend.expand(product.shape).to(wide)
+    total = product.to(wide) * alpha
+    return (total if beta == 0 else total.add(addend, alpha=beta)).to(product.dtype)
+
+
+@implements(torch.nn.functional.linear, table=SHORTCUTS)
+def _eager_linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> Any:
+    """Skips the dispatcher when nothing in it has work to do: it costs more host time than the kernel takes."""
+    if type(input) is not torch.Tensor or not _is_packed_along(weight, 1) or weight.ndim != 2 or input.ndim == 0:
+        return NotImplemented
+    if bias is not None and (type(bias) not in (torch.Tensor, torch.nn.Parameter) or bias.shape != weight.shape[:1]):
+        return NotImplemented
+    needs_grad = input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+    if (needs_grad and torch.is_grad_enabled()) or input.is_meta or input.is_nested or _dispatcher_is_watched():
+        return NotImplemented
+    _check_operands(input, weight, bias)
+    spec = weight._spec
+    activation = spec.activation and as_format(spec.activation)
+    settings = as_format(spec.format), spec.block_size, activation, as_rounding(spec.activation_rounding), spec.backend
+    if input.ndim == 2:
+        return routed_linear(input, weight._data, weight._scale, bias, *settings)
+    *batch, k = input.shape
+    out = routed_linear(input.reshape(math.prod(batch), k), weight._data, weight._scale, bias, *settings)
+    return out.view(*batch, out.shape[1])
+
+
+def _dispatcher_is_watched() -> bool:
+    return (
+        torch._C._is_any_autocast_enabled()
+        or is_in_torch_dispatch_mode()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+    )

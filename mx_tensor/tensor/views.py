@@ -1,0 +1,145 @@
+"""Views. One that keeps blocks whole is the same view of both parts; any other is a window on its base."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import return_and_correct_aliasing
+
+from ..numerics.formats import stored_lengths
+from .core import MXTensor
+from .spec import Window
+from .table import implements
+
+aten = torch.ops.aten
+
+Parts = tuple[torch.Tensor, torch.Tensor, int]
+"""Elements, scales and block axis."""
+
+# op -> rule(op, tensor, shape of the view, *args), which gives None if the view cuts across blocks.
+_WHOLE_BLOCK_RULES: dict[Any, Callable[..., Parts | None]] = {}
+
+
+def view(op: Any, t: MXTensor, *args: Any, **kwargs: Any) -> Any:
+    """Any op that returns views of `t`. torch works out their geometry, and checks the arguments, on a meta twin."""
+    if op is aten.as_strided.default and not _has_no_gaps(t):
+        raise RuntimeError("as_strided on a slice of an MXTensor could reach outside it; clone the slice first")
+    twin = torch.empty(t.storage_offset() + _extent(t), dtype=t.dtype, device="meta")
+    geometry = op(twin.as_strided(t.shape, t.stride(), t.storage_offset()), *args, **kwargs)
+    if not isinstance(geometry, torch.Tensor):
+        return return_and_correct_aliasing(op, (t, *args), kwargs, [_window(t, piece) for piece in geometry])
+    if geometry.dtype != t.dtype:
+        raise RuntimeError(f"an MXTensor has no {t.dtype} bits to view as {geometry.dtype}; use .qdata or .to(dtype)")
+    rule = _WHOLE_BLOCK_RULES.get(op) if t._spec.window is None else None
+    parts = rule and rule(op, t, geometry.shape, *args, **kwargs)
+    if parts is None:
+        result = _window(t, geometry)
+    else:
+        data, scale, axis = parts
+        spec = t._spec._replace(axis=axis)
+        result = MXTensor(data, scale, spec, t.dtype, geometry.shape, geometry.stride(), geometry.storage_offset())
+    return return_and_correct_aliasing(op, (t, *args), kwargs, result)
+
+
+def _extent(t: torch.Tensor) -> int:
+    return 1 + sum((size - 1) * step for size, step in zip(t.shape, t.stride(), strict=True)) if t.numel() else 0
+
+
+def _has_no_gaps(t: MXTensor) -> bool:
+    return t._spec.window is None and _extent(t) == t.numel()
+
+
+def _window(t: MXTensor, geometry: torch.Tensor) -> MXTensor:
+    window = t._spec.window or Window(tuple(map(int, t.shape)), tuple(map(int, t.stride())), 0)
+    window = window._replace(offset=window.offset + int(geometry.storage_offset() - t.storage_offset()))
+    spec = t._spec._replace(window=window)
+    data, scale = aten.alias(t._data), aten.alias(t._scale)
+    return MXTensor(data, scale, spec, t.dtype, geometry.shape, geometry.stride(), geometry.storage_offset())
+
+
+@implements(aten.detach.default, aten.alias.default)
+def _alias(op: Any, t: MXTensor) -> MXTensor:
+    result = MXTensor(op(t._data), op(t._scale), t._spec, t.dtype, t.shape, t.stride(), t.storage_offset())
+    return return_and_correct_aliasing(op, (t,), {}, result)
+
+
+@implements(aten.split.Tensor, aten.split_with_sizes.default)
+def _split(op: Any, t: MXTensor, sizes: int | Sequence[int], dim: int = 0) -> list[torch.Tensor]:
+    pieces, start = [], 0
+    for piece in op(torch.empty(t.shape, device="meta"), sizes, dim):
+        pieces.append(view(aten.slice.Tensor, t, dim, start, start + piece.shape[dim]))
+        start += piece.shape[dim]
+    return pieces
+
+
+@implements(aten.permute.default, table=_WHOLE_BLOCK_RULES)
+def _permute(op: Any, t: MXTensor, shape: torch.Size, dims: Sequence[int]) -> Parts:
+    return t._data.permute(dims), t._scale.permute(dims), [dim % t.ndim for dim in dims].index(t.axis)
+
+
+@implements(aten.t.default, aten.transpose.int, table=_WHOLE_BLOCK_RULES)
+def _transpose(op: Any, t: MXTensor, shape: torch.Size, first: int = 0, second: int = -1) -> Parts:
+    dims = list(range(t.ndim))
+    dims[first], dims[second] = dims[second], dims[first]
+    return _permute(op, t, shape, dims)
+
+
+@implements(aten.slice.Tensor, table=_WHOLE_BLOCK_RULES)
+def _slice(
+    op: Any,
+    t: MXTensor,
+    shape: torch.Size,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Parts | None:
+    if dim % t.ndim != t.axis:
+        return op(t._data, dim, start, end, step), op(t._scale, dim, start, end, step), t.axis
+    start, end, _ = slice(start, end).indices(t.shape[dim])
+    if step != 1 or start % t.block_size or (end % t.block_size and end != t.shape[dim]):
+        return None
+    (data_start, scale_start), (data_end, scale_end) = (stored_lengths(n, t.format, t.block_size) for n in (start, end))
+    return op(t._data, dim, data_start, data_end), op(t._scale, dim, scale_start, scale_end), t.axis
+
+
+@implements(aten.select.int, table=_WHOLE_BLOCK_RULES)
+def _select(op: Any, t: MXTensor, shape: torch.Size, dim: int, index: int) -> Parts | None:
+    if dim % t.ndim == t.axis:
+        return None
+    return op(t._data, dim, index), op(t._scale, dim, index), t.axis - (dim % t.ndim < t.axis)
+
+
+@implements(aten.expand.default, table=_WHOLE_BLOCK_RULES)
+def _expand(op: Any, t: MXTensor, shape: torch.Size, *_: Any, **__: Any) -> Parts | None:
+    axis = t.axis + len(shape) - t.ndim
+    if shape[axis] != t.shape[t.axis]:
+        return None
+    sizes = (*shape[:axis], -1, *shape[axis + 1 :])
+    return t._data.expand(sizes), t._scale.expand(sizes), axis
+
+
+@implements(
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.unsqueeze.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+    table=_WHOLE_BLOCK_RULES,
+)
+def _reshape(op: Any, t: MXTensor, shape: torch.Size, *_: Any) -> Parts | None:
+    """Blocks stay whole if the block axis survives, with as many elements before it as there were."""
+    before = math.prod(t.shape[: t.axis])
+    for axis, length in enumerate(shape):
+        if length == t.shape[t.axis] and math.prod(shape[:axis]) == before:
+            try:
+                data, scale = (p.view(*shape[:axis], p.shape[t.axis], *shape[axis + 1 :]) for p in (t._data, t._scale))
+            except (RuntimeError, ValueError):  # The parts are strided so that only a copy has this shape.
+                return None
+            return data, scale, axis
+    return None
+
+
+implements(*_WHOLE_BLOCK_RULES)(view)

@@ -1,0 +1,1 @@
+"""Converting a model: configs, quantize_ and its report."""
