@@ -35,7 +35,7 @@ def linear(
         return scaled_mm.linear(x, data, scale, bias, fmt, block_size, activation, rounding)
     if backend == "dequantize":
         if activation is not None:
-            x = kernels.cast.round_trip(x, activation, rounding, block_size)
+            x = kernels.staging.stage(x, activation, rounding, block_size)
         return torch.nn.functional.linear(x, kernels.cast.dequantize(data, scale, fmt, k, x.dtype), bias)
     if activation is not None:
         x = plain.dequantize(*plain.quantize(x, activation, rounding, block_size), activation, k, x.dtype)

@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import cast, fold, fused, repair
+    from . import cast, fold, fused, launch, repair, staging
 
-__all__ = ["cast", "fold", "fused", "repair"]
+__all__ = ["cast", "fold", "fused", "launch", "repair", "staging"]
 
 
 def __getattr__(name: str) -> ModuleType:

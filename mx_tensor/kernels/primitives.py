@@ -1,0 +1,74 @@
+"""Steps that Triton's interpreter gets wrong or lacks, each with a stand-in that gives the GPU's result."""
+
+import triton
+import triton.language as tl
+
+from . import launch
+
+INTERPRETED = tl.constexpr(launch.INTERPRETED)
+
+
+@triton.jit
+def as_bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def as_float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """To float32."""
+    if INTERPRETED and x.dtype == tl.bfloat16:
+        return as_float(x.to(tl.int16, bitcast=True).to(tl.int32) << 16)
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """From float32, to nearest, ties to even."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = as_bits(x)
+        rounded = tl.where(x != x, 0x7FC0, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+        return rounded.to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(dtype)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if INTERPRETED:
+        return tl.dot(widen(a), widen(b), total, input_precision="ieee")
+    else:
+        total = tl.dot(a, b, total)
+        if len(a.shape) == 2:
+            # Triton 3.6 leaves wgmma instructions in flight at the end of a loop's body, and the next turn then
+            # overwrites the registers that they read. The results are wrong at random.
+            tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
+        return total
+
+
+@triton.jit
+def wait_for_inputs() -> None:
+    """A kernel launched with launch_pdl starts while the one before it still runs.
+
+    Every program must call this, and before it reads or writes memory.
+    """
+    if not INTERPRETED:
+        tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def let_next_kernel_start() -> None:
+    if not INTERPRETED:
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Asks for these lines in the L2 cache. It reads no value, so it may come before wait_for_inputs."""
+    if not INTERPRETED:
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)
