@@ -1,0 +1,37 @@
+# make demo    quantize a small language model, and print its size and quality in each format
+# make test    run the tests; PYTEST_ARGS is passed to pytest
+# make lint    check style and types
+#
+# Each sets up VENV with PYTHON first, and installs again only when pyproject.toml changes. PINS adds pip
+# requirements to that install, as in PINS="torch==2.13.0 triton==3.6.*"; give other pins a VENV of their own.
+
+VENV ?= .venv
+PYTHON ?= python3
+PINS ?=
+PYTEST_ARGS ?=
+
+STAMPS := $(addprefix $(VENV)/.installed-,transformers test lint)
+
+.PHONY: demo test lint
+# Two pip processes must not write to one environment at once.
+.NOTPARALLEL:
+
+demo: $(VENV)/.installed-transformers
+	$(VENV)/bin/python tutorials/quantize_a_model.py
+
+test: $(VENV)/.installed-test
+	$(VENV)/bin/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
+
+lint: $(VENV)/.installed-lint
+	$(VENV)/bin/python -m ruff check .
+	$(VENV)/bin/python -m ruff format --check .
+	$(VENV)/bin/python -m mypy
+
+# The target is pip, since a venv that fails half way leaves its python behind.
+$(VENV)/bin/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# Editable, so that source changes need no reinstall. Pins are quoted, or the shell would act on *, < and >.
+$(STAMPS): $(VENV)/.installed-%: pyproject.toml | $(VENV)/bin/pip
+	$(VENV)/bin/python -m pip install -e '.[$*]' $(foreach pin,$(PINS),'$(pin)')
+	touch $@
