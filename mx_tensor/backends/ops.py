@@ -3,6 +3,9 @@
 Routing at run time is why a new batch size needs no new graph.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 
 from ..numerics.formats import as_format
@@ -10,28 +13,37 @@ from ..numerics.rounding import as_rounding
 from . import casts
 from .linear import linear as routed_linear
 
+_library = torch.library.Library("mx_tensor", "DEF")
 
-@torch.library.custom_op("mx_tensor::quantize", mutates_args=())
+
+def _custom_op(function: Callable[..., Any]) -> Any:
+    """Unlike torch.library.custom_op, this adds no Python layers to a call, and does not import the compiler."""
+    _library.define(torch.library.infer_schema(function, op_name=function.__name__, mutates_args=()))
+    _library.impl(function.__name__, function, "CompositeExplicitAutograd")
+    return getattr(torch.ops.mx_tensor, function.__name__).default
+
+
+@_custom_op
 def quantize(x: torch.Tensor, fmt: str, rounding: str, block_size: int) -> tuple[torch.Tensor, torch.Tensor]:
     return casts.quantize(x, as_format(fmt), as_rounding(rounding), block_size)
 
 
-@quantize.register_fake
+@torch.library.register_fake(quantize)
 def _(x: torch.Tensor, fmt: str, rounding: str, block_size: int) -> tuple[torch.Tensor, torch.Tensor]:
     return casts.empty_parts(x, as_format(fmt), block_size)
 
 
-@torch.library.custom_op("mx_tensor::dequantize", mutates_args=())
+@_custom_op
 def dequantize(data: torch.Tensor, scale: torch.Tensor, fmt: str, length: int, dtype: torch.dtype) -> torch.Tensor:
     return casts.dequantize(data, scale, as_format(fmt), length, dtype)
 
 
-@dequantize.register_fake
+@torch.library.register_fake(dequantize)
 def _(data: torch.Tensor, scale: torch.Tensor, fmt: str, length: int, dtype: torch.dtype) -> torch.Tensor:
     return data.new_empty(*data.shape[:-1], length, dtype=dtype)
 
 
-@torch.library.custom_op("mx_tensor::linear", mutates_args=())
+@_custom_op
 def linear(
     x: torch.Tensor,
     data: torch.Tensor,
@@ -51,6 +63,22 @@ def linear(
         )
 
 
-@linear.register_fake
+@torch.library.register_fake(linear)
 def _(x: torch.Tensor, data: torch.Tensor, *_: object) -> torch.Tensor:
     return x.new_empty(x.shape[0], data.shape[0])
+
+
+def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    x, data, scale, _, ctx.fmt, *_ = inputs
+    ctx.length = x.shape[1]
+    ctx.save_for_backward(data, scale)
+
+
+def _linear_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """For graphs that call the op itself, as exported ones do. Casting the activations passes gradients through."""
+    x_needs_grad, _, _, bias_needs_grad = ctx.needs_input_grad[:4]
+    x_grad = grad @ dequantize(*ctx.saved_tensors, ctx.fmt, ctx.length, grad.dtype) if x_needs_grad else None
+    return x_grad, None, None, grad.sum(0) if bias_needs_grad else None, *[None] * 5
+
+
+torch.library.register_autograd(linear, _linear_backward, setup_context=_save_weight)

@@ -1,5 +1,6 @@
 """Casts and the product in plain torch, a tile of rows at a time, so that temporaries stay small."""
 
+import itertools
 from collections.abc import Iterator
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from ..numerics import cast
 from ..numerics.formats import Format, stored_lengths
 from ..numerics.rounding import Rounding
+from . import planes
 
 # A CPU tile stays in cache between passes. Elsewhere a tile must be large enough to hide its launches.
 _CPU_TILE_ELEMENTS = 1 << 18
@@ -15,9 +17,12 @@ _GPU_TILE_ELEMENTS = 1 << 22
 _BLAS_ROWS = 256
 
 
-def row_tiles(rows: int, length: int, device: torch.device, at_least: int = 1) -> Iterator[slice]:
-    elements = _CPU_TILE_ELEMENTS if device.type == "cpu" else _GPU_TILE_ELEMENTS
-    step = max(at_least, elements // max(length, 1))
+def _tile_rows(length: int, device: torch.device) -> int:
+    return max(1, (_CPU_TILE_ELEMENTS if device.type == "cpu" else _GPU_TILE_ELEMENTS) // max(length, 1))
+
+
+def row_tiles(rows: int, length: int, device: torch.device) -> Iterator[slice]:
+    step = _tile_rows(length, device)
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
@@ -42,8 +47,18 @@ def linear(
     (m, k), n = x.shape, len(data)
     out = x.new_empty(m, n)
     # CPUs have no 16-bit product, or one that flushes subnormals.
-    wide = x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_cpu else x
-    for tile in row_tiles(n, k, x.device, at_least=min(m, _BLAS_ROWS)):
-        weight = cast.dequantize(data[tile], scale[tile], fmt, x.dtype)[:, :k].to(wide.dtype)
-        out[:, tile] = torch.nn.functional.linear(wide, weight, None if bias is None else bias[tile].to(wide.dtype))
+    dtype = torch.promote_types(x.dtype, torch.float32) if x.is_cpu else x.dtype
+    wide, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    rows = max(_tile_rows(k, x.device), min(m, _BLAS_ROWS))
+    if x.is_cpu and planes.is_ordinary(data, scale, fmt, x.dtype):
+        wide = planes.reorder(wide, fmt, data.shape[1] * 8 // fmt.bits)
+        weights = planes.tiles(data, scale, fmt, rows)
+        if x.dtype == torch.float16:  # The other dtypes hold every normal value exactly.
+            weights = (weight.half() for weight in weights)
+    else:
+        parts = zip(data.split(rows), scale.split(rows), strict=True)
+        weights = (cast.dequantize(*part, fmt, x.dtype)[:, :k] for part in parts)
+    biases = itertools.repeat(None) if bias is None else bias.split(rows)
+    for weight, tile_bias, tile_out in zip(weights, biases, out.split(rows, 1), strict=False):
+        tile_out.copy_(torch.nn.functional.linear(wide, weight.to(dtype), tile_bias))
     return out

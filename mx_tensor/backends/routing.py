@@ -10,9 +10,10 @@ from .hardware import Hardware
 
 BACKENDS = ("auto", "torch", "triton", "dequantize", "scaled_mm")
 
-# Crossovers on Hopper, in rows of the input.
-_FOLD_FROM = 384
-_DEQUANTIZE_FROM = 768
+# The most input rows for which the fused kernel wins on Hopper, by the bits of a weight. fp6 loads slowly, because
+# its blocks do not fill whole 16-byte vectors.
+_FUSED_BEATS_FOLD_UP_TO = {4: 256, 6: 128, 8: 256}
+_FUSED_BEATS_DEQUANTIZE_UP_TO = {4: 512, 6: 192, 8: 384}
 
 
 class Product(NamedTuple):
@@ -56,12 +57,12 @@ def choose_route(product: Product, hardware: Hardware, backend: str = "auto") ->
         return Route("torch", obstacle)
 
     no_fold = _obstacle("scaled_mm", product, hardware)
-    if product.m >= _FOLD_FROM and not no_fold:
-        return Route("scaled_mm", f"from {_FOLD_FROM} rows, fp8 tensor cores repay folding the scales into e4m3")
+    if product.m > (rows := _FUSED_BEATS_FOLD_UP_TO[product.weight.bits]) and not no_fold:
+        return Route("scaled_mm", f"above {rows} rows, fp8 tensor cores repay folding the scales into e4m3")
     if obstacle := _obstacle("triton", product, hardware):
         return Route("dequantize", obstacle)
-    if product.m >= _DEQUANTIZE_FROM:
-        return Route("dequantize", f"from {_DEQUANTIZE_FROM} rows, decoding the weight once is cheapest, and {no_fold}")
+    if product.m > (rows := _FUSED_BEATS_DEQUANTIZE_UP_TO[product.weight.bits]):
+        return Route("dequantize", f"above {rows} rows, decoding the weight once is cheapest, and {no_fold}")
     return Route("triton", "with few rows, reading the weight is the cost, so it is decoded in registers")
 
 

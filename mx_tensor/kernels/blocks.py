@@ -51,7 +51,11 @@ def encode(blocks: tl.tensor, factor: tl.tensor, valid: tl.tensor, FMT: tl.const
     else:
         MANTISSA: tl.constexpr = FMT.mantissa_bits
         limit = tl.where(valid, FMT.largest, 0.0)[:, :, None]
-        magnitude = tl.where(tl.abs(values) < limit, tl.abs(values), limit) if INTERPRETED else tl.minimum(tl.abs(values), limit)
+        magnitude = (
+            tl.where(tl.abs(values) < limit, tl.abs(values), limit)
+            if INTERPRETED
+            else tl.minimum(tl.abs(values), limit)
+        )
         binade = tl.maximum(as_float(as_bits(magnitude) & 0x7F800000), 2.0**FMT.emin)
         # The sum's last place is the element's, so the addition rounds, and its low bits count those places.
         # Its exponent counts binades, from a start that OFFSET cancels.
@@ -79,7 +83,9 @@ def decode(codes: tl.tensor, FMT: tl.constexpr) -> tl.tensor:
         # Placed under the exponent of 2^17, a byte counts 64ths. This is faster than an integer conversion.
         return as_float((codes.to(tl.int32) & 0xFF) ^ 0x48000080) - 131074.0
     elif FMT.bits == 8 and not INTERPRETED:
-        return codes.to(tl.uint8).to(tl.float8e4nv if FMT.mantissa_bits == 3 else tl.float8e5, bitcast=True).to(tl.float32)
+        return (
+            codes.to(tl.uint8).to(tl.float8e4nv if FMT.mantissa_bits == 3 else tl.float8e5, bitcast=True).to(tl.float32)
+        )
     else:
         magnitude = codes.to(tl.int32) & ((1 << (FMT.bits - 1)) - 1)
         sign = (codes.to(tl.int32) >> (FMT.bits - 1)) << 31

@@ -1,6 +1,7 @@
 """The cast and its inverse, each in a single pass. Offsets are 64-bit."""
 
 import functools
+from typing import Any
 
 import torch
 import triton
@@ -58,7 +59,14 @@ def _quantize(
     codes, scale = blocks.quantize(x, FMT, CARRY)
 
     out_row, count = batch * rows + row, (length - 1) // BLOCK + 1
-    store_codes(DATA + out_row * data_stride, row < rows, start, tl.cast(count, tl.int64) * BLOCK, codes.reshape(ROWS, COLUMNS), FMT.bits)
+    store_codes(
+        DATA + out_row * data_stride,
+        row < rows,
+        start,
+        tl.cast(count, tl.int64) * BLOCK,
+        codes.reshape(ROWS, COLUMNS),
+        FMT.bits,
+    )
     block = start // BLOCK + tl.arange(0, COLUMNS // BLOCK)[None, :]
     tl.store(SCALE + out_row * count + block, scale.to(tl.uint8), (row < rows) & (block < count))
 
@@ -87,18 +95,18 @@ def _dequantize(
     tl.store(OUT + row * length + column, values, (row < rows) & (column < length))
 
 
-def tile_shape(length: int, down_columns: bool = False) -> tuple[int, int]:
+def _tile_shape(length: int, block_size: int, down_columns: bool) -> tuple[int, int]:
     """Rows and columns of a program's tile: long in the direction in which the dense tensor is contiguous."""
     if down_columns:
-        return 64, 128
-    return (32, 128) if length <= 1024 else (8, 512)
+        return 128, max(64, block_size)
+    return (32, 128) if length <= 1024 else (8, 1024)
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    kernel: object, device: torch.device, dtype: torch.dtype, batch: int, rows: int, length: int, **bound: object
+    kernel: object, device: torch.device, dtype: torch.dtype, batch: int, rows: int, length: int, **bound: Any
 ) -> Launch:
-    height, width = tile_shape(length, bool(bound.get("DOWN_COLUMNS")))
+    height, width = _tile_shape(length, bound["BLOCK"], bool(bound.get("DOWN_COLUMNS")))
     grid = (batch * triton.cdiv(rows, height) * triton.cdiv(length, width),)
     return Launch(kernel, grid, device, rows=rows, length=length, ROWS=height, COLUMNS=width, **bound)
 

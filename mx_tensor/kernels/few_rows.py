@@ -13,7 +13,7 @@ import triton.language as tl
 from ..numerics.formats import Format
 from .exact import exact_product, is_finite
 from .launch import Launch, processors, with_rows_aligned
-from .pairs import column_before_dealing, decode_words, pair_up
+from .pairs import deal_to_threads, decode_words, pair_up
 from .primitives import dot, let_next_kernel_start, narrow, prefetch, wait_for_inputs, widen
 from .tiles import few_rows_tiles
 
@@ -81,8 +81,10 @@ def _few_rows(
         words = _load_words(data_rows, step, BLOCKS, STEP, FMT.bits)
         # Each warp multiplies its own columns of 8 rows at a time, with four threads to a row.
         weights = decode_words(words, scale, FMT, dtype, WIDTH, (8, WARPS, 4))
-        column = step * STEP + column_before_dealing(tl.arange(0, STEP), FMT.bits, WIDTH)[None, :]
-        x = pair_up(tl.load(x_rows + column, x_mask if K % STEP == 0 else x_mask & (column < K), 0.0), FMT.bits)
+        # Reordered in registers: an asynchronous copy from scattered addresses is several times slower.
+        column = step * STEP + tl.arange(0, STEP)[None, :]
+        x = tl.load(x_rows + column, x_mask if K % STEP == 0 else x_mask & (column < K), 0.0)
+        x = deal_to_threads(pair_up(x, FMT.bits), FMT.bits, WIDTH)
         totals = dot(
             weights.reshape(TILE_N, WARPS, TILE_K).permute(1, 0, 2),
             x.reshape(TILE_M, WARPS, TILE_K).permute(1, 2, 0),
@@ -107,7 +109,7 @@ def _plan(
     strides: tuple[int, int, int],
     fmt: Format,
 ) -> Launch:
-    tiles = few_rows_tiles(m, n, k, fmt.bits, processors(device))
+    tiles = few_rows_tiles(m, n, processors(device))
     return Launch(
         _few_rows,
         (triton.cdiv(n, tiles.n),),
@@ -129,7 +131,9 @@ def _plan(
     )
 
 
-def linear(x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None, fmt: Format) -> torch.Tensor:
+def linear(
+    x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None, fmt: Format
+) -> torch.Tensor:
     x, data, scale = with_rows_aligned(x), with_rows_aligned(data, 4), with_rows_aligned(scale)
     (m, k), n = x.shape, data.shape[0]
     out = x.new_empty((m, n))

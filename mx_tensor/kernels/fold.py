@@ -61,7 +61,9 @@ def _fold_chunk(
 
 
 @triton.jit
-def _finish_row(ROW_SCALE: tl.tensor, MARKED: tl.tensor, top: tl.tensor, marked: tl.tensor, HEADROOM: tl.constexpr) -> None:
+def _finish_row(
+    ROW_SCALE: tl.tensor, MARKED: tl.tensor, top: tl.tensor, marked: tl.tensor, HEADROOM: tl.constexpr
+) -> None:
     # The clamp matters only to a marked or an all-zero row.
     tl.store(ROW_SCALE, as_float(tl.minimum(tl.maximum(top - HEADROOM, 64), 190) << 23))
     tl.store(MARKED, marked.to(tl.uint8))
@@ -150,17 +152,24 @@ def _fold_dense(
             tl.store(EXACT + row * PADDED + column, exact.reshape(1024), column < PADDED)
 
 
-def chunk_and_warps(padded: int, dense: bool) -> tuple[int, int]:
+def _chunk_and_warps(padded: int, dense: bool) -> tuple[int, int]:
     chunk = min(max(triton.next_power_of_2(padded), 512), 16384 if dense else 4096)
     return chunk, max(4, chunk // 2048)
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    kernel: object, device: torch.device, dtype: torch.dtype, programs: int, k: int, fmt: Format, block: int, **bound: int
+    kernel: object,
+    device: torch.device,
+    dtype: torch.dtype,
+    programs: int,
+    k: int,
+    fmt: Format,
+    block: int,
+    **bound: int,
 ) -> Launch:
     padded = stored_lengths(k, Format.mxfp8_e4m3, block)[0]
-    chunk, warps = chunk_and_warps(padded, kernel is _fold_dense)
+    chunk, warps = _chunk_and_warps(padded, kernel is _fold_dense)
     return Launch(
         kernel,
         (programs,),
@@ -196,7 +205,7 @@ def fold_packed(
 
 def fold_dense(x: torch.Tensor, fmt: Format, rounding: Rounding, block_size: int) -> tuple[Folded, torch.Tensor]:
     """Casts the contiguous rows of `x` and folds them. Also gives their exact values, written for marked rows only."""
-    folded = _empty(x, *x.shape, block_size)
+    folded = _empty(x, x.shape[0], x.shape[1], block_size)
     exact = x.new_empty(folded.elements.shape)
     bound = {"x_stride": x.stride(0), "CARRY": exponent_carry(fmt, rounding)}
     _plan(_fold_dense, x.device, x.dtype, *x.shape, fmt, block_size, **bound)(x, exact, *folded)

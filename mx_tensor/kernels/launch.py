@@ -45,11 +45,11 @@ class Launch:
 
 
 def with_rows_aligned(t: torch.Tensor, alignment: int = 1) -> torch.Tensor:
-    """The matrix `t`, or a copy, with contiguous rows that start at multiples of `alignment` elements."""
+    """The matrix `t`, or a copy, with contiguous rows that start at multiples of `alignment` bytes."""
     row_stride, step = t.stride()
-    if step == 1 and (row_stride | t.data_ptr()) % alignment == 0:
+    if step == 1 and (row_stride | t.data_ptr()) % alignment == 0 and row_stride:
         return t
-    return t.clone(memory_format=torch.contiguous_format)
+    return t.new_empty(t.shape).copy_(t)
 
 
 def processors(device: torch.device) -> int:

@@ -50,10 +50,11 @@ def _many_rows(
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
     WARPS: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = X.dtype.element_ty
     STEPS: tl.constexpr = (K + TILE_K - 1) // TILE_K
+    # Triton pipelines only loads of 8 aligned bytes a row or more. Smaller ones are made a step ahead by hand.
+    AHEAD: tl.constexpr = TILE_K < 256 or SCALE_STRIDE % 4 != 0
     # Programs that read the same weights are neighbours, so that they find them in the cache.
     part, tile = tl.program_id(0) % split, tl.program_id(0) // split
     first_m, first_n = tile % tl.cdiv(M, TILE_M) * TILE_M, tile // tl.cdiv(M, TILE_M) * TILE_N
@@ -109,9 +110,6 @@ def _add_parts(
     tl.store(Y + index, narrow(total, Y.dtype.element_ty), index < size)
 
 
-AHEAD = False
-
-
 @functools.lru_cache(maxsize=4096)
 def _plan(
     device: torch.device,
@@ -140,7 +138,6 @@ def _plan(
         TILE_N=tiles.n,
         TILE_K=tiles.k,
         WARPS=tiles.warps,
-        AHEAD=AHEAD,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
         launch_pdl=True,

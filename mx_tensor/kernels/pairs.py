@@ -42,14 +42,6 @@ def deal_to_threads(tile: tl.tensor, BITS: tl.constexpr, WIDTH: tl.constexpr) ->
 
 
 @triton.jit
-def column_before_dealing(column: tl.tensor, BITS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Where deal_to_threads takes a column from."""
-    RUN: tl.constexpr = run_length(BITS)
-    turn = column // WIDTH
-    return (column // (4 * RUN) * 4 + turn % 4) * RUN + turn // 4 % (RUN // WIDTH) * WIDTH + column % WIDTH
-
-
-@triton.jit
 def column_after_reordering(column: tl.tensor, BITS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """Where pair_up and then deal_to_threads put a column."""
     RUN: tl.constexpr = run_length(BITS)
@@ -71,11 +63,15 @@ def _merge(ones: tl.tensor, zeros: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
         return (ones & mask) | (zeros & (mask ^ 0xFFFFFFFF))
     else:
         # Left to itself, the compiler folds this into the masks around it and needs more instructions.
-        return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xE4;", "=r,r,r,r", [ones, zeros, mask], tl.uint32, True, 1)
+        return tl.inline_asm_elementwise(
+            "lop3.b32 $0, $1, $2, $3, 0xE4;", "=r,r,r,r", [ones, zeros, mask], tl.uint32, True, 1
+        )
 
 
 @triton.jit
-def _two_pairs(words: tl.tensor, AT: tl.constexpr, FMT: tl.constexpr, dtype: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _two_pairs(
+    words: tl.tensor, AT: tl.constexpr, FMT: tl.constexpr, dtype: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """From two adjacent codes at bit AT of each half word, two pairs of `dtype` that lack only the exponent's bias."""
     BITS: tl.constexpr = FMT.bits
     FIELD: tl.constexpr = dtype.fp_mantissa_width - FMT.mantissa_bits

@@ -32,18 +32,9 @@ def dequantize(data: torch.Tensor, scale: torch.Tensor, fmt: Format, dtype: torc
     pairs = _pair_table(fmt, data.device).index_select(0, unpack_pairs(data, fmt.bits).flatten())
     elements = pairs.view(torch.float32).view(*scale.shape, -1)
     # No product underflows float32, so each is exact unless it overflows, and then it saturates.
-    exact = elements.to(torch.promote_types(dtype, torch.float32))
-    factors = scale_values(scale)[..., None]
+    values = elements.to(torch.promote_types(dtype, torch.float32)) * scale_values(scale)[..., None]
     limit = torch.finfo(dtype).max
-    if _cannot_overflow(scale, fmt, limit):
-        return exact.mul_(factors).to(dtype).flatten(1)
-    values = exact * factors
     return torch.where(elements.isinf(), values, values.clamp(-limit, limit)).to(dtype).flatten(1)
-
-
-def _cannot_overflow(scale: torch.Tensor, fmt: Format, limit: float) -> bool:
-    # Only asked of a CPU tensor: on a GPU the answer would cost a host sync.
-    return scale.is_cpu and 2.0 ** (int(scale.max()) - 127 + fmt.emax + 1) <= limit
 
 
 @functools.cache

@@ -18,15 +18,17 @@ def pack(codes: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def unpack_pairs(data: torch.Tensor, bits: int) -> torch.Tensor:
-    """One int32 for every two codes, the first in its low `bits` bits. Pairs halve the cost of a table lookup."""
+    """One int32 for every two codes of a matrix, the first in its low bits. Pairs halve the cost of a lookup."""
     if bits == 4:
         return data.to(torch.int32)
     if bits == 6:
-        wide = data.to(torch.int32)
-        triple = wide[..., 0::3].add(wide[..., 1::3], alpha=1 << 8).add_(wide[..., 2::3], alpha=1 << 16)
-        # Spreading the two pairs over the halves of an int64 interleaves them without a strided write.
-        spread = triple.to(torch.int64)
-        return spread.add_(spread >> 12, alpha=(1 << 32) - (1 << 12)).view(torch.int32)
-    if not data.is_contiguous() or data.storage_offset() % 2:
-        data = data.clone(memory_format=torch.contiguous_format)
-    return data.view(torch.uint16).to(torch.int32)
+        a, b, c = data.to(torch.int32).unflatten(1, (-1, 3)).unbind(2)
+        return torch.stack([a | ((b & 0xF) << 8), (b >> 4) | (c << 4)], 2).flatten(1)
+    return as_uint16(data).to(torch.int32)
+
+
+def as_uint16(data: torch.Tensor) -> torch.Tensor:
+    """A matrix of bytes as 16-bit words, copied only if they are not aligned."""
+    if data.stride(1) != 1 or data.stride(0) % 2 or data.storage_offset() % 2:
+        data = data.new_empty(data.shape).copy_(data)
+    return data.view(torch.uint16)

@@ -1,5 +1,7 @@
 """e8m0 block scales, held as bytes: byte b stands for 2^(b - 127), and 255 for NaN."""
 
+import functools
+
 import torch
 
 from .formats import Format
@@ -32,5 +34,10 @@ def choose_scales(blocks: torch.Tensor, fmt: Format, rounding: Rounding) -> torc
 
 def scale_values(scale: torch.Tensor) -> torch.Tensor:
     """Scale bytes as float32. Byte 0 is the subnormal 2^-127, and byte 255 is NaN."""
-    bits = (scale.to(torch.int32) << 23).clamp_(min=_BINADE >> 1)
-    return bits.view(torch.float32).masked_fill_(scale == NAN_SCALE, torch.nan)
+    return _scale_table(scale.device).index_select(0, scale.flatten().to(torch.int32)).view(scale.shape)
+
+
+@functools.cache
+def _scale_table(device: torch.device) -> torch.Tensor:
+    bits = [_BINADE >> 1, *(byte << 23 for byte in range(1, NAN_SCALE)), _INFINITY | (_BINADE >> 1)]
+    return torch.tensor(bits, dtype=torch.int32, device=device).view(torch.float32)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from ..backends import ops
 from ..numerics.formats import Format, FormatLike, as_format, check_block_size, check_dense_dtype
@@ -28,7 +29,7 @@ class MXTensor(torch.Tensor):
 
     @staticmethod
     def __new__(
-        cls,
+        cls: type["MXTensor"],
         data: torch.Tensor,
         scale: torch.Tensor,
         spec: Spec,
@@ -125,7 +126,7 @@ class MXTensor(torch.Tensor):
         values.flags.writeable = False
         return values
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         spec = self._spec
         fields = [spec.format, f"shape={tuple(self.shape)}", f"dtype={self.dtype}", f"device='{self.device}'"]
         fields += [f"axis={spec.axis}" if spec.window is None else "view across blocks"]
@@ -144,6 +145,11 @@ class MXTensor(torch.Tensor):
         parts: dict[str, torch.Tensor], context: tuple[Spec, torch.dtype], shape: Sequence[int], stride: Sequence[int]
     ) -> "MXTensor":
         return MXTensor(parts["_data"], parts["_scale"], *context, shape, stride)
+
+    def _stable_hash_for_caching(self) -> str:
+        """Keys torch.compile's disk cache."""
+        layouts = [(t.shape, t.stride(), t.storage_offset()) for t in (self, self._data, self._scale)]
+        return repr((self._spec, self.dtype, self.device, self.requires_grad, layouts))
 
     def _with(self, data: torch.Tensor, scale: torch.Tensor, spec: Spec | None = None) -> "MXTensor":
         """A tensor like this one, on other parts."""
@@ -172,6 +178,9 @@ class MXTensor(torch.Tensor):
             "is_parameter": isinstance(self, torch.nn.Parameter),
             "requires_grad": self.requires_grad,
         }
+        if is_fake(self._data):
+            # Not a save: torch 2.11 keys its compile cache by pickling, and a graph does depend on the backend.
+            state["cache_key"] = self._stable_hash_for_caching()
         return _rebuild, (state,)
 
     @classmethod

@@ -66,10 +66,11 @@ def _check_operands(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | 
 def _product_spec(x: torch.Tensor, weight: MXTensor) -> Spec:
     """The weight's spec, with the format of `x` as its activation if `x` is already in matching blocks."""
     spec = weight._spec
-    if spec.activation is None and isinstance(x, MXTensor) and _is_packed_along(x, x.ndim - 1):
-        if x.block_size == spec.block_size and not x.format.is_integer:
-            # rceil clips nothing, so casting the dequantized x again gives the same values.
-            return spec._replace(activation=x._spec.format, activation_rounding=Rounding.RCEIL.value)
+    if spec.activation is not None or not isinstance(x, MXTensor) or not _is_packed_along(x, x.ndim - 1):
+        return spec
+    # rceil clips nothing, so casting the dequantized x again gives the same values, except for int8's code -128.
+    if x.block_size == spec.block_size and not x.format.is_integer:
+        return spec._replace(activation=x._spec.format, activation_rounding=Rounding.RCEIL.value)
     return spec
 
 
@@ -79,7 +80,9 @@ def _linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> t
     spec = _product_spec(x, weight)
     x, bias = (t.dequantize() if isinstance(t, MXTensor) else t for t in (x, bias))  # type: ignore[assignment]
     settings = spec.format, spec.block_size, spec.activation, spec.activation_rounding, spec.backend
-    return ops.linear(x, weight._data, weight._scale, bias, *settings)
+    # Autograd has already recorded the product that this stands for.
+    with torch.no_grad():
+        return ops.linear(x, weight._data, weight._scale, bias, *settings)
 
 
 def _transposed(t: torch.Tensor) -> torch.Tensor:
@@ -141,6 +144,19 @@ def _add_product(
     addend = addend.expand(product.shape).to(wide)
     total = product.to(wide) * alpha
     return (total if beta == 0 else total.add(addend, alpha=beta)).to(product.dtype)
+
+
+_WITH_OUT = {
+    packet.out: packet.default for packet in (aten.mm, aten.mv, aten.bmm, aten.addmm, aten.addmv, aten.baddbmm)
+}
+
+
+@implements(*_WITH_OUT)
+def _product_into(op: Any, *args: Any, out: torch.Tensor, **kwargs: Any) -> Any:
+    if isinstance(out, MXTensor):
+        return NotImplemented
+    result = _WITH_OUT[op](*args, **kwargs)
+    return out.resize_(result.shape).copy_(result)
 
 
 @implements(torch.nn.functional.linear, table=SHORTCUTS)

@@ -11,7 +11,7 @@ ATEN_HANDLERS: dict[Any, Callable[..., Any]] = {}
 """aten overload -> handler(op, *args, **kwargs). NotImplemented from a handler passes the call to ANY_OTHER_OP's."""
 
 SHORTCUTS: dict[Any, Callable[..., Any]] = {}
-"""torch function -> handler(*args, **kwargs), tried in eager mode before the dispatcher, which NotImplemented asks for."""
+"""torch function -> handler(*args, **kwargs), tried in eager mode. NotImplemented passes the call to torch."""
 
 
 def implements(*ops: Any, table: dict[Any, Callable[..., Any]] = ATEN_HANDLERS) -> Callable[[Handler], Handler]:

@@ -1,5 +1,6 @@
 """Views. One that keeps blocks whole is the same view of both parts; any other is a window on its base."""
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from ..numerics.formats import stored_lengths
 from .core import MXTensor
-from .spec import Window
+from .spec import Spec, Window
 from .table import implements
 
 aten = torch.ops.aten
@@ -38,7 +39,7 @@ def view(op: Any, t: MXTensor, *args: Any, **kwargs: Any) -> Any:
     else:
         data, scale, axis = parts
         spec = t._spec._replace(axis=axis)
-        result = MXTensor(data, scale, spec, t.dtype, geometry.shape, geometry.stride(), geometry.storage_offset())
+        result = _wrap(t, data, scale, spec, geometry)
     return return_and_correct_aliasing(op, (t, *args), kwargs, result)
 
 
@@ -54,13 +55,19 @@ def _window(t: MXTensor, geometry: torch.Tensor) -> MXTensor:
     window = t._spec.window or Window(tuple(map(int, t.shape)), tuple(map(int, t.stride())), 0)
     window = window._replace(offset=window.offset + int(geometry.storage_offset() - t.storage_offset()))
     spec = t._spec._replace(window=window)
-    data, scale = aten.alias(t._data), aten.alias(t._scale)
-    return MXTensor(data, scale, spec, t.dtype, geometry.shape, geometry.stride(), geometry.storage_offset())
+    return _wrap(t, aten.alias(t._data), aten.alias(t._scale), spec, geometry)
+
+
+def _wrap(base: MXTensor, data: torch.Tensor, scale: torch.Tensor, spec: Spec, geometry: torch.Tensor) -> MXTensor:
+    # A view shares its base's version counter, so it is an inference tensor exactly when the base is.
+    in_other_mode = base.is_inference() != torch.is_inference_mode_enabled()
+    with torch.inference_mode(base.is_inference()) if in_other_mode else contextlib.nullcontext():
+        return MXTensor(data, scale, spec, base.dtype, geometry.shape, geometry.stride(), geometry.storage_offset())
 
 
 @implements(aten.detach.default, aten.alias.default)
 def _alias(op: Any, t: MXTensor) -> MXTensor:
-    result = MXTensor(op(t._data), op(t._scale), t._spec, t.dtype, t.shape, t.stride(), t.storage_offset())
+    result = _wrap(t, op(t._data), op(t._scale), t._spec, t)
     return return_and_correct_aliasing(op, (t,), {}, result)
 
 
@@ -74,7 +81,7 @@ def _split(op: Any, t: MXTensor, sizes: int | Sequence[int], dim: int = 0) -> li
 
 
 @implements(aten.permute.default, table=_WHOLE_BLOCK_RULES)
-def _permute(op: Any, t: MXTensor, shape: torch.Size, dims: Sequence[int]) -> Parts:
+def _permute(op: Any, t: MXTensor, shape: torch.Size, dims: list[int]) -> Parts:
     return t._data.permute(dims), t._scale.permute(dims), [dim % t.ndim for dim in dims].index(t.axis)
 
 

@@ -46,7 +46,9 @@ def _block_axis(module: nn.Module) -> int | None:
     """The axis of its weight that a supported layer sums along, or looks up whole."""
     if isinstance(module, nn.Linear | nn.Embedding):
         return 1
-    is_conv1d = any(cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.") for cls in type(module).mro())
+    is_conv1d = any(
+        cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.") for cls in type(module).mro()
+    )
     return 0 if is_conv1d else None
 
 

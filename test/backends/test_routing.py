@@ -1,0 +1,57 @@
+import pytest
+import torch
+from expecttest import assert_expected_inline
+
+from mx_tensor import Format, explain_route, to_mx
+from mx_tensor.backends.hardware import Hardware, hardware_of
+from mx_tensor.backends.routing import Product, choose_route
+
+HOPPER = Hardware(name="NVIDIA H100")
+LAYER = Product(1, 4096, 4096, torch.bfloat16, Format.mxfp4)
+
+
+def test_routes_on_hopper():
+    fp8 = Format.mxfp8_e4m3
+    changes = [
+        {},
+        {"m": 16, "activation": fp8},
+        {"m": 8192},
+        {"m": 8192, "activation": fp8},
+        {"m": 8192, "activation": Format.mxint8},
+        {"block_size": 64},
+        {"dtype": torch.float32},
+        {"dtype": torch.float64},
+    ]
+    assert_expected_inline(
+        "\n".join(str(choose_route(LAYER._replace(**c), HOPPER)) for c in changes),
+        """\
+triton: with few rows, reading the weight is the cost, so it is decoded in registers
+triton: with few rows, reading the weight is the cost, so it is decoded in registers
+dequantize: above 512 rows, decoding the weight once is cheapest, and the fp8 product needs MX activations
+scaled_mm: above 256 rows, fp8 tensor cores repay folding the scales into e4m3
+dequantize: above 512 rows, decoding the weight once is cheapest, and mxint8 does not fit the fp8 product's e4m3
+dequantize: the fused kernel takes blocks of 32, not 64
+dequantize: the tensor-core kernels take bfloat16 or float16 inputs, not float32
+torch: the kernels do not compute in float64""",
+    )
+
+
+def test_a_forced_backend_serves_or_raises():
+    assert choose_route(LAYER._replace(m=8192), HOPPER, "triton").backend == "triton"
+    with pytest.raises(RuntimeError) as error:
+        choose_route(LAYER, HOPPER, "scaled_mm")
+    assert_expected_inline(
+        str(error.value),
+        """backend "scaled_mm" cannot serve this product: the fp8 product needs MX activations. Use backend="auto".""",
+    )
+
+
+def test_a_cpu_takes_the_plain_route(monkeypatch):
+    assert explain_route(torch.ones(2, 3, 64), to_mx(torch.ones(8, 64))).backend == "torch"
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    cpu = hardware_of.__wrapped__(torch.device("cpu"))
+    assert_expected_inline(
+        str(choose_route(LAYER, cpu)), """torch: the kernels need a Hopper GPU, and the device is cpu"""
+    )
+    with pytest.raises(RuntimeError, match="need a Hopper GPU"):
+        choose_route(LAYER, cpu, "triton")
