@@ -11,7 +11,7 @@ from ..numerics.rounding import Rounding
 from . import planes
 
 # A CPU tile stays in cache between passes. Elsewhere a tile must be large enough to hide its launches.
-_CPU_TILE_ELEMENTS = 1 << 18
+_CPU_TILE_ELEMENTS = 1 << 19
 _GPU_TILE_ELEMENTS = 1 << 22
 # BLAS needs this many rows of the weight at once to reach its speed on a long input.
 _BLAS_ROWS = 256
@@ -51,7 +51,7 @@ def linear(
     wide, bias = x.to(dtype), None if bias is None else bias.to(dtype)
     rows = max(_tile_rows(k, x.device), min(m, _BLAS_ROWS))
     if x.is_cpu and planes.is_ordinary(data, scale, fmt, x.dtype):
-        wide = planes.reorder(wide, fmt, data.shape[1] * 8 // fmt.bits)
+        wide = planes.reorder(wide, fmt, scale.shape[1], data.shape[1] * 8 // fmt.bits // scale.shape[1])
         weights = planes.tiles(data, scale, fmt, rows)
         if x.dtype == torch.float16:  # The other dtypes hold every normal value exactly.
             weights = (weight.half() for weight in weights)

@@ -31,9 +31,10 @@ def _plane_count(fmt: Format) -> int:
     return 1 if fmt.bits == 8 else 16 // math.gcd(16, fmt.bits)
 
 
-def reorder(x: torch.Tensor, fmt: Format, padded_length: int) -> torch.Tensor:
-    """The columns of a matrix, padded with zeros, plane by plane."""
-    return F.pad(x, (0, padded_length - x.shape[1])).unflatten(1, (-1, _plane_count(fmt))).mT.flatten(1)
+def reorder(x: torch.Tensor, fmt: Format, blocks: int, block_size: int) -> torch.Tensor:
+    """The columns of a matrix, padded with zeros, in the order of the tiles."""
+    x = F.pad(x, (0, blocks * block_size - x.shape[1]))
+    return x if fmt.bits == 8 else x.unflatten(1, (blocks, -1, _plane_count(fmt))).transpose(1, 3).flatten(1)
 
 
 def tiles(data: torch.Tensor, scale: torch.Tensor, fmt: Format, rows: int) -> Iterator[torch.Tensor]:
@@ -55,8 +56,10 @@ def _decoder(fmt: Format, rows: int, row_bytes: int, blocks: int) -> Callable[..
     planes = codes.split(width, 1)
     words = codes.new_empty(count * bits // 16, rows, width)
     word_planes, spill = words.unbind(), codes.new_empty(rows, width)
-    spread = values.new_empty(rows, blocks, width // blocks)
-    powers = codes.new_tensor([1 << exponent for exponent in range(15)]).unbind()
+    # Within a plane the blocks take turns, so that a row of scales lines up with each stretch of it.
+    by_block = words.view(-1, rows, width // blocks, blocks).permute(1, 3, 2, 0) if bits < 8 else words
+    exponents = torch.arange(15, dtype=torch.int16, device="cpu")
+    shifts, powers, low_masks = exponents.unbind(), (2**exponents).unbind(), (2**exponents - 1).unbind()
     sign_and_fields = codes.new_tensor(-0x8000 | (((1 << (bits - 1)) - 1) << (10 - fmt.mantissa_bits)))
     exponent_gap = 6 + fmt.mantissa_bits - bits
     unscaled = codes if fmt.is_integer else codes.view(torch.float16)
@@ -68,17 +71,17 @@ def _decoder(fmt: Format, rows: int, row_bytes: int, blocks: int) -> Callable[..
                 codes.mul_(powers[8 - exponent_gap]).bitwise_and_(sign_and_fields)
             values.copy_(unscaled).view(rows, blocks, -1).mul_(factors)
             return values
-        words.copy_(source.view(rows, width, -1).permute(2, 0, 1))
+        by_block.copy_(source.view(by_block.shape))
         # Each code goes to the top of a word. In torch, multiplying is faster than shifting left.
         for index, plane in enumerate(planes):
             word, last_bit = divmod((index + 1) * bits - 1, 16)
             torch.mul(word_planes[word], powers[15 - last_bit], out=plane)
             if last_bit + 1 < bits:
-                torch.bitwise_right_shift(word_planes[word - 1], last_bit + 1, out=spill)
-                plane.add_(spill.bitwise_and_((1 << (15 - last_bit)) - 1))
+                torch.bitwise_right_shift(word_planes[word - 1], shifts[last_bit + 1], out=spill)
+                plane.add_(spill.bitwise_and_(low_masks[15 - last_bit]))
         # The shift lines the fields up with float16's and repeats the sign, whose copies the mask removes.
-        codes.bitwise_right_shift_(exponent_gap).bitwise_and_(sign_and_fields)
-        values.copy_(unscaled).view(rows, count, width).mul_(spread.copy_(factors).view(rows, 1, width))
+        codes.bitwise_right_shift_(shifts[exponent_gap]).bitwise_and_(sign_and_fields)
+        values.copy_(unscaled).view(rows, -1, blocks).mul_(factors.mT)
         return values
 
     return decode

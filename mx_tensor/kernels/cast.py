@@ -85,6 +85,7 @@ def _dequantize(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    length = tl.cast(length, tl.int64)  # Rounded up to whole blocks, it may no longer fit 32 bits.
     _, first_row, start = _tile(rows, length, ROWS, COLUMNS)
     row = first_row + tl.arange(0, ROWS)[:, None]
     elements, scale = load_blocks(
@@ -98,7 +99,7 @@ def _dequantize(
 def _tile_shape(length: int, block_size: int, down_columns: bool) -> tuple[int, int]:
     """Rows and columns of a program's tile: long in the direction in which the dense tensor is contiguous."""
     if down_columns:
-        return 128, max(64, block_size)
+        return (256, 64) if block_size <= 64 else (128, 128)
     return (32, 128) if length <= 1024 else (8, 1024)
 
 

@@ -28,9 +28,9 @@ def to_mx(
         raise TypeError("to_mx takes a dense tensor; convert a sparse or nested one first")
     check_dense_dtype(x.dtype, "the tensor given to to_mx")
     check_block_size(block_size)
-    fmt, axis = as_format(format), check_axis(axis, x.ndim)
+    fmt, rounding, axis = as_format(format), as_rounding(rounding), check_axis(axis, x.ndim)
     values = x.dequantize() if isinstance(x, MXTensor) else x.detach()
     # Blocks are contiguous in memory whatever the axis, which is how a product reads them.
-    data, scale = ops.quantize(values.movedim(axis, -1), fmt.value, as_rounding(rounding).value, block_size)
-    spec = Spec(fmt.value, axis, block_size)
+    data, scale = ops.quantize(values.movedim(axis, -1), fmt.value, rounding.value, block_size)
+    spec = Spec(fmt.value, axis, block_size, rounding.value)
     return MXTensor(data.movedim(-1, axis), scale.movedim(-1, axis), spec, x.dtype, x.shape)

@@ -30,6 +30,14 @@ def _copy(
     return MXTensor(op(t._data, **placement), op(t._scale, **placement), t._spec, dtype, t.shape, stride)
 
 
+@implements(aten.empty_like.default)
+def _materialise(op: Any, t: MXTensor, *, device: torch.device | None = None, **options: Any) -> Any:
+    """Module.to_empty must leave a model that was quantized on the meta device quantized."""
+    if not t.is_meta or device is None or t._spec.window is not None or options.get("dtype") not in (None, t.dtype):
+        return NotImplemented
+    return t._with(torch.empty_like(t._data, device=device), torch.empty_like(t._scale, device=device))
+
+
 @implements(aten.copy_.default)
 def _copy_into(op: Any, target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     if not isinstance(target, MXTensor):
@@ -42,7 +50,7 @@ def _copy_into(op: Any, target: torch.Tensor, source: torch.Tensor, non_blocking
     if not (isinstance(source, MXTensor) and _same_blocks(source, target)):
         values = source.dequantize() if isinstance(source, MXTensor) else source
         values = values.to(target.device, target.dtype).expand(target.shape)
-        source = to_mx(values, target.format, target.format.best_rounding, target.axis, target.block_size)
+        source = to_mx(values, target.format, target._spec.rounding, target.axis, target.block_size)
     op(target._data, source._data, non_blocking)
     op(target._scale, source._scale, non_blocking)
     return target
@@ -63,6 +71,24 @@ def _assign_data(target: torch.Tensor, source: torch.Tensor) -> None:
         )
     target.data = source
     target._data, target._scale, target._spec = source._data, source._scale, source._spec
+
+
+@implements(torch.Tensor.share_memory_, table=SHORTCUTS)
+def _share_memory(t: MXTensor) -> MXTensor:
+    t._data.share_memory_()
+    t._scale.share_memory_()
+    return t
+
+
+@implements(torch.Tensor.is_shared, table=SHORTCUTS)
+def _is_shared(t: MXTensor) -> bool:
+    return t._data.is_shared() and t._scale.is_shared()
+
+
+@implements(torch.Tensor.__dlpack__, torch.Tensor.apply_, torch.Tensor.map_, table=SHORTCUTS)
+def _refuse_raw_access(*_: Any, **__: Any) -> None:
+    """torch would follow the wrapper's null data pointer."""
+    raise RuntimeError("this call needs dense memory, which an MXTensor does not have; use t.dequantize()")
 
 
 @implements(aten.embedding.default)

@@ -66,7 +66,7 @@ class MXTensor(torch.Tensor):
         check_block_size(block_size)
         check_dense_dtype(dtype, "dtype")
         shape = check_parts(qdata, scale, fmt, shape, axis, block_size)
-        spec = Spec(fmt.value, check_axis(axis, qdata.ndim), block_size)
+        spec = Spec(fmt.value, check_axis(axis, qdata.ndim), block_size, fmt.best_rounding.value)
         return MXTensor(qdata.detach().view(torch.uint8), scale.detach().view(torch.uint8), spec, dtype, shape)
 
     @property
@@ -137,14 +137,22 @@ class MXTensor(torch.Tensor):
             fields += [f"backend={spec.backend}"]
         return f"MXTensor({', '.join(fields)})"
 
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Spec, torch.dtype]]:
-        return ["_data", "_scale"], (self._spec, self.dtype)
+    def __format__(self, format_spec: str) -> str:
+        return format(self.dequantize(), format_spec) if self.ndim == 0 else object.__format__(self, format_spec)
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Spec, torch.dtype, int]]:
+        # torch passes back the shape and strides, but needs the offset too to rebuild a view that a graph returns.
+        return ["_data", "_scale"], (self._spec, self.dtype, int(self.storage_offset()))
 
     @staticmethod
     def __tensor_unflatten__(
-        parts: dict[str, torch.Tensor], context: tuple[Spec, torch.dtype], shape: Sequence[int], stride: Sequence[int]
+        parts: dict[str, torch.Tensor],
+        context: tuple[Spec, torch.dtype, int],
+        shape: Sequence[int],
+        stride: Sequence[int],
     ) -> "MXTensor":
-        return MXTensor(parts["_data"], parts["_scale"], *context, shape, stride)
+        spec, dtype, storage_offset = context
+        return MXTensor(parts["_data"], parts["_scale"], spec, dtype, shape, stride, storage_offset)
 
     def _stable_hash_for_caching(self) -> str:
         """Keys torch.compile's disk cache."""
@@ -169,6 +177,7 @@ class MXTensor(torch.Tensor):
             "format": spec.format,
             "axis": spec.axis,
             "block_size": spec.block_size,
+            "rounding": spec.rounding,
             "activation": spec.activation,
             "activation_rounding": spec.activation_rounding,
             "window": spec.window and tuple(spec.window),
@@ -217,9 +226,8 @@ def _rebuild(state: dict[str, Any]) -> torch.Tensor:
     base = MXTensor.from_parts(
         state["qdata"], state["scale"], state["format"], state["dtype"], base_shape, state["axis"], state["block_size"]
     )
-    spec = base._spec._replace(
-        activation=state["activation"], activation_rounding=state["activation_rounding"], window=window
-    )
+    settings = {name: state[name] for name in ("rounding", "activation", "activation_rounding")}
+    spec = base._spec._replace(**settings, window=window)
     tensor = MXTensor(base._data, base._scale, spec, base.dtype, state["shape"], state["stride"])
     if state["is_parameter"]:
         return torch.nn.Parameter(tensor, state["requires_grad"])

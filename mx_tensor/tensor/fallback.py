@@ -9,6 +9,28 @@ from .core import MXTensor
 from .table import ANY_OTHER_OP, implements
 from .views import view
 
+aten = torch.ops.aten
+
+# These have handlers for packed operands. They arrive here if the sum runs across blocks, as in a backward pass.
+_HANDLED_PRODUCTS = {aten.mm, aten.mv, aten.bmm, aten.addmm, aten.addmv, aten.baddbmm}
+_OTHER_PRODUCTS = {
+    aten.dot,
+    aten.vdot,
+    aten.addbmm,
+    aten.addbmm_,
+    aten._addmm_activation,
+    aten._native_multi_head_attention,
+    aten._transformer_encoder_layer_fwd,
+}
+
+
+def _would_skip_activation_cast(op: Any, t: MXTensor) -> bool:
+    if t._spec.activation is None:
+        return False
+    if op.overloadpacket in _HANDLED_PRODUCTS:
+        return t._spec.window is not None or t.ndim == 1
+    return op.overloadpacket in _OTHER_PRODUCTS
+
 
 @implements(ANY_OTHER_OP)
 def _fall_back(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -24,5 +46,10 @@ def _fall_back(op: Any, *args: Any, **kwargs: Any) -> Any:
             )
     if op.is_view and isinstance(args[0], MXTensor):
         return view(op, *args, **kwargs)
+    if tree_any_only(MXTensor, lambda t: _would_skip_activation_cast(op, t), args):
+        raise RuntimeError(
+            f"{op} cannot cast activations to MX, as this weight's config asks; use F.linear or matmul on whole "
+            "blocks of a matrix, or weight.dequantize() to do without the cast"
+        )
     args, kwargs = tree_map_only(MXTensor, MXTensor.dequantize, (args, kwargs))
     return op(*args, **kwargs)

@@ -134,16 +134,18 @@ def _add_product(
     is_layer = op is aten.addmm.default and not isinstance(a, MXTensor) and a.ndim == b.ndim == 2
     if is_layer and _is_packed_along(b, 0) and addend.shape == b.shape[1:] and alpha == beta == 1:
         return _linear(a, _transposed(b), addend)
+    if not addend.dtype == a.dtype == b.dtype:
+        raise RuntimeError(f"the operands are {addend.dtype}, {a.dtype} and {b.dtype}; convert them to one dtype")
+    dtype, wide = a.dtype, torch.promote_types(a.dtype, torch.float32)
+    if dtype == torch.float16 and alpha != 1:  # The product alone may overflow where the result does not.
+        a, b = a.to(wide), b.to(wide)
     product = _PRODUCT_OF[op](op, a, b)
     if product is NotImplemented:
         return NotImplemented
-    if addend.dtype != product.dtype:
-        raise RuntimeError(f"cannot add {addend.dtype} to a product of {product.dtype}; convert one with .to(dtype)")
-    # As in torch, the sum is rounded once, and beta = 0 ignores the addend even where it is NaN.
-    wide = torch.promote_types(product.dtype, torch.float32)
+    # As in torch, beta = 0 ignores the addend even where it is NaN.
     addend = addend.expand(product.shape).to(wide)
     total = product.to(wide) * alpha
-    return (total if beta == 0 else total.add(addend, alpha=beta)).to(product.dtype)
+    return (total if beta == 0 else total.add(addend, alpha=beta)).to(dtype)
 
 
 _WITH_OUT = {
@@ -159,6 +161,18 @@ def _product_into(op: Any, *args: Any, out: torch.Tensor, **kwargs: Any) -> Any:
     return out.resize_(result.shape).copy_(result)
 
 
+_IN_PLACE = {
+    aten.addmm_.default: aten.addmm.default,
+    aten.addmv_.default: aten.addmv.default,
+    aten.baddbmm_.default: aten.baddbmm.default,
+}
+
+
+@implements(*_IN_PLACE)
+def _add_product_in_place(op: Any, total: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return NotImplemented if isinstance(total, MXTensor) else total.copy_(_IN_PLACE[op](total, *args, **kwargs))
+
+
 @implements(torch.nn.functional.linear, table=SHORTCUTS)
 def _eager_linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> Any:
     """Skips the dispatcher when nothing in it has work to do: it costs more host time than the kernel takes."""
@@ -167,7 +181,10 @@ def _eager_linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = 
     if bias is not None and (type(bias) not in (torch.Tensor, torch.nn.Parameter) or bias.shape != weight.shape[:1]):
         return NotImplemented
     needs_grad = input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-    if (needs_grad and torch.is_grad_enabled()) or input.is_meta or input.is_nested or _dispatcher_is_watched():
+    if needs_grad and torch.is_grad_enabled():
+        # A graph that held a view of the parameter itself would make Module.to fail for as long as it lived.
+        return torch.nn.functional.linear(input, weight if weight.requires_grad else weight.detach(), bias)
+    if input.is_meta or input.is_nested or _dispatcher_is_watched():
         return NotImplemented
     _check_operands(input, weight, bias)
     spec = weight._spec

@@ -22,6 +22,8 @@ class Spec(NamedTuple):
     axis: int
     """The block axis of the parts, never negative."""
     block_size: int
+    rounding: str
+    """How plain values are cast when they are copied in."""
     activation: str | None = None
     """The format that the other operand is cast to, in a product that sums along the block axis."""
     activation_rounding: str = "floor"

@@ -24,8 +24,6 @@ _WHOLE_BLOCK_RULES: dict[Any, Callable[..., Parts | None]] = {}
 
 def view(op: Any, t: MXTensor, *args: Any, **kwargs: Any) -> Any:
     """Any op that returns views of `t`. torch works out their geometry, and checks the arguments, on a meta twin."""
-    if op is aten.as_strided.default and not _has_no_gaps(t):
-        raise RuntimeError("as_strided on a slice of an MXTensor could reach outside it; clone the slice first")
     twin = torch.empty(t.storage_offset() + _extent(t), dtype=t.dtype, device="meta")
     geometry = op(twin.as_strided(t.shape, t.stride(), t.storage_offset()), *args, **kwargs)
     if not isinstance(geometry, torch.Tensor):
@@ -45,10 +43,6 @@ def view(op: Any, t: MXTensor, *args: Any, **kwargs: Any) -> Any:
 
 def _extent(t: torch.Tensor) -> int:
     return 1 + sum((size - 1) * step for size, step in zip(t.shape, t.stride(), strict=True)) if t.numel() else 0
-
-
-def _has_no_gaps(t: MXTensor) -> bool:
-    return t._spec.window is None and _extent(t) == t.numel()
 
 
 def _window(t: MXTensor, geometry: torch.Tensor) -> MXTensor:
@@ -78,6 +72,29 @@ def _split(op: Any, t: MXTensor, sizes: int | Sequence[int], dim: int = 0) -> li
         pieces.append(view(aten.slice.Tensor, t, dim, start, start + piece.shape[dim]))
         start += piece.shape[dim]
     return pieces
+
+
+@implements(aten.unbind.int)
+def _unbind(op: Any, t: MXTensor, dim: int = 0) -> list[torch.Tensor]:
+    return [view(aten.select.int, t, dim, index) for index in range(t.size(dim))]
+
+
+@implements(aten.as_strided.default)
+def _as_strided(op: Any, t: MXTensor, shape: list[int], stride: list[int], offset: int | None = None) -> MXTensor:
+    """torch.compile rebuilds the views that a graph returns this way, so slices and transposes are recognised."""
+    start = 0 if offset is None else offset - t.storage_offset()
+    if sorted(stride) == sorted(set(t.stride()) - {0}) and len(stride) == t.ndim:
+        box, remainder = t, start
+        for step in sorted(stride, reverse=True):
+            dim, (first, remainder) = t.stride().index(step), divmod(remainder, step)
+            box = view(aten.slice.Tensor, box, dim, first, first + shape[stride.index(step)])
+        box = view(aten.permute.default, box, [t.stride().index(step) for step in stride])
+        if list(box.shape) == shape and box.storage_offset() == t.storage_offset() + start:
+            return box
+    reach = start + _extent(torch.empty_strided(shape, stride, device="meta"))
+    if t._spec.window is not None or _extent(t) != t.numel() or start < 0 or reach > t.numel():
+        raise RuntimeError("as_strided could reach outside this MXTensor; call it on the base, or on a clone")
+    return view(op, t, shape, stride, offset)
 
 
 @implements(aten.permute.default, table=_WHOLE_BLOCK_RULES)

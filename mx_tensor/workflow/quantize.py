@@ -48,7 +48,17 @@ def quantize_(model: nn.Module, config: MXInferenceConfig, filter_fn: FilterFn |
                 reports[name] = dataclasses.replace(
                     first, name=name, bytes_before=0, bytes_after=0, shares_weight_with=first.name
                 )
+    _turn_off_fused_encoders(model)
     return QuantizeReport(tuple(reports[name] for name, _ in model.named_modules() if name in reports))
+
+
+def _turn_off_fused_encoders(model: nn.Module) -> None:
+    """torch's fast path for encoders would read the weights as dense ones, and feed the layers nested tensors."""
+    switches = {nn.TransformerEncoder: "use_nested_tensor", nn.TransformerEncoderLayer: "activation_relu_or_gelu"}
+    for module in model.modules():
+        for kind, switch in switches.items():
+            if isinstance(module, kind) and any(isinstance(p, MXTensor) for p in module.parameters()):
+                setattr(module, switch, False)
 
 
 def _check_backend_serves(candidate: Candidate, config: MXInferenceConfig) -> None:

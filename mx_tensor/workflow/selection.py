@@ -83,6 +83,6 @@ def _why_skipped(users: list[tuple[str, nn.Module]], heads: list[nn.Module], fil
         return "shared by layers that sum along different axes"
     if any(getattr(module, "max_norm", None) is not None for module in modules):
         return "max_norm rewrites its weight on every call"
-    if not weight.is_meta and weight.numel() and not torch.stack(weight.detach().aminmax()).isfinite().all():
+    if not weight.is_meta and weight.numel() and not torch.stack(weight.detach().aminmax()).float().isfinite().all():
         return "its weight holds NaN or Inf"
     return None

@@ -59,6 +59,15 @@ def test_casts_are_the_same_compiled(device):
         oracle.assert_identical(got, expected)
 
 
+def test_views_returned_from_a_graph():
+    t = to_mx(torch.randn(8, 96), "mxfp4")
+    for base in (t, t[1:]):
+        for view in (lambda t: t.t(), lambda t: t[2:4, 32:]):
+            got = torch.compile(view, fullgraph=True, dynamic=False, backend="aot_eager")(base)
+            assert torch.equal(got.dequantize(), view(base.dequantize()))
+            assert torch.equal(got.qdata, view(base).qdata)
+
+
 def test_a_graph_is_not_reused_for_another_format(device):
     data, scale = (torch.full((1, n), byte, dtype=torch.uint8, device=device) for n, byte in ((32, 0x3C), (1, 127)))
     compiled = torch.compile(lambda x, w: F.linear(x, w), fullgraph=True)

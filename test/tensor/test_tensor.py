@@ -24,6 +24,8 @@ STAY_PACKED = {
     "split rows": lambda t: t.view(2, 3, 100).permute(2, 0, 1),
     "expand": lambda t: t[None].expand(2, -1, -1),
     "split": lambda t: t.split(64, 1)[1],
+    "unbind rows": lambda t: t.unbind()[4],
+    "strided box": lambda t: t.as_strided((32, 2), (1, 100), 132),
     "clone": lambda t: t[2:].clone(),
     "half": lambda t: t.half(),
     "cpu": lambda t: t.cpu(),
@@ -36,6 +38,7 @@ OTHER_READS = {
     "expanded, then cut": lambda t: t.expand(2, 6, 100)[..., 3::2],
     "reshape": lambda t: t.t().reshape(-1),
     "unbind": lambda t: t.unbind(1)[4],
+    "strided across rows": lambda t: t.as_strided((2, 50), (100, 1), 70),
     "diagonal": lambda t: t.diagonal(),
     "add": lambda t: t + 1,
     "cat": lambda t: torch.cat([t, t]),
@@ -74,6 +77,7 @@ PRODUCTS = {
     "einsum": lambda x, w: torch.einsum("mk,nk->mn", x, w),
     "addmm": lambda x, w: torch.addmm(x[:, :8], x, w.t(), alpha=3, beta=-0.5),
     "addmm without its addend": lambda x, w: torch.addmm(x[0, :8] * torch.nan, x, w.t(), beta=0),
+    "addmm in place": lambda x, w: x[:, :8].clone().addmm_(x, w.t()),
     "mm into out": lambda x, w: torch.mm(x, w.t(), out=x.new_empty(6, 8)),
 }
 
@@ -99,12 +103,35 @@ def test_products_of_two_mx_tensors_and_across_blocks(rows, device):
         oracle.assert_product(product(a, b), product(a.dequantize().double(), b.dequantize().double()))
 
 
+def test_a_product_that_cannot_cast_activations_raises():
+    weight, x = quantized(torch.ones(8, 64), activation="mxfp4").weight, torch.ones(3, 64)
+    for product in (lambda: x[:, 5:] @ weight[:, 5:].T, lambda: x @ weight[0], lambda: x[0] @ weight[0]):
+        with pytest.raises(RuntimeError, match="cannot cast activations"):
+            product()
+
+
+def test_alpha_applies_before_float16_overflows():
+    a = torch.full((2, 64), 64.0).half()
+    assert torch.addmm(a[:, :2], a, to_mx(a).t(), alpha=1 / 64).eq(64 + 4096).all()
+
+
+def test_calls_on_raw_memory():
+    t = to_mx(torch.ones(4, 64))
+    assert not t.is_shared()
+    assert t.share_memory_().is_shared()
+    assert f"{t[0, 0]:.1f}" == "1.0"
+    for call in (lambda: torch.from_dlpack(t), lambda: t.apply_(abs)):
+        with pytest.raises(RuntimeError, match="dense memory"):
+            call()
+
+
 def test_gradients_reach_the_input_and_the_bias(device):
     layer = quantized(torch.ones(16, 40), torch.zeros(16), device, weight="mxfp4")
     layer.bias.requires_grad_()
     x = torch.ones(5, 40, device=device, requires_grad=True)
     out = layer(x)
     out.sum().backward()
+    assert layer.to(device).weight.format == "mxfp4"  # while `out` and its graph are alive
     assert [t.unique().tolist() for t in (out, x.grad, layer.bias.grad)] == [[40], [16], [5]]
 
 

@@ -122,6 +122,25 @@ def test_moves_copies_and_state_dicts(device):
     assert torch.equal(model(x).double(), want)
 
 
+def test_a_meta_model_filled_later_equals_one_quantized_directly():
+    config = MXInferenceConfig(weight="mxfp4", activation="mxfp8", rounding="floor")
+    direct, late, x = mlp(), mlp().to("meta"), torch.randn(5, 40)
+    quantize_(late, config)
+    late.to_empty(device="cpu").load_state_dict(direct.state_dict())
+    quantize_(direct, config)
+    assert torch.equal(late(x), direct(x))
+
+
+def test_torch_encoder_does_not_take_its_fused_path():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(64, 4, 128, dropout=0, batch_first=True), 2)
+    quantize_(encoder, MXInferenceConfig(activation="mxfp4"), lambda module, name: name.startswith("layers.1"))
+    x, padding = torch.randn(2, 5, 64), torch.arange(5) >= torch.tensor([[5], [3]])
+    with torch.no_grad():
+        want = encoder.train()(x, src_key_padding_mask=padding).double()
+        for run in (encoder.eval(), torch.compile(encoder, backend="aot_eager")):
+            oracle.assert_product(run(x, src_key_padding_mask=padding)[~padding], want[~padding])
+
+
 @pytest.mark.parametrize("family", ["Llama", "GPT2"])
 def test_language_model_matches_its_dequantized_twin(family, device):
     transformers = pytest.importorskip("transformers")
