@@ -44,6 +44,8 @@ def many_rows_tiles(m: int, n: int, k: int, bits: int, processors: int) -> Tiles
         # fp6 needs steps of 256 columns, and shared memory holds those for no more than 64 rows.
         tall = n * k >= 128 * 2048 * processors
         tiles, resident = Tiles(64, 128, 256, 8, 3) if tall else Tiles(64, 64, 256, 4, 3), 1
+        if bits == 4 and n >= 192 * processors:
+            tiles, resident = Tiles(64, 128, 128, 4, 4), 2
     else:
         tall = bits == 4 and _ceil_div(m, 128) * n >= 192 * processors
         tiles, resident = Tiles(128, 128 if tall else 64, 128, 4, 3), 2

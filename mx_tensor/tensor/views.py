@@ -82,9 +82,15 @@ def _unbind(op: Any, t: MXTensor, dim: int = 0) -> list[torch.Tensor]:
 @implements(aten.as_strided.default)
 def _as_strided(op: Any, t: MXTensor, shape: list[int], stride: list[int], offset: int | None = None) -> MXTensor:
     """torch.compile rebuilds the views that a graph returns this way, so slices and transposes are recognised."""
-    start = 0 if offset is None else offset - t.storage_offset()
+    if offset is not None and t.storage_offset():
+        # Some torch versions count the base's offset twice when they rebuild a view, and nothing here can tell.
+        raise RuntimeError(
+            "cannot place a view by offset on a slice of an MXTensor, as as_strided and a compiled function that "
+            "returns a view do; pass the base, or a clone of the slice"
+        )
+    start = offset or 0
     if sorted(stride) == sorted(set(t.stride()) - {0}) and len(stride) == t.ndim:
-        box, remainder = t, start
+        box, remainder = t, int(start)
         for step in sorted(stride, reverse=True):
             dim, (first, remainder) = t.stride().index(step), divmod(remainder, step)
             box = view(aten.slice.Tensor, box, dim, first, first + shape[stride.index(step)])
@@ -92,7 +98,7 @@ def _as_strided(op: Any, t: MXTensor, shape: list[int], stride: list[int], offse
         if list(box.shape) == shape and box.storage_offset() == t.storage_offset() + start:
             return box
     reach = start + _extent(torch.empty_strided(shape, stride, device="meta"))
-    if t._spec.window is not None or _extent(t) != t.numel() or start < 0 or reach > t.numel():
+    if t._spec.window is not None or _extent(t) != t.numel() or reach > t.numel():
         raise RuntimeError("as_strided could reach outside this MXTensor; call it on the base, or on a clone")
     return view(op, t, shape, stride, offset)
 

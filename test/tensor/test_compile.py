@@ -61,11 +61,12 @@ def test_casts_are_the_same_compiled(device):
 
 def test_views_returned_from_a_graph():
     t = to_mx(torch.randn(8, 96), "mxfp4")
-    for base in (t, t[1:]):
-        for view in (lambda t: t.t(), lambda t: t[2:4, 32:]):
-            got = torch.compile(view, fullgraph=True, dynamic=False, backend="aot_eager")(base)
-            assert torch.equal(got.dequantize(), view(base.dequantize()))
-            assert torch.equal(got.qdata, view(base).qdata)
+    for view in (lambda t: t.t(), lambda t: t[2:4, 32:]):
+        compiled = torch.compile(view, fullgraph=True, dynamic=False, backend="aot_eager")
+        assert torch.equal(compiled(t).dequantize(), view(t.dequantize()))
+        assert torch.equal(compiled(t).qdata, view(t).qdata)
+        with pytest.raises(RuntimeError, match="a clone of the slice"):
+            compiled(t[1:])
 
 
 def test_a_graph_is_not_reused_for_another_format(device):
