@@ -26,9 +26,9 @@ WORK = {
 }
 
 
-def microseconds(calls: Sequence[Callable[[], object]]) -> float:
+def microseconds(calls: Sequence[Callable[[], object]], at_least: int = 8) -> float:
     """Median device time of one call, the calls being replayed in turn."""
-    calls = list(calls) * -(-8 // len(calls))
+    calls = list(calls) * -(-at_least // len(calls))
     calls[0]()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
