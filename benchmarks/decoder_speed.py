@@ -9,7 +9,7 @@ import sys
 
 import torch
 import torch.nn.functional as F
-from gpu_speed import microseconds
+from timing import microseconds
 from torch import nn
 
 from mx_tensor import MXInferenceConfig, quantize_

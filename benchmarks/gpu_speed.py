@@ -1,22 +1,19 @@
-"""Speed of a quantized nn.Linear and of the casts on a GPU, as ratios within one run.
+"""Speed of a quantized nn.Linear and of the casts on a GPU, beside the peers that are installed.
 
-Products: bf16 F.linear's time over ours, by CUDA-graph replay, rotating over 200 MB of weights so that none is still
-cached when it is reused. Every kernel that a call launches is counted.
+A speed-up is bf16 F.linear's time over the other's, in the same run.
 """
 
-import copy
 import functools
 import statistics
-import sys
 import time
-from collections.abc import Callable, Sequence
 
 import torch
+from peers import PEERS
+from timing import SHAPES, layer_of, microseconds, randn, require_gpu, rotation, time_layers
 from torch import nn
 
-from mx_tensor import MXInferenceConfig, explain_route, quantize_, to_mx
+from mx_tensor import explain_route, to_mx
 
-SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)]  # weight (N, K)
 WORK = {
     ("mxfp4", None): (1, 8, 16, 64, 256, 1024, 8192),
     ("mxfp6", None): (1, 16),
@@ -26,66 +23,51 @@ WORK = {
 }
 
 
-def microseconds(calls: Sequence[Callable[[], object]], at_least: int = 8) -> float:
-    """Median device time of one call, the calls being replayed in turn."""
-    calls = list(calls) * -(-at_least // len(calls))
-    calls[0]()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in calls:
-            call()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(7)]
-    for event in events:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3 / len(calls)
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
 
 
-def randn(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-
-
-def layer_of(n: int, k: int, weight: str | None = None, activation: str | None = None) -> nn.Linear:
-    layer = nn.Linear(k, n, bias=False, device="cuda", dtype=torch.bfloat16)
-    nn.init.normal_(layer.weight, std=0.02)
-    if weight is not None:
-        quantize_(layer, MXInferenceConfig(weight=weight, activation=activation))
-    return layer
-
-
-def rotation(layer: nn.Linear) -> list[nn.Linear]:
-    stored = getattr(layer.weight, "qdata", layer.weight).nbytes
-    return [copy.deepcopy(layer) for _ in range(max(2, -(-200_000_000 // stored)))]
-
-
-def time_layers(layers: list[nn.Linear], x: torch.Tensor) -> float:
-    return microseconds([functools.partial(layer, x) for layer in layers])
+def rate(layer: nn.Linear, m: int, us: float) -> str:
+    weight = layer.weight
+    if m <= 64:
+        return f"{(weight.qdata.nbytes + weight.scale.nbytes) / us / 1e3:.0f} GB/s"
+    return f"{2 * m * weight.numel() / us / 1e6:.0f} TFLOPS"
 
 
 def products() -> None:
-    print("| weights | activations | M | route |", " | ".join(f"{n} x {k}" for n, k in SHAPES), "| geometric mean |")
+    print("\nSpeed-up, with our microseconds. The rate is for the last shape, and a mean is geometric.\n")
+    print_row("weights", "activations", "M", *(f"{n} x {k}" for n, k in SHAPES), "rate", "mean", *PEERS)
     dense = [rotation(layer_of(*shape)) for shape in SHAPES]
-    for (weight, activation), row_counts in WORK.items():
-        packed = [rotation(layer_of(*shape, weight, activation)) for shape in SHAPES]
-        for m in row_counts:
-            ratios = []
-            for (_, k), theirs, ours in zip(SHAPES, dense, packed, strict=True):
-                x = randn(m, k)
-                ratios.append(time_layers(theirs, x) / time_layers(ours, x))
-            route = explain_route(x, ours[0].weight).backend
-            cells = " | ".join(f"{ratio:.2f}" for ratio in [*ratios, statistics.geometric_mean(ratios)])
-            print(f"| {weight} | {activation or 'bf16'} | {m} | {route} | {cells} |", flush=True)
+    ours = {mode: [rotation(layer_of(*shape, *mode)) for shape in SHAPES] for mode in WORK}
+
+    @functools.cache
+    def peer_layers(name: str, mode: tuple[str, str | None], index: int) -> list:
+        return [PEERS[name](dense[index][0].weight, *mode) for _ in ours[mode][index]]
+
+    # Small products come first: a large one leaves the GPU hot, and slows what follows.
+    for m, mode in sorted(((m, mode) for mode in WORK for m in WORK[mode]), key=lambda case: case[0]):
+        cells, ratios = [], {name: [] for name in ("ours", *PEERS)}
+        for index, (_, k) in enumerate(SHAPES):
+            x = randn(m, k)
+            baseline, us = time_layers(dense[index], x), time_layers(ours[mode][index], x)
+            cells.append(f"{baseline / us:.2f} ({us:.1f})" if us < 100 else f"{baseline / us:.2f} ({us:.0f})")
+            ratios["ours"].append(baseline / us)
+            for name in PEERS:
+                if None not in (layers := peer_layers(name, mode, index)):
+                    ratios[name].append(baseline / time_layers(layers, x))
+        means = (statistics.geometric_mean(found) if found else "" for found in ratios.values())
+        print_row(mode[0], mode[1] or "bf16", m, *cells, rate(ours[mode][-1][0], m, us), *means)
 
 
 def casts() -> None:
-    print("\n| TB/s read and written, 16384 x 16384 bf16 | to_mx | to_mx, axis=0 | dequantize |")
+    print("TB/s read and written, for 16384 x 16384 bf16:\n")
+    print_row("format", "to_mx", "to_mx, axis=0", "dequantize")
     x = randn(16384, 16384)
     for fmt in ("mxfp8", "mxfp6", "mxfp4"):
         t = to_mx(x, fmt)
         calls = functools.partial(to_mx, x, fmt), functools.partial(to_mx, x, fmt, axis=0), t.dequantize
         moved = x.nbytes + t.qdata.nbytes + t.scale.nbytes
-        print(f"| {fmt} |", " | ".join(f"{moved / microseconds([call]) / 1e6:.2f}" for call in calls), "|")
+        print_row(fmt, *(moved / microseconds([call]) / 1e6 for call in calls))
     print(f"Negating the same tensor streams {2 * x.nbytes / microseconds([x.neg]) / 1e6:.2f} TB/s.")
 
 
@@ -99,26 +81,29 @@ def marked_rows() -> None:
 
 
 def host_time() -> None:
-    def seconds(layer: nn.Linear, x: torch.Tensor) -> float:
+    def host_microseconds(layer: nn.Linear, x: torch.Tensor) -> float:
+        weight = layer.weight
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(100):
-            nn.functional.linear(x, layer.weight)
-        return time.perf_counter() - start
+        for _ in range(50):  # too few to fill the launch queue
+            nn.functional.linear(x, weight)
+        return (time.perf_counter() - start) / 50 * 1e6
 
-    print("\nHost time of an eager mxfp4 call, as a multiple of F.linear's:")
-    dense, packed = layer_of(4096, 4096), layer_of(4096, 4096, "mxfp4")
-    for m in (1, 16):
-        x = randn(m, 4096)
-        print(f"  M = {m}: {statistics.median(seconds(packed, x) / seconds(dense, x) for _ in range(9)):.1f}")
+    print("\nHost microseconds of an eager call, for mxfp4 weights of 4096 x 4096:\n")
+    print_row("activations", "M", "route", "bf16", "ours", "multiple")
+    dense = layer_of(4096, 4096)
+    for activation, row_counts in ((None, (1, 16, 256, 8192)), ("mxfp8", (1, 16, 1024, 8192))):
+        packed = layer_of(4096, 4096, "mxfp4", activation)
+        for m in row_counts:
+            x = randn(m, 4096)
+            runs = [(host_microseconds(dense, x), host_microseconds(packed, x)) for _ in range(9)]
+            theirs, ours = map(statistics.median, zip(*runs, strict=True))
+            print_row(activation or "bf16", m, explain_route(x, packed.weight).backend, theirs, ours, ours / theirs)
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA GPU; for a CPU, run cpu_speed.py.")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}. Speed-up over bf16:\n")
-    with torch.no_grad():
-        products()
-        casts()
-        marked_rows()
-        host_time()
+    require_gpu()
+    casts()
+    products()
+    marked_rows()
+    host_time()

@@ -15,6 +15,7 @@ class Hardware:
     """Why our Triton kernels cannot run here, or None where they can."""
     interpreted: bool = False
     """The kernels run under Triton's interpreter: right, but too slow to pick unasked."""
+    processors: int = 132
 
     @property
     def prefers_kernels(self) -> bool:
@@ -30,4 +31,6 @@ def hardware_of(device: torch.device) -> Hardware:
         return Hardware(name=name, no_kernels_because=f"the kernels need a Hopper GPU, and the device is {name}")
     if importlib.util.find_spec("triton") is None:
         return Hardware(name=name, no_kernels_because="Triton is not installed (pip install triton)")
-    return Hardware(name=name, interpreted=interpreted)
+    if interpreted:
+        return Hardware(name=name, interpreted=True)
+    return Hardware(name=name, processors=torch.cuda.get_device_properties(device).multi_processor_count)

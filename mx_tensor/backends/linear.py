@@ -7,7 +7,7 @@ import torch
 from .. import kernels
 from ..numerics.formats import Format
 from ..numerics.rounding import Rounding
-from . import plain, scaled_mm
+from . import folded, plain
 from .hardware import hardware_of
 from .routing import Product, choose_route
 
@@ -31,8 +31,8 @@ def linear(
         return out if bias is None else out.add_(bias)
     if backend == "triton":
         return kernels.fused.linear(x, data, scale, bias, fmt, activation, rounding)
-    if backend == "scaled_mm" and activation is not None:
-        return scaled_mm.linear(x, data, scale, bias, fmt, block_size, activation, rounding)
+    if backend in ("scaled_mm", "triton_fp8") and activation is not None:
+        return folded.linear(x, data, scale, bias, fmt, block_size, activation, rounding, backend == "triton_fp8")
     if backend == "dequantize":
         if activation is not None:
             x = kernels.staging.stage(x, activation, rounding, block_size)

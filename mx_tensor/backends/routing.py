@@ -6,14 +6,17 @@ from typing import NamedTuple
 import torch
 
 from ..numerics.formats import Format
+from . import costs
 from .hardware import Hardware
 
-BACKENDS = ("auto", "torch", "triton", "dequantize", "scaled_mm")
+BACKENDS = ("auto", "torch", "triton", "dequantize", "scaled_mm", "triton_fp8")
 
-# The most input rows for which the fused kernel wins on Hopper, by the bits of a weight. fp6 loads slowly, because
-# its blocks do not fill whole 16-byte vectors.
-_FUSED_BEATS_FOLD_UP_TO = {4: 256, 6: 128, 8: 256}
-_FUSED_BEATS_DEQUANTIZE_UP_TO = {4: 512, 6: 192, 8: 384}
+_REASONS = {
+    "triton": "with this many rows, it is cheapest to decode the weight in registers",
+    "triton_fp8": "with this many rows, it is cheapest to fold the weight in registers, for the fp8 tensor cores",
+    "scaled_mm": "with this many rows, fp8 tensor cores repay folding the scales into e4m3",
+    "dequantize": "with this many rows, decoding the weight once is cheapest",
+}
 
 
 class Product(NamedTuple):
@@ -56,14 +59,17 @@ def choose_route(product: Product, hardware: Hardware, backend: str = "auto") ->
     if obstacle := _obstacle("dequantize", product, hardware):
         return Route("torch", obstacle)
 
-    no_fold = _obstacle("scaled_mm", product, hardware)
-    if product.m > (rows := _FUSED_BEATS_FOLD_UP_TO[product.weight.bits]) and not no_fold:
-        return Route("scaled_mm", f"above {rows} rows, fp8 tensor cores repay folding the scales into e4m3")
-    if obstacle := _obstacle("triton", product, hardware):
-        return Route("dequantize", obstacle)
-    if product.m > (rows := _FUSED_BEATS_DEQUANTIZE_UP_TO[product.weight.bits]):
-        return Route("dequantize", f"above {rows} rows, decoding the weight once is cheapest, and {no_fold}")
-    return Route("triton", "with few rows, reading the weight is the cost, so it is decoded in registers")
+    obstacles = {name: _obstacle(name, product, hardware) for name in _REASONS}
+    # An empty product costs nothing on any route.
+    sizes = max(product.m, 1), max(product.n, 1), max(product.k, 1), product.weight.bits, hardware.processors
+    ranked = sorted(_REASONS, key=lambda name: costs.microseconds(name, *sizes))
+    best = next(name for name in ranked if not obstacles[name])
+    if best != "dequantize":
+        return Route(best, _REASONS[best])
+    if ranked.index("triton") < ranked.index(best):
+        return Route(best, str(obstacles["triton"]))
+    no_fold = obstacles["scaled_mm"]
+    return Route(best, f"{_REASONS[best]}, and {no_fold}" if no_fold else _REASONS[best])
 
 
 def _obstacle(backend: str, product: Product, hardware: Hardware) -> str | None:
@@ -84,4 +90,10 @@ def _obstacle(backend: str, product: Product, hardware: Hardware) -> str | None:
         return "the fp8 product needs MX activations"
     if product.weight.is_integer or product.activation.is_integer:
         return "mxint8 does not fit the fp8 product's e4m3"
+    if backend == "scaled_mm":
+        return None
+    if hardware.interpreted:
+        return "Triton's interpreter cannot run this kernel"
+    if product.weight is not Format.mxfp4 or product.block_size != 32 or product.n % 8:
+        return "our fp8 kernel takes mxfp4 weights in blocks of 32, with a multiple of 8 output features"
     return None

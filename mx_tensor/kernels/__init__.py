@@ -5,9 +5,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import cast, fold, fused, launch, repair, staging
+    from . import cast, fold, fp4_by_fp8, fused, launch, repair, staging
 
-__all__ = ["cast", "fold", "fused", "launch", "repair", "staging"]
+__all__ = ["cast", "fold", "fp4_by_fp8", "fused", "launch", "repair", "staging"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -100,9 +100,15 @@ def decode(codes: tl.tensor, FMT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def apply_scales(elements: tl.tensor, scale: tl.tensor, FMT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Dequantizes a tile of blocks: one rounding, saturating unless the element itself is Inf."""
+    """Dequantizes a tile of blocks."""
+    return scaled(elements, scale_values(scale)[:, :, None], FMT, dtype)
+
+
+@triton.jit
+def scaled(elements: tl.tensor, scale_value: tl.tensor, FMT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """One rounding, saturating unless the element itself is Inf."""
     limit: tl.constexpr = 65504.0 if dtype == tl.float16 else (2 - 2.0**-dtype.fp_mantissa_width) * 2.0**127
-    values = elements * scale_values(scale)[:, :, None]
+    values = elements * scale_value
     saturated = tl.clamp(values, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
     if FMT.bits == 8 and FMT.mantissa_bits == 2:
         saturated = tl.where(tl.abs(elements) > FMT.largest, values, saturated)

@@ -1,101 +1,186 @@
-"""The product for a few input rows: one launch, no scratch memory.
+"""The product for up to 8 input rows, on mma.sync: one launch, no scratch memory.
 
-A program owns a few weight rows, and its warps share out the summed axis, so even a small layer fills the GPU.
-Every program reads the whole input, which is why this stops paying as rows are added.
+A program owns 16 weight rows, and its warps share out the summed axis, so even a small layer fills the GPU. Every
+program reads the whole input, which is why this stops paying as rows are added.
+
+The instruction multiplies by 8 columns. With fewer input rows than that, each row spreads consecutive slices over
+several columns, so that a thread loads and reorders less of it. Each slice of weights then adds to a total of its
+own, of which only the matching column is kept.
 """
 
 import functools
 
 import torch
 import triton
-import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from ..numerics.formats import Format
-from .exact import exact_product, is_finite
-from .launch import Launch, processors, with_rows_aligned
-from .pairs import deal_to_threads, decode_words, pair_up
-from .primitives import dot, let_next_kernel_start, narrow, prefetch, wait_for_inputs, widen
+from .launch import Launch, processors
+from .operands import SLICE, decode_slice, is_finite, load_runs, load_scales, places, vector_words, without_padding
+from .pairs import deal_to_threads, halves, pair_up
+from .primitives import let_next_kernel_start, wait_for_inputs, widen
 from .tiles import few_rows_tiles
 
-# How many adjacent columns Triton gives a thread for mma.sync. Were it another number, only speed would suffer.
-WIDTH = tl.constexpr(8)
+TILE_N = gl.constexpr(16)
+TILE_K = gl.constexpr(256)
+"""Columns that a warp sums in one step. A thread's run of the input is a quarter of that: 32 words."""
 
 
-@triton.jit
-def _load_columns(pointers: tl.tensor, column: tl.tensor, END: tl.constexpr, STEP: tl.constexpr) -> tl.tensor:
-    return tl.load(pointers) if END % STEP == 0 else tl.load(pointers, column < END, 0)
+@triton.constexpr_function
+def _input_layout(rows: int, warps: int) -> gl.DistributedLinearLayout:
+    """Of [warps * rows * 4 runs, 32 words]: each word is in the thread that multiplies it."""
+    slices, tokens, spread_bits = [[0, 8], [0, 16]], [[4, 0], [8, 0], [16, 0]], (8 // rows).bit_length() - 1
+    return gl.DistributedLinearLayout(
+        reg_bases=[[0, 1], [0, 2], [0, 4], *slices[spread_bits:]],
+        lane_bases=[[1, 0], [2, 0], *slices[:spread_bits], *tokens[: 3 - spread_bits]],
+        warp_bases=[[4 * rows << bit, 0] for bit in range(warps.bit_length() - 1)],
+        block_bases=[],
+        shape=[4 * rows * warps, 32],
+    )
 
 
-@triton.jit
-def _load_words(
-    data_rows: tl.tensor, step: tl.tensor, BLOCKS: tl.constexpr, STEP: tl.constexpr, BITS: tl.constexpr
-) -> tl.tensor:
-    WORDS: tl.constexpr = STEP * BITS // 32
-    rows = data_rows.to(tl.pointer_type(tl.uint32))
-    if BITS == 6:
-        # One load with gaps. Three strided ones would each fetch every sector from the L2 cache.
-        slot = tl.arange(0, STEP // 4)[None, :]
-        word = step * WORDS + slot // 16 * 12 + slot % 16
-        return tl.load(rows + word, (slot % 16 < 12) & (word < BLOCKS * BITS), 0)
+@gluon.jit
+def _input_operands(runs: gl.tensor, SPREAD: gl.constexpr) -> gl.tuple:
+    """From the _input_layout, a [warps * 8 columns, 32 words] tensor for every SPREAD slices."""
+    COLUMNS: gl.constexpr = 8 * gl.num_warps()
+    runs = runs.reshape(COLUMNS // SPREAD, 4, 4 // SPREAD, SPREAD, 8).permute(0, 3, 1, 4, 2)
+    if SPREAD == 4:
+        return (runs.reshape(COLUMNS, 32),)
+    elif SPREAD == 2:
+        first, second = runs.reshape(COLUMNS, 32, 2).split()
+        return first, second
     else:
-        word = step * WORDS + tl.arange(0, WORDS)[None, :]
-        return _load_columns(rows + word, word, BLOCKS * BITS, WORDS)
+        even, odd = runs.reshape(COLUMNS, 32, 2, 2).split()
+        first, third = even.split()
+        second, fourth = odd.split()
+        return first, second, third, fourth
 
 
-@triton.jit(do_not_specialize=["M"])
+@gluon.jit
+def _request_inputs(
+    words: gl.tensor, is_real: gl.tensor, word: gl.tensor, step: gl.tensor, K: gl.constexpr, buffers: gl.base_value
+) -> gl.tensor:
+    """Gives a step's inputs, or starts to copy them if there are `buffers`."""
+    start = step * (TILE_K // 2 * gl.num_warps())
+    if K % (TILE_K * gl.num_warps()) != 0:
+        is_real &= word + start < (K + 7) // 8 * 4
+    if buffers is None:
+        return gl.load(words + start, is_real, 0)
+    else:
+        async_copy.async_copy_global_to_shared(buffers.index(step % 2), words + start, is_real)
+        async_copy.commit_group()
+        return gl.to_tensor(0)
+
+
+@gluon.jit
+def _multiply(
+    X: gl.tensor,
+    DATA: gl.tensor,
+    SCALE: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    x_vectors: gl.tensor,
+    K: gl.constexpr,
+    DATA_STRIDE: gl.constexpr,
+    SCALE_STRIDE: gl.constexpr,
+    FMT: gl.constexpr,
+    TILE_M: gl.constexpr,
+    VECTOR: gl.constexpr,
+    EXACT: gl.constexpr,
+) -> gl.tensor:
+    dtype: gl.constexpr = X.dtype.element_ty
+    WARPS: gl.constexpr = gl.num_warps()
+    STEP: gl.constexpr = TILE_K * WARPS
+    STEPS: gl.constexpr = (K + STEP - 1) // STEP
+    RAGGED: gl.constexpr = K % STEP != 0
+    BLOCKS: gl.constexpr = (K + 31) // 32
+    RUN: gl.constexpr = TILE_K * FMT.bits // 128
+    SPREAD: gl.constexpr = 8 // TILE_M
+    TOTAL: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
+
+    # Each warp's columns of the 16 weight rows count as 16 more rows.
+    row, place = places(TILE_N * WARPS, VECTOR)
+    n = gl.minimum(gl.program_id(0) * TILE_N + row % TILE_N, N - 1).to(gl.int64)
+    data_rows = DATA.to(gl.pointer_type(gl.uint32)) + n * (DATA_STRIDE // 4)
+    word = (row // TILE_N * 4 + place // VECTOR) * RUN + place % VECTOR
+    row, thread = places(TILE_N * WARPS, 1)
+    n = gl.minimum(gl.program_id(0) * TILE_N + row % TILE_N, N - 1).to(gl.int64)
+    scale_rows, block = SCALE + n * SCALE_STRIDE, (row // TILE_N * 4 + thread) * 2
+
+    # With more than two rows, a warp's scattered reads cost more than a detour through shared memory.
+    INPUTS: gl.constexpr = _input_layout(TILE_M, WARPS)
+    READS: gl.constexpr = INPUTS if TILE_M == 2 else gl.BlockedLayout([1, 4], [4, 8], [WARPS, 1], [1, 0])
+    buffers = None
+    if TILE_M > 2:
+        SWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(4, 1, 8, [1, 0])
+        buffers = gl.allocate_shared_memory(gl.uint32, [2, WARPS * TILE_M * 4, 32], SWIZZLED)
+    run = gl.arange(0, WARPS * TILE_M * 4, gl.SliceLayout(1, READS))[:, None]
+    m = run // 4 % TILE_M
+    x_word = (run // (4 * TILE_M) * 4 + run % 4) * 32 + gl.arange(0, 32, gl.SliceLayout(0, READS))[None, :]
+    x_words = X.to(gl.pointer_type(gl.uint32)) + m.to(gl.int64) * x_vectors * 4 + x_word
+    if not EXACT:
+        wait_for_inputs()
+        let_next_kernel_start()
+
+    totals = (gl.zeros((WARPS, TILE_N, 8), gl.float32, TOTAL),) * SPREAD
+    next_words = load_runs(data_rows, word, 0, BLOCKS * FMT.bits, RUN, RAGGED)
+    next_scales = load_scales(scale_rows, block, 0, BLOCKS, 2, RAGGED)
+    next_inputs = _request_inputs(x_words, m < M, x_word, 0, K, buffers)
+    for step in range(STEPS):
+        words, scales = next_words, next_scales
+        if buffers is None:
+            inputs = _input_operands(next_inputs, SPREAD)
+        else:
+            async_copy.wait_group(0)
+            inputs = _input_operands(buffers.index(step % 2).load(INPUTS), SPREAD)
+        if STEPS > 1 and step + 1 < STEPS:  # Triton 3.6 fails on a copy in a branch that is never taken.
+            next_words = load_runs(data_rows, word, (step + 1) * (4 * RUN * WARPS), BLOCKS * FMT.bits, RUN, RAGGED)
+            next_scales = load_scales(scale_rows, block, (step + 1) * (STEP // 32), BLOCKS, 2, RAGGED)
+            next_inputs = _request_inputs(x_words, m < M, x_word, step + 1, K, buffers)
+        if EXACT and RAGGED and FMT.bits == 8:
+            words = without_padding(words, K - step * STEP - block * 32)
+        for index in gl.static_range(TILE_K // SLICE):
+            weights = decode_slice(words, scales, index, FMT, dtype, EXACT).reshape(WARPS, TILE_N, SLICE)
+            weights = gl.convert_layout(weights, gl.DotOperandLayout(0, TOTAL, 2), assert_trivial=True)
+            x = deal_to_threads(pair_up(halves(inputs[index // SPREAD], dtype), FMT.bits), 16, 2)
+            x = x.reshape(WARPS, 8, SLICE).permute(0, 2, 1)
+            x = gl.convert_layout(x, gl.DotOperandLayout(1, TOTAL, 2), assert_trivial=True)
+            totals = totals[1:] + (mma_v2(weights, x, totals[0]),)  # noqa: RUF005 (Triton cannot unpack here)
+
+    total = totals[0]
+    column = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(1, TOTAL)))[None, None, :]
+    for index in gl.static_range(1, SPREAD):
+        total = gl.where(column % SPREAD == index, totals[index], total)
+    return gl.sum(gl.sum(total.reshape(WARPS, TILE_N, TILE_M, SPREAD), 3), 0)
+
+
+@gluon.jit(do_not_specialize=["M", "N", "x_vectors"])
 def _few_rows(
-    X: tl.tensor,
-    DATA: tl.tensor,
-    SCALE: tl.tensor,
-    BIAS: tl.tensor,
-    Y: tl.tensor,
-    M: tl.tensor,
-    N: tl.tensor,
-    x_stride: tl.tensor,
-    K: tl.constexpr,
-    DATA_STRIDE: tl.constexpr,
-    SCALE_STRIDE: tl.constexpr,
-    FMT: tl.constexpr,
-    TILE_M: tl.constexpr,
-    TILE_N: tl.constexpr,
-    TILE_K: tl.constexpr,
-    WARPS: tl.constexpr,
+    X: gl.tensor,
+    DATA: gl.tensor,
+    SCALE: gl.tensor,
+    BIAS: gl.tensor,
+    Y: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    x_vectors: gl.tensor,
+    K: gl.constexpr,
+    DATA_STRIDE: gl.constexpr,
+    SCALE_STRIDE: gl.constexpr,
+    FMT: gl.constexpr,
+    TILE_M: gl.constexpr,
+    VECTOR: gl.constexpr,
 ) -> None:
-    dtype: tl.constexpr = X.dtype.element_ty
-    BLOCKS: tl.constexpr = (K + 31) // 32
-    STEP: tl.constexpr = TILE_K * WARPS
-    m = tl.arange(0, TILE_M).to(tl.int64)
-    n = tl.program_id(0).to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
-    x_rows, x_mask = X + m[:, None] * x_stride, m[:, None] < M
-    weight_row = tl.minimum(n, N - 1)[:, None]
-    data_rows, scale_rows = DATA + weight_row * DATA_STRIDE, SCALE + weight_row * SCALE_STRIDE
-    prefetch(data_rows + tl.minimum(128 * tl.arange(0, 4)[None, :], BLOCKS * 4 * FMT.bits - 1))
-    prefetch(scale_rows)
-    wait_for_inputs()
-    let_next_kernel_start()
-
-    totals = tl.zeros((WARPS, TILE_N, TILE_M), tl.float32)
-    for step in range((K + STEP - 1) // STEP):
-        block = step * (STEP // 32) + tl.arange(0, STEP // 32)[None, :]
-        scale = _load_columns(scale_rows + block, block, BLOCKS, STEP // 32)
-        words = _load_words(data_rows, step, BLOCKS, STEP, FMT.bits)
-        # Each warp multiplies its own columns of 8 rows at a time, with four threads to a row.
-        weights = decode_words(words, scale, FMT, dtype, WIDTH, (8, WARPS, 4))
-        # Reordered in registers: an asynchronous copy from scattered addresses is several times slower.
-        column = step * STEP + tl.arange(0, STEP)[None, :]
-        x = tl.load(x_rows + column, x_mask if K % STEP == 0 else x_mask & (column < K), 0.0)
-        x = deal_to_threads(pair_up(x, FMT.bits), FMT.bits, WIDTH)
-        totals = dot(
-            weights.reshape(TILE_N, WARPS, TILE_K).permute(1, 0, 2),
-            x.reshape(TILE_M, WARPS, TILE_K).permute(1, 2, 0),
-            totals,
-        )
-    total = tl.sum(totals, 0)
+    total = _multiply(X, DATA, SCALE, M, N, x_vectors, K, DATA_STRIDE, SCALE_STRIDE, FMT, TILE_M, VECTOR, False)
     if not is_finite(total):
-        total = exact_product(x_rows, x_mask, data_rows, scale_rows, 0, K, K, FMT, 32, dtype, 64, 1)
+        total = _multiply(X, DATA, SCALE, M, N, x_vectors, K, DATA_STRIDE, SCALE_STRIDE, FMT, TILE_M, VECTOR, True)
+    n = gl.program_id(0) * TILE_N + gl.arange(0, TILE_N, gl.SliceLayout(1, total.type.layout))[:, None]
+    m = gl.arange(0, TILE_M, gl.SliceLayout(0, total.type.layout))[None, :]
     if BIAS is not None:
-        total += widen(tl.load(BIAS + weight_row))
-    tl.store(Y + m[None, :] * N + n[:, None], narrow(total, dtype), (m[None, :] < M) & (n[:, None] < N))
+        total += widen(gl.load(BIAS + n, n < N, 0.0))
+    gl.store(Y + m.to(gl.int64) * N + n, total.to(Y.dtype.element_ty), (m < M) & (n < N))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -109,24 +194,22 @@ def _plan(
     strides: tuple[int, int, int],
     fmt: Format,
 ) -> Launch:
-    tiles = few_rows_tiles(m, n, processors(device))
+    tiles = few_rows_tiles(m, n, k, fmt.bits, processors(device))
     return Launch(
         _few_rows,
         (triton.cdiv(n, tiles.n),),
         device,
         M=m,
         N=n,
-        x_stride=strides[0],
+        x_vectors=strides[0] // 8,
         K=k,
         DATA_STRIDE=strides[1],
         SCALE_STRIDE=strides[2],
         FMT=fmt,
         TILE_M=tiles.m,
-        TILE_N=tiles.n,
-        TILE_K=tiles.k,
-        WARPS=tiles.warps,
+        VECTOR=vector_words(fmt.bits, k, tiles.k, strides[1]),
         num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        maxnreg=tiles.registers,
         launch_pdl=True,
     )
 
@@ -134,7 +217,7 @@ def _plan(
 def linear(
     x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None, fmt: Format
 ) -> torch.Tensor:
-    x, data, scale = with_rows_aligned(x), with_rows_aligned(data, 4), with_rows_aligned(scale)
+    """Each row of `x` starts at a multiple of 16 bytes, and is followed by zeros up to the next."""
     (m, k), n = x.shape, data.shape[0]
     out = x.new_empty((m, n))
     strides = x.stride(0), data.stride(0), scale.stride(0)

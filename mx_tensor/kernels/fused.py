@@ -1,12 +1,13 @@
-"""Products that decode the weight in registers: picks between the two kernels."""
+"""Products that decode the weight to 16 bits in registers: picks among the kernels."""
 
 import torch
 
 from ..numerics.formats import Format
 from ..numerics.rounding import Rounding
-from . import few_rows, many_rows
+from . import few_rows, many_rows, portable
+from .launch import INTERPRETED, rows_are_aligned, with_rows_aligned
 from .staging import stage
-from .tiles import FEW_ROWS
+from .tiles import takes_few_rows
 
 
 def linear(
@@ -20,10 +21,11 @@ def linear(
 ) -> torch.Tensor:
     """For 16-bit inputs and blocks of 32."""
     m, k = x.shape
+    # A block of fp6 is 24 bytes long.
+    data, scale = with_rows_aligned(data, 8 if fmt.bits == 6 else 16), with_rows_aligned(scale)
     bias = None if bias is None else bias.contiguous()
-    if m <= FEW_ROWS:
-        return few_rows.linear(x if activation is None else stage(x, activation, rounding, 32), data, scale, bias, fmt)
-    if data.shape[1] % 16:
-        # An odd number of fp6 blocks: the copy engine cannot step from one such row to the next.
-        data = torch.nn.functional.pad(data, (0, 32 * fmt.bits // 8))
-    return many_rows.linear(stage(x, activation, rounding, 32, fmt.bits), data, scale, bias, fmt, k)
+    if not (INTERPRETED or takes_few_rows(m, data.shape[0], k)):
+        return many_rows.linear(x, data, scale, bias, fmt, activation, rounding)
+    if activation is not None or k % 8 or not rows_are_aligned(x, 16):
+        x = stage(x, activation, rounding, 32, pad_to=8)
+    return (portable if INTERPRETED else few_rows).linear(x, data, scale, bias, fmt)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import triton
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
@@ -44,12 +44,15 @@ class Launch:
             self._compiled = compiled
 
 
-def with_rows_aligned(t: torch.Tensor, alignment: int = 1) -> torch.Tensor:
-    """The matrix `t`, or a copy, with contiguous rows that start at multiples of `alignment` bytes."""
+def rows_are_aligned(t: torch.Tensor, alignment: int) -> bool:
+    """Whether the rows of the matrix `t` are contiguous, and start at multiples of `alignment` bytes."""
     row_stride, step = t.stride()
-    if step == 1 and (row_stride | t.data_ptr()) % alignment == 0 and row_stride:
-        return t
-    return t.new_empty(t.shape).copy_(t)
+    return step == 1 and row_stride != 0 and (row_stride * t.itemsize | t.data_ptr()) % alignment == 0
+
+
+def with_rows_aligned(t: torch.Tensor, alignment: int = 1) -> torch.Tensor:
+    """The matrix `t`, or a contiguous copy if its rows are not aligned."""
+    return t if rows_are_aligned(t, alignment) else t.new_empty(t.shape).copy_(t)
 
 
 def processors(device: torch.device) -> int:

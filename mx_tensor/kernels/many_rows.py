@@ -1,113 +1,208 @@
-"""The product for tens to hundreds of input rows, on wgmma.
+"""The product for up to hundreds of input rows, on wgmma.
 
-It computes the transpose, so that the weights are the left operand and reach the tensor cores from registers. Where
-the tiles do not fill the GPU the summed axis is split too, and a second kernel adds the parts in a fixed order.
+It computes the transpose, so that the weights are the left operand and reach the tensor cores from registers. One
+slice is decoded while the one before it is multiplied. Where the tiles do not fill the GPU the summed axis is split
+too, and `parts` adds the results.
 """
 
 import functools
+from typing import NamedTuple
 
 import torch
 import triton
-import triton.language as tl
-from triton.tools.tensor_descriptor import TensorDescriptor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..numerics.formats import Format
-from .exact import exact_product, is_finite
-from .launch import Launch, processors, with_rows_aligned
-from .pairs import decode_words
-from .primitives import dot, let_next_kernel_start, narrow, wait_for_inputs, widen
-from .staging import WGMMA_WIDTH
-from .tiles import MAX_SPLIT, Tiles, many_rows_tiles
+from ..numerics.rounding import Rounding
+from . import operands, parts, staging
+from .launch import Launch, processors
+from .operands import SLICE
+from .primitives import let_next_kernel_start, wait_for_inputs, widen
+from .tensor_maps import Tiling, tensor_map
+from .tiles import many_rows_tiles, program_count, resident_programs
 
-_SUM_TILE = 512
-
-
-@triton.jit
-def _load_scales(scale_rows: tl.tensor, step: tl.tensor, K: tl.constexpr, TILE_K: tl.constexpr) -> tl.tensor:
-    block = step * (TILE_K // 32) + tl.arange(0, TILE_K // 32)[None, :]
-    return tl.load(scale_rows + block, block < (K + 31) // 32, 0)
+# It has the second name in Triton 3.6.
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
-@triton.jit(do_not_specialize=["M", "split"])
-def _many_rows(
-    x_tiles: tl.tensor,
-    word_tiles: tl.tensor,
-    X: tl.tensor,
-    DATA: tl.tensor,
-    SCALE: tl.tensor,
-    BIAS: tl.tensor,
-    Y: tl.tensor,
-    PARTS: tl.tensor,
-    M: tl.tensor,
-    N: tl.tensor,
-    split: tl.tensor,
-    K: tl.constexpr,
-    X_STRIDE: tl.constexpr,
-    DATA_STRIDE: tl.constexpr,
-    SCALE_STRIDE: tl.constexpr,
-    FMT: tl.constexpr,
-    TILE_M: tl.constexpr,
-    TILE_N: tl.constexpr,
-    TILE_K: tl.constexpr,
-    WARPS: tl.constexpr,
-) -> None:
-    dtype: tl.constexpr = X.dtype.element_ty
-    STEPS: tl.constexpr = (K + TILE_K - 1) // TILE_K
-    # Triton pipelines only loads of 8 aligned bytes a row or more. Smaller ones are made a step ahead by hand.
-    AHEAD: tl.constexpr = TILE_K < 256 or SCALE_STRIDE % 4 != 0
-    # Programs that read the same weights are neighbours, so that they find them in the cache.
-    part, tile = tl.program_id(0) % split, tl.program_id(0) // split
-    first_m, first_n = tile % tl.cdiv(M, TILE_M) * TILE_M, tile // tl.cdiv(M, TILE_M) * TILE_N
-    first, end = part * STEPS // split, (part + 1) * STEPS // split
-    m, n = first_m.to(tl.int64) + tl.arange(0, TILE_M), first_n.to(tl.int64) + tl.arange(0, TILE_N)
-    weight_row = tl.minimum(n, N - 1)[:, None]
-    scale_rows = SCALE + weight_row * SCALE_STRIDE
-    wait_for_inputs()
-
-    total = tl.zeros((TILE_N, TILE_M), tl.float32)
-    if AHEAD:
-        next_scale = _load_scales(scale_rows, first, K, TILE_K)
-    for step in range(first, end):
-        if AHEAD:
-            scale = next_scale
-            next_scale = _load_scales(scale_rows, step + 1, K, TILE_K)
-        else:
-            scale = _load_scales(scale_rows, step, K, TILE_K)
-        if FMT.bits == 6:
-            words = word_tiles.load([first_n, step * (TILE_K // 64), 0]).reshape(TILE_N, TILE_K // 4)
-        else:
-            words = word_tiles.load([first_n, step * (TILE_K * FMT.bits // 32)])
-        # A warp multiplies 16 rows, as two groups of 8, with four threads to a row.
-        weights = decode_words(words, scale, FMT, dtype, WGMMA_WIDTH, (WARPS, 2, 8 * 4))
-        total = dot(weights, x_tiles.load([first_m, step * TILE_K]).T, total)
-    let_next_kernel_start()
-
-    if not is_finite(total):
-        x_rows, data_rows = X + m[:, None] * X_STRIDE, DATA + weight_row * DATA_STRIDE
-        start, stop = first * TILE_K, tl.minimum(end * TILE_K, K)
-        total = exact_product(
-            x_rows, m[:, None] < M, data_rows, scale_rows, start, stop, K, FMT, 32, dtype, 32, 1, None, WGMMA_WIDTH
-        )
-    if BIAS is not None:
-        total += tl.where(part == 0, widen(tl.load(BIAS + weight_row)), 0.0)
-    mask = (m[None, :] < M) & (n[:, None] < N)
-    if split == 1:
-        tl.store(Y + m[None, :] * N + n[:, None], narrow(total, dtype), mask)
+@gluon.jit
+def _request_words(pipe: gl.tuple, slot: gl.tensor, step: gl.tensor, end: gl.tensor) -> None:
+    x_tiles, word_tiles, _, ws, ready, _, first_n = pipe
+    if word_tiles is None:
+        mbarrier.expect(ready.index(slot), x_tiles.block_type.nbytes, step < end)
     else:
-        tl.store(PARTS + (part * M + m[None, :]) * N + n[:, None], total, mask)
+        mbarrier.expect(ready.index(slot), x_tiles.block_type.nbytes + word_tiles.block_type.nbytes, step < end)
+        corner = [first_n, step * ws.shape[2]]
+        tma.async_copy_global_to_shared(word_tiles, corner, ready.index(slot), ws.index(slot), step < end)
 
 
-@triton.jit(do_not_specialize=["split"])
-def _add_parts(
-    PARTS: tl.tensor, Y: tl.tensor, size: tl.tensor, split: tl.tensor, MAX_SPLIT: tl.constexpr, TILE: tl.constexpr
-) -> None:
-    let_next_kernel_start()
-    index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+@gluon.jit
+def _request_inputs(pipe: gl.tuple, slot: gl.tensor, step: gl.tensor, end: gl.tensor) -> None:
+    x_tiles, _, xs, _, ready, first_m, _ = pipe
+    corner = [first_m, step * xs.shape[2]]
+    tma.async_copy_global_to_shared(x_tiles, corner, ready.index(slot), xs.index(slot), step < end)
+
+
+@gluon.jit
+def _refill(pipe: gl.tuple, slot: gl.tensor, step: gl.tensor, end: gl.tensor) -> None:
+    barrier()  # Every warp has finished with the slot.
+    _request_words(pipe, slot, step, end)
+    _request_inputs(pipe, slot, step, end)
+
+
+@gluon.jit
+def _multiply(
+    sources: gl.tuple,
+    share: gl.tuple,
+    FMT: gl.constexpr,
+    TILE_N: gl.constexpr,
+    STAGES: gl.constexpr,
+    VECTOR: gl.constexpr,
+    RAGGED: gl.constexpr,
+    EXACT: gl.constexpr,
+) -> gl.tensor:
+    """Without `word_tiles`, threads load their own words. The copy engine is slow with the 48-byte runs of fp6."""
+    x_tiles, word_tiles, DATA, SCALE, N, K, data_vectors, scale_stride = sources
+    first_m, first_n, first, end = share
+    TILE_M: gl.constexpr = x_tiles.block_shape[0]
+    TILE_K: gl.constexpr = x_tiles.block_shape[1]
+    RUN: gl.constexpr = TILE_K * FMT.bits // 128
+    RUN_BLOCKS: gl.constexpr = TILE_K // 128
+    TOTAL: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, TILE_M, 16])
+    xs = gl.allocate_shared_memory(x_tiles.dtype, [STAGES, TILE_M, TILE_K], x_tiles.layout)
+    if word_tiles is None:
+        ws: gl.constexpr = None
+    else:
+        ws = gl.allocate_shared_memory(gl.uint32, [STAGES, TILE_N, 4 * RUN], word_tiles.layout)
+    ready = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(STAGES):
+        mbarrier.init(ready.index(slot), 1)
+    pipe = x_tiles, word_tiles, xs, ws, ready, first_m, first_n
+
+    blocks = (K + 31) // 32
+    row, place = operands.places(TILE_N, VECTOR)
+    n = gl.minimum(first_n + row, N - 1).to(gl.int64)
+    data_rows = DATA.to(gl.pointer_type(gl.uint32)) + n * data_vectors * VECTOR
+    word, row_words = place // VECTOR * RUN + place % VECTOR, blocks * FMT.bits // VECTOR * VECTOR
+    row, thread = operands.places(TILE_N, 1)
+    scale_rows, block = SCALE + gl.minimum(first_n + row, N - 1).to(gl.int64) * scale_stride, thread * RUN_BLOCKS
+
+    # The weights need no wait: the staging kernel lets this one start only when all before it have finished.
+    for slot in gl.static_range(STAGES - 1):
+        _request_words(pipe, slot, first + slot, end)
+    next_scales = operands.load_scales(scale_rows, block, first * (4 * RUN_BLOCKS), blocks, RUN_BLOCKS, RAGGED)
+    if word_tiles is None:
+        next_words = operands.load_runs(data_rows, word, first * (4 * RUN), row_words, RUN, RAGGED)
     wait_for_inputs()
-    total = tl.load(PARTS + index, index < size)
-    for part in tl.static_range(1, MAX_SPLIT):
-        total += tl.load(PARTS + part * tl.cast(size, tl.int64) + index, (index < size) & (part < split), 0.0)
-    tl.store(Y + index, narrow(total, Y.dtype.element_ty), index < size)
+    for slot in gl.static_range(STAGES - 1):
+        _request_inputs(pipe, slot, first + slot, end)
+
+    total = hopper.warpgroup_mma_init(gl.zeros((TILE_N, TILE_M), gl.float32, TOTAL))
+    slot, last_slot, phase = 0, STAGES - 1, 0
+    for step in range(first, end):
+        scales, next_block = next_scales, gl.minimum(step + 1, end - 1) * (4 * RUN_BLOCKS)
+        if word_tiles is None:
+            words = next_words
+            if step + 1 < end:
+                next_words = operands.load_runs(data_rows, word, (step + 1) * (4 * RUN), row_words, RUN, RAGGED)
+                next_scales = operands.load_scales(scale_rows, block, next_block, blocks, RUN_BLOCKS, RAGGED)
+        if STAGES == 2:
+            # With a single slot to spare, it must be refilled at once, so the step before ended with a full wait.
+            _refill(pipe, last_slot, step + 1, end)
+        mbarrier.wait(ready.index(slot), phase)
+        if word_tiles is not None:
+            words = operands.unzip(ws.index(slot).load(operands.thread_layout(TILE_N, gl.num_warps(), RUN)))
+        if EXACT and RAGGED and FMT.bits == 8:
+            words = operands.without_padding(words, K - step * TILE_K - block * 32)
+        for index in gl.static_range(TILE_K // SLICE):
+            weights = operands.decode_slice(words, scales, index, FMT, xs.dtype, EXACT)
+            weights = gl.convert_layout(weights, gl.DotOperandLayout(0, TOTAL, 2), assert_trivial=True)
+            x = xs.index(slot).slice(index * SLICE, SLICE, 1).permute((1, 0))
+            total = hopper.warpgroup_mma(weights, x, total, is_async=True)
+            total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (total,)))
+            if index == 0 and STAGES > 2:
+                _refill(pipe, last_slot, step + (STAGES - 1), end)
+            if index == 0 and word_tiles is not None:
+                # After the refill, whose fence would wait for this load.
+                next_scales = operands.load_scales(scale_rows, block, next_block, blocks, RUN_BLOCKS, RAGGED)
+        if STAGES == 2:
+            total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0, (total,)))
+        last_slot = slot
+        phase ^= slot == STAGES - 1
+        slot = gl.where(slot == STAGES - 1, 0, slot + 1)
+    result = hopper.warpgroup_mma_wait(0, (total,))
+    xs._keep_alive()
+    for slot in gl.static_range(STAGES):
+        mbarrier.invalidate(ready.index(slot))
+    return result
+
+
+@gluon.jit
+def _store_transposed(
+    OUT: gl.tensor, tile: gl.tensor, first_m: gl.tensor, first_n: gl.tensor, M: gl.tensor, N: gl.tensor
+) -> None:
+    VECTOR: gl.constexpr = 128 // tile.dtype.primitive_bitwidth
+    LAYOUT: gl.constexpr = gl.BlockedLayout([VECTOR, 1], [8, 4], [1, gl.num_warps()], [0, 1])
+    n = first_n + gl.arange(0, tile.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
+    m = first_m + gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    gl.store(OUT + m.to(gl.int64) * N + n, gl.convert_layout(tile, LAYOUT), (m < M) & (n < N))
+
+
+@gluon.jit(do_not_specialize=["M", "K", "split", "data_vectors", "scale_stride"])
+def _many_rows(
+    x_tiles: gl.base_value,
+    word_tiles: gl.base_value,
+    DATA: gl.tensor,
+    SCALE: gl.tensor,
+    BIAS: gl.tensor,
+    SCRATCH: gl.tensor,
+    Y: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    K: gl.tensor,
+    split: gl.tensor,
+    data_vectors: gl.tensor,
+    scale_stride: gl.tensor,
+    FMT: gl.constexpr,
+    TILE_N: gl.constexpr,
+    STAGES: gl.constexpr,
+    VECTOR: gl.constexpr,
+    RAGGED: gl.constexpr,
+) -> None:
+    TILE_M: gl.constexpr = x_tiles.block_shape[0]
+    TILE_K: gl.constexpr = x_tiles.block_shape[1]
+    # Programs that read the same weights are neighbours, so that they find them in the cache.
+    part, tile = gl.program_id(0) % split, gl.program_id(0) // split
+    down, steps = (M + TILE_M - 1) // TILE_M, (K + TILE_K - 1) // TILE_K
+    first_m, first_n = tile % down * TILE_M, tile // down * TILE_N
+    sources = x_tiles, word_tiles, DATA, SCALE, N, K, data_vectors, scale_stride
+    share = first_m, first_n, part * steps // split, (part + 1) * steps // split
+
+    total = _multiply(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED, False)
+    let_next_kernel_start()
+    if not operands.is_finite(total):
+        total = _multiply(sources, share, FMT, TILE_N, 2, VECTOR, RAGGED, True)
+    if BIAS is not None:
+        n = first_n + gl.arange(0, TILE_N, gl.SliceLayout(1, total.type.layout))
+        total += widen(gl.load(BIAS + n, (n < N) & (part == 0), 0.0))[:, None]
+    if split == 1:
+        _store_transposed(Y, total.to(Y.dtype.element_ty), first_m, first_n, M, N)
+    else:
+        PARTS = (SCRATCH + (down * TILE_M).to(gl.int64) * steps * TILE_K).to(gl.pointer_type(gl.float32))
+        _store_transposed(PARTS + (part * M).to(gl.int64) * N, total, first_m, first_n, M, N)
+
+
+class _Plan(NamedTuple):
+    stage: Launch
+    multiply: Launch
+    add_parts: Launch | None
+    inputs: Tiling
+    words: Tiling | None
+    scratch_size: int
+    """The staged input, and after it the parts, in 16-bit elements."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -118,54 +213,68 @@ def _plan(
     m: int,
     n: int,
     k: int,
-    strides: tuple[int, int, int],
+    x_strides: tuple[int, ...],
+    data_stride: int,
+    scale_stride: int,
     fmt: Format,
-) -> tuple[Tiles, Launch, Launch]:
+    activation: Format | None,
+    rounding: Rounding,
+) -> _Plan:
     tiles = many_rows_tiles(m, n, k, fmt.bits, processors(device))
+    # The copy engine fills in zeros at half speed or less, so the staged input is made of whole tiles.
+    rows, padded = staged = m + -m % tiles.m, k + -k % tiles.k
+    row_words = triton.cdiv(k, 32) * fmt.bits
+    vector = operands.vector_words(fmt.bits, k, tiles.k, data_stride)
+    # A processor that is still staging takes none of our programs. Start early only if they will not crowd the rest.
+    programs, free = program_count(tiles, m, n), max(1, processors(device) - staging.program_count(*staged))
+    crowd = min(resident_programs(tiles, fmt.bits), triton.cdiv(programs, free))
+    order = fmt.bits, tiles.k // 4, crowd <= triton.cdiv(programs, processors(device))
     multiply = Launch(
         _many_rows,
-        (triton.cdiv(m, tiles.m) * triton.cdiv(n, tiles.n) * tiles.split,),
+        (programs,),
         device,
         M=m,
         N=n,
-        split=tiles.split,
         K=k,
-        X_STRIDE=strides[0],
-        DATA_STRIDE=strides[1],
-        SCALE_STRIDE=strides[2],
+        split=tiles.split,
+        data_vectors=data_stride // (4 * vector),
+        scale_stride=scale_stride,
         FMT=fmt,
-        TILE_M=tiles.m,
         TILE_N=tiles.n,
-        TILE_K=tiles.k,
-        WARPS=tiles.warps,
+        STAGES=tiles.stages,
+        VECTOR=vector,
+        RAGGED=padded != k,
         num_warps=tiles.warps,
-        num_stages=tiles.stages,
+        maxnreg=tiles.registers,
         launch_pdl=True,
     )
-    sizes = {"size": m * n, "split": tiles.split, "MAX_SPLIT": MAX_SPLIT, "TILE": _SUM_TILE}
-    return tiles, multiply, Launch(_add_parts, (triton.cdiv(m * n, _SUM_TILE),), device, **sizes, launch_pdl=True)
-
-
-def _word_tiles(data: torch.Tensor, bits: int, tiles: Tiles) -> TensorDescriptor:
-    words = data.view(torch.int32)
-    (rows, count), stride = words.shape, words.stride(0)
-    if bits == 6:
-        return TensorDescriptor(words, [rows, count // 12, 12], [stride, 12, 1], [tiles.n, tiles.k // 64, 16])
-    return TensorDescriptor(words, [rows, count], [stride, 1], [tiles.n, tiles.k * bits // 32])
+    words = Tiling(torch.uint32, (n, row_words), data_stride // 4, (tiles.n, tiles.k * fmt.bits // 32))
+    return _Plan(
+        staging.plan(device, dtype, (m, k), staged, x_strides, activation, rounding, 32, *order),
+        multiply,
+        parts.plan(device, rows * padded, m * n, tiles.split) if tiles.split > 1 else None,
+        Tiling(dtype, staged, padded, (tiles.m, tiles.k)),
+        None if fmt.bits == 6 else words,
+        rows * padded + (2 * tiles.split * m * n if tiles.split > 1 else 0),
+    )
 
 
 def linear(
-    staged: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None, fmt: Format, k: int
+    x: torch.Tensor,
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    bias: torch.Tensor | None,
+    fmt: Format,
+    activation: Format | None,
+    rounding: Rounding,
 ) -> torch.Tensor:
-    """`staged` is the input in operand order. A row of `data` is a multiple of 16 bytes long."""
-    data, scale = with_rows_aligned(data, 16), with_rows_aligned(scale)
-    (m, padded), n = staged.shape, data.shape[0]
-    strides = padded, data.stride(0), scale.stride(0)
-    tiles, multiply, add_parts = _plan(staged.device, staged.dtype, bias is not None, m, n, k, strides, fmt)
-    out = staged.new_empty((m, n))
-    parts = staged.new_empty((tiles.split, m, n) if tiles.split > 1 else 0, dtype=torch.float32)
-    x_tiles = TensorDescriptor(staged, [m, padded], [padded, 1], [tiles.m, tiles.k])
-    multiply(x_tiles, _word_tiles(data, fmt.bits, tiles), staged, data, scale, bias, out, parts)
-    if tiles.split > 1:
-        add_parts(parts, out)
+    (m, k), n = x.shape, data.shape[0]
+    strides = x.stride(), data.stride(0), scale.stride(0)
+    plan = _plan(x.device, x.dtype, bias is not None, m, n, k, *strides, fmt, activation, rounding)
+    scratch, out = x.new_empty(plan.scratch_size), x.new_empty((m, n))
+    plan.stage(x, scratch)
+    word_tiles = plan.words and tensor_map(plan.words, data.data_ptr())
+    plan.multiply(tensor_map(plan.inputs, scratch.data_ptr()), word_tiles, data, scale, bias, scratch, out)
+    if plan.add_parts:
+        plan.add_parts(scratch, out)
     return out

@@ -5,24 +5,18 @@ input is put in that order instead. Two things decide it:
 
 - Below 8 bits, a register holds elements i and i + 4 of eight, which are half a word apart.
 - The four threads that share a row of the operand take WIDTH elements each, in turn. Each is given a whole run of
-  memory instead (one block, or two of fp6), so that it reads 16 bytes at a time and few scales.
+  memory instead, of one or two blocks, so that it reads 16 bytes at a time and few scales.
 
 This decode is fast, not complete: it gives the bits of `blocks.apply_scales`, or else Inf or NaN. A caller that
-finds a total that is not finite computes it again with that function.
+finds a total that is not finite computes it again exactly.
 """
 
 import triton
 import triton.language as tl
 
 from . import blocks
-from .packing import join4, split4
+from .packing import join4
 from .primitives import INTERPRETED, as_bits, as_float, narrow, widen
-
-
-@triton.constexpr_function
-def run_length(bits: int) -> int:
-    """The fewest whole blocks that fill a multiple of 16 bytes, in elements."""
-    return 64 if bits == 6 else 32
 
 
 @triton.jit
@@ -34,20 +28,10 @@ def pair_up(tile: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def deal_to_threads(tile: tl.tensor, BITS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def deal_to_threads(tile: tl.tensor, RUN: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
     """Reorders each four runs of columns so that they take turns."""
-    RUN: tl.constexpr = run_length(BITS)
     runs = tile.reshape(tile.shape[0], tile.shape[1] // (4 * RUN), 4, RUN // WIDTH, WIDTH)
     return runs.permute(0, 1, 3, 2, 4).reshape(tile.shape)
-
-
-@triton.jit
-def column_after_reordering(column: tl.tensor, BITS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Where pair_up and then deal_to_threads put a column."""
-    RUN: tl.constexpr = run_length(BITS)
-    if BITS < 8:
-        column = column // 8 * 8 + column % 4 * 2 + column // 4 % 2
-    return column // (4 * RUN) * (4 * RUN) + (column % RUN // WIDTH * 4 + column // RUN % 4) * WIDTH + column % WIDTH
 
 
 @triton.jit
@@ -58,7 +42,7 @@ def _shift_left(words: tl.tensor, BY: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _merge(ones: tl.tensor, zeros: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
     """Each bit from `ones` where MASK has a one, and from `zeros` elsewhere."""
-    mask = tl.full((), MASK, tl.uint32)
+    mask = tl.cast(MASK, tl.uint32)
     if INTERPRETED:
         return (ones & mask) | (zeros & (mask ^ 0xFFFFFFFF))
     else:
@@ -88,7 +72,7 @@ def _two_pairs(
 
 
 @triton.jit
-def _halves(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+def halves(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return tl.interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(dtype, bitcast=True)
 
 
@@ -96,23 +80,29 @@ def _halves(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 def _multiply(pairs: tl.tensor, factors: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The product of two words of pairs, as values of `dtype`."""
     if INTERPRETED:
-        return narrow(widen(_halves(pairs, dtype)) * widen(_halves(factors, dtype)), dtype)
+        return narrow(widen(halves(pairs, dtype)) * widen(halves(factors, dtype)), dtype)
     else:
         multiply: tl.constexpr = "mul.bf16x2 $0, $1, $2;" if dtype == tl.bfloat16 else "mul.f16x2 $0, $1, $2;"
-        return _halves(tl.inline_asm_elementwise(multiply, "=r,r,r", [pairs, factors], tl.uint32, True, 1), dtype)
+        return halves(tl.inline_asm_elementwise(multiply, "=r,r,r", [pairs, factors], tl.uint32, True, 1), dtype)
 
 
 @triton.jit
-def _repeat(tile: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
-    ROWS: tl.constexpr = tile.shape[0]
-    COUNT: tl.constexpr = tile.shape[1]
-    return tile[:, :, None].broadcast_to(ROWS, COUNT, TIMES).reshape(ROWS, COUNT * TIMES)
+def repeat(tile: tl.tensor, TIMES: tl.constexpr) -> tl.tensor:
+    """Each column of a matrix, a power of two of times."""
+    if TIMES == 1:
+        return tile
+    else:
+        return repeat(tl.interleave(tile, tile), TIMES // 2)
 
 
 @triton.jit
-def _factor_pairs(scale: tl.tensor, FMT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Each scale times the missing bias, twice in a word. Inf where `dtype` cannot hold that."""
-    if dtype == tl.bfloat16:
+def factors(scale: tl.tensor, FMT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """For each scale byte, the word by which its block's codes are multiplied. Inf where it cannot be held."""
+    scale = scale.to(tl.uint32)
+    if FMT.bits == 8:
+        return tl.maximum(scale * 0x800080, 0x400040) if dtype == tl.bfloat16 else scale << 23
+    elif dtype == tl.bfloat16:
+        # The scale times the missing bias, twice.
         return tl.minimum(scale + (126 + FMT.emin), 255) * 0x800080
     else:
         factor = as_float(tl.minimum(scale + (14 + FMT.emin), 255) << 23).to(tl.float16)
@@ -136,7 +126,8 @@ def _bytes_to_float32_ptx(is_integer: bool, mantissa_bits: int) -> str:
 
 
 @triton.jit
-def _scaled_bytes(words: tl.tensor, scale: tl.tensor, FMT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+def decode_fours(words: tl.tensor, factor: tl.tensor, FMT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Four values from each word of 8-bit codes and its factor."""
     if INTERPRETED:
         a, b = blocks.decode(words, FMT), blocks.decode(words >> 8, FMT)
         c, d = blocks.decode(words >> 16, FMT), blocks.decode(words >> 24, FMT)
@@ -145,70 +136,42 @@ def _scaled_bytes(words: tl.tensor, scale: tl.tensor, FMT: tl.constexpr, dtype: 
         a, b, c, d = tl.inline_asm_elementwise(ptx, "=f,=f,=f,=f,r", [words], (tl.float32,) * 4, True, 1)
     if dtype == tl.bfloat16:
         # The top half of an element's float32 is its exact bfloat16. Scale byte 255 comes out as Inf.
-        pairs = tl.interleave(_pick(as_bits(a), as_bits(b), 0x7632), _pick(as_bits(c), as_bits(d), 0x7632))
-        return _multiply(pairs, _repeat(tl.maximum(scale * 0x800080, 0x400040), 16), dtype)
+        pairs = tl.interleave(pick(as_bits(a), as_bits(b), 0x7632), pick(as_bits(c), as_bits(d), 0x7632))
+        return _multiply(pairs, repeat(factor, 2), dtype)
     else:
-        return narrow(join4(a, b, c, d) * _repeat(as_float(scale << 23), 32), dtype)
+        return narrow(join4(a, b, c, d) * repeat(as_float(factor), 4), dtype)
 
 
 @triton.jit
-def _transpose_spans(tile: tl.tensor, DOWN: tl.constexpr, ACROSS: tl.constexpr, SPAN: tl.constexpr) -> tl.tensor:
-    """Reads a tile as a flat series of DOWN x ACROSS grids of spans of SPAN values, and transposes each grid."""
-    grids = tile.reshape(tile.numel // (DOWN * ACROSS * SPAN), DOWN, ACROSS, SPAN)
-    return grids.permute(0, 2, 1, 3).reshape(tile.shape)
-
-
-@triton.jit
-def _fp6_windows(words: tl.tensor, GRID: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """From twelve words in each sixteen, words that hold the same two codes of two groups of four.
-
-    The first result has the early two of each group at bit 0 of its halves, and the second the late two at bit 4.
-    """
-    # Triton splits a tensor with consecutive runs in consecutive threads. Unless the runs are first put in the order
-    # of the threads that will multiply them, they pass through shared memory once more.
-    a, b, c, d = split4(_transpose_spans(words, GRID[0], GRID[1], 16 * GRID[2]))
-    w0, w4, w8, _ = split4(a)
-    w1, w5, w9, _ = split4(b)
-    w2, w6, w10, _ = split4(c)
-    w3, w7, w11, _ = split4(d)
-    first, second, third = join4(w0, w3, w6, w9), join4(w1, w4, w7, w10), join4(w2, w5, w8, w11)
-    early = tl.interleave(_pick(first, second, 0x4310), _pick(second, third, 0x6532))
-    late = tl.interleave(_pick(first, second, 0x5421), _pick(second, third, 0x7643))
-    return _transpose_spans(early, GRID[1], GRID[0], 8 * GRID[2]), _transpose_spans(late, GRID[1], GRID[0], 8 * GRID[2])
-
-
-@triton.jit
-def decode_words(
-    words: tl.tensor, scale: tl.tensor, FMT: tl.constexpr, dtype: tl.constexpr, WIDTH: tl.constexpr, GRID: tl.constexpr
+def decode_eights(
+    early: tl.tensor, late: tl.tensor, factor: tl.tensor, FMT: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tensor:
-    """Dequantizes rows of 32-bit words, in blocks of 32, into operand order.
-
-    Shapes are powers of two, so a run of fp6 comes as its twelve words and four that are ignored. GRID
-    is the transposition (down, across, runs in a span) that takes such runs from memory order to thread order.
-    """
-    words, scale = words.to(tl.uint32), scale.to(tl.uint32)
-    if FMT.bits == 8:
-        values = _scaled_bytes(words, scale, FMT, dtype)
-    else:
-        if FMT.bits == 4:
-            early, late = words, words
-        else:
-            early, late = _fp6_windows(words, GRID)
-        a, b = _two_pairs(early, 0, FMT, dtype)
-        c, d = _two_pairs(late, 16 - 2 * FMT.bits, FMT, dtype)
-        values = _multiply(join4(a, b, c, d), _repeat(_factor_pairs(scale, FMT, dtype), 16), dtype)
-    return deal_to_threads(values, FMT.bits, WIDTH)
+    """Eight values, paired up, for each factor. For fp4, `early` and `late` are both the word itself."""
+    a, b = _two_pairs(early, 0, FMT, dtype)
+    c, d = _two_pairs(late, 16 - 2 * FMT.bits, FMT, dtype)
+    return _multiply(join4(a, b, c, d), repeat(factor, 4), dtype)
 
 
 @triton.jit
-def _pick(low: tl.tensor, high: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
-    """Four of the eight bytes of two words, chosen by the hex digits of BYTES."""
+def fp6_windows(first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """From three words, two early and two late ones, which hold the same two codes of two groups of four.
+
+    An early word has the first two of each group at bit 0 of its halves, and a late one the last two at bit 4.
+    """
+    early = tl.interleave(pick(first, second, 0x4310), pick(second, third, 0x6532))
+    return early, tl.interleave(pick(first, second, 0x5421), pick(second, third, 0x7643))
+
+
+@triton.jit
+def pick(low: tl.tensor, high: tl.tensor, choice: tl.tensor) -> tl.tensor:
+    """Four of the eight bytes of two words, chosen by the last four hex digits of choice."""
     if INTERPRETED:
         both = low.to(tl.uint32).to(tl.uint64) | (high.to(tl.uint64) << 32)
         picked = tl.zeros(low.shape, tl.uint32)
         for place in tl.static_range(4):
-            picked |= ((both >> (8 * ((BYTES >> (4 * place)) & 7))) & 0xFF).to(tl.uint32) << (8 * place)
+            byte = (tl.cast(choice, tl.uint64) >> (4 * place)) & 7
+            picked |= ((both >> (8 * byte)) & 0xFF).to(tl.uint32) << (8 * place)
         return picked
     else:
-        arguments = [low, high, tl.full((), BYTES, tl.uint32)]
+        arguments = [low, high, tl.cast(choice, tl.uint32)]
         return tl.inline_asm_elementwise("prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", arguments, tl.uint32, True, 1)

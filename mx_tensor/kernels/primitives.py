@@ -65,10 +65,3 @@ def wait_for_inputs() -> None:
 def let_next_kernel_start() -> None:
     if not INTERPRETED:
         tl.extra.cuda.gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Asks for these lines in the L2 cache. It reads no value, so it may come before wait_for_inputs."""
-    if not INTERPRETED:
-        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], tl.int32, False, 1)

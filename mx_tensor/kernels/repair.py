@@ -1,7 +1,7 @@
 """Recomputes the outputs of a folded product that depend on a marked row, with no word to the host.
 
-Each program looks at the marks of a run of rows of one operand, and nearly always exits there. Otherwise it gathers
-the marked rows and multiplies them, in 16 bits, by one tile of the other operand.
+Each program looks at all the marks, and nearly always exits there. Otherwise the programs share out jobs: to gather
+the marked rows in a run of one operand's rows, and multiply them, in 16 bits, by one tile of the other operand.
 """
 
 import functools
@@ -12,13 +12,21 @@ import triton.language as tl
 
 from ..numerics.formats import Format
 from .exact import exact_product
-from .fold import Folded
-from .launch import Launch
+from .fold import Folded, padded_rows
+from .launch import Launch, processors
 from .primitives import let_next_kernel_start, narrow, wait_for_inputs, widen
 
 RUN = tl.constexpr(1024)
 TILE = tl.constexpr(64)
-STEP = tl.constexpr(128)
+
+
+@triton.jit
+def _any_marked(MARKED: tl.tensor, count: tl.tensor) -> tl.tensor:
+    seen = tl.zeros((4096,), tl.int32)
+    for start in range(0, tl.cdiv(count, 4), 4096):
+        word = start + tl.arange(0, 4096)
+        seen |= tl.load(MARKED.to(tl.pointer_type(tl.int32)) + word, word < tl.cdiv(count, 16) * 4, 0)
+    return tl.max(seen) != 0
 
 
 @triton.jit
@@ -33,86 +41,82 @@ def _nth_marked(marks: tl.tensor, first: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["M"])
 def _repair(
-    X_EXACT: tl.tensor,
     X_FOLDED: tl.tensor,
-    X_SCALE: tl.tensor,
-    X_MARKED: tl.tensor,
+    X_EXACT: tl.tensor,
+    ROW_SCALE: tl.tensor,
+    MARKED: tl.tensor,
     DATA: tl.tensor,
     SCALE: tl.tensor,
-    W_MARKED: tl.tensor,
     BIAS: tl.tensor,
     Y: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     data_stride: tl.tensor,
     scale_stride: tl.tensor,
-    y_stride: tl.tensor,
     K: tl.constexpr,
     PADDED: tl.constexpr,
     FMT: tl.constexpr,
     BLOCK: tl.constexpr,
+    DEALT: tl.constexpr,
 ) -> None:
-    wait_for_inputs()
-    let_next_kernel_start()
     dtype: tl.constexpr = Y.dtype.element_ty
-    input_programs = tl.cdiv(M, RUN) * tl.cdiv(N, TILE)
-    of_input = tl.program_id(0) < input_programs
-    program = tl.program_id(0) - tl.where(of_input, 0, input_programs)
-    tiles = tl.cdiv(tl.where(of_input, N, M), TILE)
-    run = (program // tiles).to(tl.int64) * RUN
-    tile = (program % tiles).to(tl.int64) * TILE + tl.arange(0, TILE)
-    row = run + tl.arange(0, RUN)
-    marks = tl.load(tl.where(of_input, X_MARKED, W_MARKED) + row, row < tl.where(of_input, M, N), 0).to(tl.int32)
+    let_next_kernel_start()
+    X_SCALE, X_MARKED = ROW_SCALE + padded_rows(N), MARKED + padded_rows(N)
+    input_jobs = tl.cdiv(M, RUN) * tl.cdiv(N, TILE)
+    if not DEALT:
+        wait_for_inputs()
+    jobs = tl.where(_any_marked(MARKED, padded_rows(N) + M), input_jobs + tl.cdiv(N, RUN) * tl.cdiv(M, TILE), 0)
+    if DEALT and (jobs > 0 or tl.program_id(0) == 0):
+        # Our own product lets this kernel start only once the marks are written. One program outlasts it in any case.
+        wait_for_inputs()
 
-    for first in range(0, tl.sum(marks), TILE):
-        place = _nth_marked(marks, first)
-        gathered = tl.where(place < RUN, run + place, tl.maximum(M, N))
-        m, n = tl.where(of_input, gathered, tile), tl.where(of_input, tile, gathered)
-        # Where both rows are marked, the input's program alone writes, so that no result depends on timing.
-        use_m = (m < M) & (of_input | (tl.load(X_MARKED + m, m < M, 0) == 0))
-        weight_row = tl.minimum(n, N - 1)[:, None]
-        data, scales = DATA + weight_row * data_stride, SCALE + weight_row * scale_stride
-        x_row, x_mask = m[:, None] * PADDED, use_m[:, None]
-        if of_input:
-            total = exact_product(X_EXACT + x_row, x_mask, data, scales, 0, K, K, FMT, BLOCK, dtype, STEP, 3)
-        else:
-            x_scale = tl.load(X_SCALE + m[:, None], x_mask, 0.0)
-            total = exact_product(X_FOLDED + x_row, x_mask, data, scales, 0, K, K, FMT, BLOCK, dtype, STEP, 3, x_scale)
-        if BIAS is not None:
-            total += widen(tl.load(BIAS + n, n < N, 0.0))[:, None]
-        tl.store(Y + m[None, :] * y_stride + n[:, None], narrow(total, dtype), use_m[None, :] & (n[:, None] < N))
+    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        of_input = job < input_jobs
+        index, tiles = job - tl.where(of_input, 0, input_jobs), tl.cdiv(tl.where(of_input, N, M), TILE)
+        run = (index // tiles).to(tl.int64) * RUN
+        tile = (index % tiles).to(tl.int64) * TILE + tl.arange(0, TILE)
+        row = run + tl.arange(0, RUN)
+        marks = tl.load(tl.where(of_input, X_MARKED, MARKED) + row, row < tl.where(of_input, M, N), 0).to(tl.int32)
+        for first in range(0, tl.sum(marks), TILE):
+            place = _nth_marked(marks, first)
+            gathered = tl.where(place < RUN, run + place, tl.maximum(M, N))
+            m, n = tl.where(of_input, gathered, tile), tl.where(of_input, tile, gathered)
+            # Where both rows are marked, the input's job alone writes, so that no result depends on timing.
+            use_m = (m < M) & (of_input | (tl.load(X_MARKED + m, m < M, 0) == 0))
+            weight_row = tl.minimum(n, N - 1)[:, None]
+            data, scales = DATA + weight_row * data_stride, SCALE + weight_row * scale_stride
+            x_row, x_mask = m[:, None] * PADDED, use_m[:, None]
+            if of_input:
+                total = exact_product(X_EXACT + x_row, x_mask, data, scales, K, FMT, BLOCK, dtype)
+            else:
+                x_scale = tl.load(X_SCALE + m[:, None], x_mask, 0.0)
+                total = exact_product(X_FOLDED + x_row, x_mask, data, scales, K, FMT, BLOCK, dtype, x_scale, DEALT)
+            if BIAS is not None:
+                total += widen(tl.load(BIAS + n, n < N, 0.0))[:, None]
+            tl.store(Y + m[None, :] * N + n[:, None], narrow(total, dtype), use_m[None, :] & (n[:, None] < N))
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan(device: torch.device, dtype: torch.dtype, has_bias: bool, m: int, n: int, **bound: object) -> Launch:
     run, tile = RUN.value, TILE.value
-    programs = triton.cdiv(m, run) * triton.cdiv(n, tile) + triton.cdiv(n, run) * triton.cdiv(m, tile)
-    return Launch(_repair, (programs,), device, M=m, N=n, launch_pdl=True, num_stages=1, **bound)
+    jobs = triton.cdiv(m, run) * triton.cdiv(n, tile) + triton.cdiv(n, run) * triton.cdiv(m, tile)
+    return Launch(
+        _repair, (min(jobs, 2 * processors(device)),), device, M=m, N=n, launch_pdl=True, num_stages=1, **bound
+    )
 
 
 def repair(
     out: torch.Tensor,
-    x: Folded,
-    x_exact: torch.Tensor,
+    folded: Folded,
     data: torch.Tensor,
     scale: torch.Tensor,
-    weight_marked: torch.Tensor,
     bias: torch.Tensor | None,
     fmt: Format,
     block_size: int,
     k: int,
 ) -> None:
-    launch = _plan(
-        out.device,
-        out.dtype,
-        bias is not None,
-        *out.shape,
-        data_stride=data.stride(0),
-        scale_stride=scale.stride(0),
-        y_stride=out.stride(0),
-        K=k,
-        PADDED=x_exact.shape[1],
-        FMT=fmt,
-        BLOCK=block_size,
-    )
-    launch(x_exact, *x, data, scale, weight_marked, bias, out)
+    """`out` is contiguous."""
+    sizes = {"K": k, "PADDED": folded.inputs.shape[1], "BLOCK": block_size, "DEALT": folded.weights is None}
+    strides = {"data_stride": data.stride(0), "scale_stride": scale.stride(0)}
+    launch = _plan(out.device, out.dtype, bias is not None, *out.shape, FMT=fmt, **sizes, **strides)
+    launch(folded.inputs, folded.exact_inputs, folded.row_scale, folded.marked, data, scale, bias, out)

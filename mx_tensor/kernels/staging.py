@@ -14,76 +14,86 @@ from .launch import Launch
 from .pairs import deal_to_threads, pair_up
 from .primitives import let_next_kernel_start, wait_for_inputs
 
-WGMMA_WIDTH = tl.constexpr(2)
-COLUMNS = tl.constexpr(1024)
-_ORDER_SPAN = 256  # four runs of the longest kind
+COLUMNS = tl.constexpr(4096)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows", "hurry"])
 def _stage(
     X: tl.tensor,
     OUT: tl.tensor,
+    rows: tl.tensor,
     length: tl.tensor,
     out_length: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
+    hurry: tl.tensor,
     FMT: tl.constexpr,
     CARRY: tl.constexpr,
     BLOCK: tl.constexpr,
     WEIGHT_BITS: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
-    let_next_kernel_start()
     across = tl.cast((out_length - 1) // COLUMNS + 1, tl.int32)
     row = (tl.program_id(0) // across).to(tl.int64)
     column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     wait_for_inputs()
-    x = tl.load(X + row * row_stride + column * column_stride, column < length, 0.0)
+    if hurry != 0:
+        let_next_kernel_start()  # Not before the wait: `many_rows` reads its weights as soon as it starts.
+    x = tl.load(X + row * row_stride + column * column_stride, (row < rows) & (column < length), 0.0)
     if FMT is not None:
         x = blocks.round_trip(x.reshape(1, COLUMNS // BLOCK, BLOCK), FMT, CARRY).reshape(1, COLUMNS)
     if WEIGHT_BITS is not None:
-        x = deal_to_threads(pair_up(x, WEIGHT_BITS), WEIGHT_BITS, WGMMA_WIDTH)
+        x = deal_to_threads(pair_up(x, WEIGHT_BITS), RUN, 2)
     tl.store(OUT + row * out_length + column, x, column < out_length)
 
 
+def program_count(rows: int, length: int) -> int:
+    return rows * triton.cdiv(length, COLUMNS.value)
+
+
 @functools.lru_cache(maxsize=1024)
-def _plan(
+def plan(
     device: torch.device,
     dtype: torch.dtype,
-    shape: torch.Size,
-    stride: tuple[int, int],
+    shape: tuple[int, int],
+    out_shape: tuple[int, int],
+    strides: tuple[int, ...],
     fmt: Format | None,
     rounding: Rounding,
     block_size: int,
-    weight_bits: int | None,
-) -> tuple[Launch, tuple[int, int]]:
-    rows, length = shape
-    out_length = length if weight_bits is None else length + -length % _ORDER_SPAN
-    launch = Launch(
+    weight_bits: int | None = None,
+    run: int | None = None,
+    hurry: bool = True,
+) -> Launch:
+    """Takes a matrix and its contiguous copy, which is padded with zeros to `out_shape`.
+
+    With `weight_bits`, its columns are in the order in which wgmma gets such weights, of which a thread holds a `run`.
+    With `hurry`, the next kernel starts while this one runs.
+    """
+    return Launch(
         _stage,
-        (rows * triton.cdiv(out_length, COLUMNS.value),),
+        (program_count(*out_shape),),
         device,
-        length=length,
-        out_length=out_length,
-        row_stride=stride[0],
-        column_stride=stride[1],
+        rows=shape[0],
+        length=shape[1],
+        out_length=out_shape[1],
+        row_stride=strides[0],
+        column_stride=strides[1],
+        hurry=int(hurry),
         FMT=fmt,
         CARRY=0 if fmt is None else exponent_carry(fmt, rounding),
         BLOCK=block_size,
         WEIGHT_BITS=weight_bits,
-        num_warps=2,
+        RUN=run,
+        num_warps=8,
         launch_pdl=True,
     )
-    return launch, (rows, out_length)
 
 
-def stage(
-    x: torch.Tensor, fmt: Format | None, rounding: Rounding, block_size: int, weight_bits: int | None = None
-) -> torch.Tensor:
-    """A contiguous copy of the matrix `x`, through `fmt` if that is given.
-
-    With `weight_bits`, its rows are padded with zeros and put in the order in which wgmma gets such weights.
-    """
-    launch, shape = _plan(x.device, x.dtype, x.shape, x.stride(), fmt, rounding, block_size, weight_bits)
-    out = x.new_empty(shape)
-    launch(x, out)
-    return out
+def stage(x: torch.Tensor, fmt: Format | None, rounding: Rounding, block_size: int, pad_to: int = 1) -> torch.Tensor:
+    """A copy of the matrix `x`, through `fmt` if that is given. Zeros follow each row, up to a multiple of `pad_to`."""
+    rows, length = x.shape
+    padded = length + -length % pad_to
+    out = x.new_empty((rows, padded))
+    plan(x.device, x.dtype, (rows, length), (rows, padded), x.stride(), fmt, rounding, block_size)(x, out)
+    return out if padded == length else out[:, :length]

@@ -1,12 +1,10 @@
-"""Tile sizes for the fused kernels, by rule. The rules come from sweeps on an H200; nothing is tuned at run time.
+"""Tile sizes for the fused kernels, by rule. Nothing is tuned at run time, and nothing here needs Triton.
 
-The input's row count only picks a bucket and a split, and the split is a run-time argument, so a layer compiles
-at most eight variants.
+Sizes and the split are run-time arguments of `many_rows`, so all layers of a format share its few variants.
 """
 
 from typing import NamedTuple
 
-FEW_ROWS = 8
 MAX_SPLIT = 8
 
 
@@ -17,41 +15,90 @@ class Tiles(NamedTuple):
     """Columns that a warp sums in one step."""
     warps: int
     stages: int
+    registers: int
+    """The most that a thread may use."""
     split: int = 1
     """Programs that share the summed axis."""
 
 
-def _ceil_div(a: int, b: int) -> int:
+FP8_TILE = Tiles(256, 128, 128, 4, 4, 168)
+"""Of `fp4_by_fp8`. Tensor cores sum fp8 products in about 14 bits, so every 128 of them move to a float32 total."""
+
+# By the bits of a weight: the tiles of `many_rows`, and the microseconds that a processor takes over 1024 columns,
+# for each wave of programs and for each program. They are fitted to times on an H200, as docs/development.md says.
+CANDIDATES = {
+    4: {
+        Tiles(8, 64, 256, 4, 3, 128): (1.2, 1.15),
+        Tiles(16, 64, 256, 4, 2, 128): (1.3, 1.15),
+        Tiles(32, 64, 256, 4, 2, 128): (1.3, 1.2),
+        Tiles(64, 64, 256, 4, 2, 168): (2.2, 0.9),
+        Tiles(64, 128, 256, 8, 2, 128): (1.3, 2.8),
+        Tiles(128, 64, 128, 4, 3, 255): (3.4, 1.3),
+        Tiles(256, 128, 128, 8, 3, 255): (0, 9.8),
+    },
+    6: {
+        Tiles(8, 64, 256, 4, 3, 128): (2.0, 1.5),
+        Tiles(16, 64, 256, 4, 2, 128): (2.0, 1.5),
+        Tiles(32, 64, 256, 4, 2, 128): (2.5, 1.5),
+        Tiles(64, 64, 256, 4, 2, 168): (2.3, 2.0),
+        Tiles(128, 64, 128, 4, 2, 168): (6.5, 1.7),
+        Tiles(256, 128, 128, 8, 3, 255): (0, 11.6),
+    },
+    8: {
+        Tiles(8, 64, 256, 4, 2, 128): (0.9, 2.0),
+        Tiles(16, 64, 256, 4, 2, 128): (0.9, 2.05),
+        Tiles(32, 64, 256, 4, 2, 128): (1.4, 1.9),
+        Tiles(64, 64, 256, 4, 2, 168): (2.3, 1.35),
+        Tiles(128, 64, 128, 4, 2, 168): (3.75, 1.6),
+        Tiles(128, 128, 128, 8, 4, 255): (0, 6.85),
+    },
+}
+
+
+def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def few_rows_tiles(m: int, n: int, processors: int) -> Tiles:
-    if m == 1:
-        return Tiles(1, 16, 256, 4, 3)
-    # Taller tiles read the input fewer times, but only pay if there are still enough to fill the GPU.
-    return Tiles(4 if m <= 4 else 8, 32 if n >= 24 * processors else 16, 256, 4, 3)
+def takes_few_rows(m: int, n: int, k: int) -> bool:
+    """From three rows on, `few_rows` wins only where the other kernel's extra launches are much of the time."""
+    return m <= 2 or (m <= 8 and n * k <= 25 * 2**20)
+
+
+def few_rows_tiles(m: int, n: int, k: int, bits: int, processors: int) -> Tiles:
+    # More warps help if they all run at once, and all have columns to sum.
+    resident = 2 if m <= 4 or bits == 4 else 1
+    wide = ceil_div(n, 16) <= resident * processors and -k % 2048 <= k // 4
+    registers = 168 if bits == 8 and not wide else 128
+    return Tiles(2 if m <= 2 else 4 if m <= 4 else 8, 16, 256, 8 if wide else 4, 2, registers)
+
+
+def resident_programs(tiles: Tiles, bits: int) -> int:
+    """How many programs of `many_rows` a processor holds, given its 64K registers and 228 KB of shared memory."""
+    shared = tiles.stages * tiles.k * (2 * tiles.m + (0 if bits == 6 else tiles.n * bits // 8))
+    return min(2**16 // (32 * tiles.warps * tiles.registers), 228 * 1024 // (shared + 1100))
+
+
+def program_count(tiles: Tiles, m: int, n: int) -> int:
+    return ceil_div(m, tiles.m) * ceil_div(n, tiles.n) * tiles.split
+
+
+def microseconds(tiles: Tiles, m: int, n: int, k: int, bits: int, processors: int) -> float:
+    """An estimate for `many_rows`, with staging and adding the parts."""
+    per_wave, per_program = CANDIDATES[bits][tiles._replace(split=1)]
+    load = ceil_div(program_count(tiles, m, n), processors)
+    waves = ceil_div(load, resident_programs(tiles, bits))
+    columns = ceil_div(ceil_div(k, tiles.k), tiles.split) * tiles.k
+    multiply = columns / 1024 * (waves * per_wave + load * per_program) + load * tiles.m * tiles.n / 8700
+    add_parts = 1.25 + tiles.split * m * n / 650e3 if tiles.split > 1 else 0
+    return 1.25 + 0.6 * waves + m * k / 2.8e6 + multiply + add_parts
 
 
 def many_rows_tiles(m: int, n: int, k: int, bits: int, processors: int) -> Tiles:
-    # `resident` is how many programs run well on a processor at once, given their registers and shared memory.
-    if m <= 16:
-        tiles, resident = (Tiles(16, 64, 256, 4, 3), 4) if bits == 4 else (Tiles(16, 64, 256, 4, 4), 2)
-    elif m <= 32:
-        tall = bits == 4 and n >= 64 * processors
-        tiles = Tiles(32, 128, 256, 8, 3) if tall else Tiles(32, 64, 256, 4, 3)
-        resident = 3 if bits == 4 and not tall else 2
-    elif m <= 64 or bits == 6:
-        # fp6 needs steps of 256 columns, and shared memory holds those for no more than 64 rows.
-        tall = n * k >= 128 * 2048 * processors
-        tiles, resident = Tiles(64, 128, 256, 8, 3) if tall else Tiles(64, 64, 256, 4, 3), 1
-        if bits == 4 and n >= 192 * processors:
-            tiles, resident = Tiles(64, 128, 128, 4, 4), 2
-    else:
-        tall = bits == 4 and _ceil_div(m, 128) * n >= 192 * processors
-        tiles, resident = Tiles(128, 128 if tall else 64, 128, 4, 3), 2
-
-    # As many parts as run at once, each of two steps or more, and no more than it takes to make the longest that short.
-    steps = _ceil_div(k, tiles.k)
-    room = resident * processors // (_ceil_div(m, tiles.m) * _ceil_div(n, tiles.n))
-    longest = _ceil_div(steps, max(1, min(room, MAX_SPLIT, steps // 2)))
-    return tiles._replace(split=_ceil_div(steps, longest))
+    # Tiles of under 64 rows are for inputs that fit in one. Each would decode the weights again.
+    choices = [
+        tiles._replace(split=split)
+        for tiles in CANDIDATES[bits]
+        if tiles.m >= min(m, 64) and tiles.m < 2 * max(m, 8)
+        for split in range(1, min(MAX_SPLIT, ceil_div(k, tiles.k)) + 1)
+    ]
+    return min(choices, key=lambda tiles: microseconds(tiles, m, n, k, bits, processors))

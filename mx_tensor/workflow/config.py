@@ -18,7 +18,7 @@ class MXInferenceConfig:
     """For weights and activations alike. None gives each its format's best."""
     block_size: int = 32
     backend: str = "auto"
-    """"torch", "triton", "dequantize" or "scaled_mm" forces that route, or raises if it cannot serve."""
+    """The name of a route in docs/routes.md forces it, or raises if it cannot serve."""
 
     def __post_init__(self) -> None:
         # Normalised, so that configs that mean the same are equal.

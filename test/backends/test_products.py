@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from layers import check_layer, quantized
 from oracle import FLOAT_FORMATS, FORMATS
 
-from mx_tensor import MXTensor, explain_route
+from mx_tensor import Format, MXTensor, Rounding, explain_route
+from mx_tensor.backends import linear
 
 
 @pytest.fixture(params=["cpu", "torch", "triton", "dequantize", "scaled_mm"])
@@ -48,15 +49,18 @@ def test_other_block_sizes_and_long_rows(block_size, k, backend, kernel_device):
     check_layer(x, weight, "mxfp6_e2m3", kernel_device, None, "mxfp8_e4m3", block_size, backend)
 
 
-@pytest.mark.parametrize("fmt", FLOAT_FORMATS)
-def test_rows_that_span_too_far_to_fold(fmt, kernel_device):
+@pytest.mark.parametrize(
+    ("fmt", "backend"),
+    [*((fmt, "scaled_mm") for fmt in FLOAT_FORMATS), pytest.param("mxfp4", "triton_fp8", marks=pytest.mark.gpu)],
+)
+def test_rows_that_span_too_far_to_fold(fmt, backend, kernel_device):
     """Each huge block meets zeros, so that a row's result rests on its small blocks alone."""
     rows = 2100 if kernel_device == "cuda" else 150
-    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((rows, 300), (45, 300), (45,)))
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((rows, 300), (40, 300), (40,)))
     x[:, 32:64] = weight[:, :32] = 0
     x[::2, :32] *= 2.0 ** torch.randint(5, 25, (rows // 2, 1))
     weight[::7, 32:64] *= 2**20
-    got, want = check_layer(x, weight, fmt, kernel_device, bias, "mxfp8_e4m3", backend="scaled_mm")
+    got, want = check_layer(x, weight, fmt, kernel_device, bias, "mxfp8_e4m3", backend=backend)
     for dim in (0, 1):
         assert ((got.cpu() - want).norm(dim=dim) / want.norm(dim=dim)).max() < 5e-3
 
@@ -125,13 +129,16 @@ def test_accuracy_and_same_bits_at_full_width(dtype, data):
         x, weight = x.abs(), weight.abs()
     if data == "outliers":
         x[:, ::500] *= 1000
-    for m, activation in ((1, None), (16, None), (300, None), (600, None), (600, "mxfp8_e4m3")):
-        operands = x[:m].to(dtype), weight.to(dtype), "mxfp4", "cuda", None, activation
+    cases = [(1, None, "auto"), (16, None, "auto"), (300, None, "auto"), (600, None, "dequantize")]
+    if dtype != torch.float32:
+        cases += [(600, "mxfp8_e4m3", "scaled_mm"), (600, "mxfp8_e4m3", "triton_fp8")]
+    for m, activation, backend in cases:
+        operands = x[:m].to(dtype), weight.to(dtype), "mxfp4", "cuda", None, activation, 32, backend
         assert torch.equal(check_layer(*operands)[0], check_layer(*operands)[0])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("m", "backend"), [(1, "triton"), (16, "triton"), (600, "scaled_mm")])
+@pytest.mark.parametrize(("m", "backend"), [(1, "triton"), (16, "triton"), (1000, "triton_fp8"), (8000, "scaled_mm")])
 def test_no_host_sync_and_safe_on_streams_and_in_graphs(m, backend):
     layer = quantized(torch.randn(4096, 4096).bfloat16() / 64, None, "cuda", weight="mxfp4", activation="mxfp8")
     inputs = torch.randn(4, m, 4096, device="cuda").bfloat16()
@@ -153,6 +160,26 @@ def test_no_host_sync_and_safe_on_streams_and_in_graphs(m, backend):
         graph.replay()
         assert torch.equal(out, expected)
         assert torch.equal(on_stream, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("large", ["weight", "input", "output"])
+@pytest.mark.parametrize("backend", ["triton", "dequantize", "scaled_mm", "triton_fp8"])
+def test_more_than_2_to_the_31_elements(backend, large):
+    long = 2**19 + 64
+    m, n, k = {"weight": (16, 2 * long, 4096), "input": (long, 16, 4096), "output": (long, 4096, 128)}[large]
+    x, weight = torch.randn(16, k).bfloat16(), torch.randn(16, k).bfloat16()
+    x[-1, :32] *= 2**16  # for the repair
+    want = oracle.round_trip(x, "mxfp8_e4m3").double() @ oracle.round_trip(weight, "mxfp4").double().T
+    # Only the last 16 rows of each operand hold anything.
+    parts = [F.pad(part.cuda(), (0, 0, n - 16, 0)) for part in oracle.quantize(weight, "mxfp4")]
+    settings = Format.mxfp4, 32, Format.mxfp8_e4m3, Rounding.FLOOR, backend
+    got = linear.linear(F.pad(x.cuda(), (0, 0, m - 16, 0)), *parts, None, *settings)
+    oracle.assert_product(got[-16:-1, -16:], want[:-1])
+    oracle.assert_product(got[-1:, -16:], want[-1:])
+    assert not got[:-16].any()
+    del got, parts
+    torch.cuda.empty_cache()
 
 
 @pytest.mark.gpu

@@ -40,7 +40,8 @@ def compile_everything():
     from triton.backends.compiler import GPUTarget
 
     from mx_tensor import Format, Rounding, kernels
-    from mx_tensor.backends import casts, scaled_mm
+    from mx_tensor.backends import casts, folded
+    from mx_tensor.kernels import many_rows, tiles
 
     class Hopper:
         get_current_target = staticmethod(lambda: GPUTarget("cuda", 90, 32))
@@ -60,12 +61,16 @@ def compile_everything():
 
     kernels.launch.Launch.__call__ = compile_only
     x = torch.zeros(128, 1024, dtype=torch.bfloat16)
-    for fmt, rows in ((Format.mxfp4, 128), (Format.mxfp6_e2m3, 16), (Format.mxfp8_e4m3, 64)):
+    many_rows._plan = many_rows._plan.__wrapped__
+    for fmt in (Format.mxfp4, Format.mxfp6_e2m3, Format.mxfp8_e4m3):
         data, scale = casts.empty_parts(x, fmt, 32)
         kernels.cast.quantize(x, data, scale, fmt, Rounding.RNE, 32)
-        for m in (1, rows):
-            kernels.fused.linear(x[:m], data, scale, None, fmt, None, Rounding.RNE)
-    scaled_mm.linear(x, data, scale, None, fmt, 32, fmt, Rounding.RCEIL)
+        kernels.fused.linear(x[: fmt.bits - 3], data, scale, None, fmt, None, Rounding.RNE)
+        for picked in tiles.CANDIDATES[fmt.bits]:
+            many_rows.many_rows_tiles = lambda *_, picked=picked: picked
+            kernels.fused.linear(x, data, scale, None, fmt, None, Rounding.RNE)
+        if fmt.bits != 6:
+            folded.linear(x, data, scale, None, fmt, 32, Format.mxfp8_e4m3, Rounding.RCEIL, fmt.bits == 4)
     return reports
 
 
@@ -79,7 +84,8 @@ def test_machine_code(tmp_path, kernel_device):
     root = str(Path(__file__).parents[2])
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": root}
     reports = json.loads(subprocess.check_output([sys.executable, __file__], env=env))
-    needs = {"_quantize": "LDG.E.128", "_few_rows": "HMMA", "_many_rows": "HGMMA", "_repair": "HGMMA"}
+    needs = {"_quantize": "LDG.E.128", "_few_rows": "HMMA", "_many_rows": "HGMMA", "_fp4_by_fp8": "QGMMA"}
+    needs |= {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_repair": "HGMMA"}
     assert needs.keys() <= {name for name, *_ in reports}
     for name, opcodes, races in reports:
         assert races == [], name

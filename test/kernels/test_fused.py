@@ -1,11 +1,9 @@
-"""The kernels that decode weights in registers."""
-
-import itertools
+"""The kernels that decode weights in registers. Without a GPU, the portable kernel stands in for the others."""
 
 import oracle
 import pytest
 import torch
-from layers import check_layer
+from layers import check_layer, quantized
 from oracle import FORMATS
 
 from mx_tensor import Format, Rounding, kernels
@@ -13,9 +11,14 @@ from mx_tensor.backends import plain
 from mx_tensor.kernels import tiles
 
 DTYPES = [torch.bfloat16, torch.float16]
+FORMAT_OF = {4: "mxfp4", 6: "mxfp6_e2m3", 8: "mxfp8_e4m3"}
 
 
-@pytest.mark.parametrize("m", [1, 7, 21])
+def on_gpu(*values):
+    return [pytest.param(value, marks=pytest.mark.gpu) for value in values]
+
+
+@pytest.mark.parametrize("m", [*on_gpu(1, 7), 21])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_ragged_product(fmt, dtype, m, kernel_device):
@@ -23,6 +26,7 @@ def test_ragged_product(fmt, dtype, m, kernel_device):
     check_layer(x, weight / 30, fmt, kernel_device, bias, backend="triton")
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("m", [8, 64])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("fmt", Format)
@@ -39,28 +43,65 @@ def test_every_code_at_every_scale_is_read_as_dequantize_reads_it(fmt, dtype, m,
     torch.testing.assert_close(got.cpu(), weight.T[columns], rtol=0, atol=0, equal_nan=True)
 
 
-def every_tiling():
-    """One layer for each tile configuration that the rules can pick, split and not."""
-    found = {}
-    for bits, m, n, k in itertools.product((4, 6, 8), (1, 4, 8, 16, 32, 64, 200), (64, 4096, 40000), (256, 16384)):
-        few = m <= tiles.FEW_ROWS
-        picked = tiles.few_rows_tiles(m, n, 132) if few else tiles.many_rows_tiles(m, n, k, bits, 132)
-        found[bits, picked._replace(split=1)] = m
-    return [(bits, picked, m) for (bits, picked), m in found.items()]
-
-
-@pytest.mark.parametrize(("bits", "picked", "m"), every_tiling(), ids=str)
-def test_every_tiling(bits, picked, m, kernel_device, monkeypatch):
-    module = kernels.fused.few_rows if m <= tiles.FEW_ROWS else kernels.fused.many_rows
+def force(monkeypatch, module, **rules):
     # Uncached, so that these tiles reach no other test.
-    monkeypatch.setattr(module, "_plan", module._plan.__wrapped__)
-    n, k = (1000, 4096) if kernel_device == "cuda" else (picked.n + 3, 1024)
+    monkeypatch.setattr(module, "_plan", getattr(module._plan, "__wrapped__", module._plan))
+    for name, result in rules.items():
+        monkeypatch.setattr(module, name, lambda *_, result=result: result)
+
+
+def check_with_a_large_scale(m, n, k, bits):
+    """One row takes the exact loop, and its tile with it. It must not hide the others, so it is checked apart."""
     x, weight = torch.randn(m, k).bfloat16(), torch.randn(n, k).bfloat16()
-    fmt = {4: "mxfp4", 6: "mxfp6_e2m3", 8: "mxfp8_e4m3"}[bits]
-    for split in (1,) if m <= tiles.FEW_ROWS else (1, 3):
-        rule = "few_rows_tiles" if m <= tiles.FEW_ROWS else "many_rows_tiles"
-        monkeypatch.setattr(module, rule, lambda *_, split=split: picked._replace(split=split))
-        check_layer(x, weight, fmt, kernel_device, backend="triton")
+    weight[n // 2] *= 2.0 ** (122 if bits == 8 else 20)
+    got, want = check_layer(x / 2**10, weight, FORMAT_OF[bits], "cuda", backend="triton")
+    others = torch.arange(n) != n // 2
+    oracle.assert_product(got[:, others], want[:, others])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("bits", "picked"), [(b, t) for b, table in tiles.CANDIDATES.items() for t in table], ids=str)
+def test_every_tiling_of_many_rows(bits, picked, monkeypatch):
+    monkeypatch.setattr(kernels.fused, "takes_few_rows", lambda *_: False)
+    for split, m, k in ((1, picked.m, 4096), (3, picked.m + 3, 4096), (2, picked.m - 1, 2880)):
+        force(monkeypatch, kernels.fused.many_rows, many_rows_tiles=picked._replace(split=split))
+        check_with_a_large_scale(m, 1000, k, bits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [2, 3, 8])
+@pytest.mark.parametrize(("k", "warps"), [(1024, 4), (2880, 4), (4096, 8)])
+@pytest.mark.parametrize("bits", FORMAT_OF)
+def test_every_tiling_of_few_rows(bits, k, warps, m):
+    assert tiles.takes_few_rows(m, 1000, k)
+    assert tiles.few_rows_tiles(m, 1000, k, bits, 132).warps == warps
+    check_with_a_large_scale(m, 1000, k, bits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(16))
+def test_random_shapes(seed):
+    torch.manual_seed(seed)
+    m, n, k = (int(2 ** (top * torch.rand(()))) for top in (9, 11, 12))
+    x, weight, bias = (torch.randn(shape).to(DTYPES[seed % 2]) for shape in ((m, k), (n, k), (n,)))
+    check_layer(x, weight / 8, list(FORMATS)[seed // 2 % len(FORMATS)], "cuda", bias, backend="triton")
+
+
+@pytest.mark.gpu
+def test_a_new_row_count_or_layer_compiles_little():
+    def variants():
+        used = kernels.fused.many_rows._many_rows, kernels.staging._stage, kernels.fused.many_rows.parts._add_parts
+        return sum(len(kernel.device_caches[0][0]) for kernel in used)
+
+    def run(n, k, row_counts):
+        layer = quantized(torch.randn(n, k).bfloat16(), None, "cuda", weight="mxfp4", backend="triton")
+        for m in row_counts:
+            layer(torch.ones(m, k, device="cuda", dtype=torch.bfloat16))
+
+    before = variants()
+    run(4096, 4096, range(9, 700))
+    run(14336, 2048, range(9, 700, 7))
+    assert variants() - before <= len(tiles.CANDIDATES[4]) + 3
 
 
 @pytest.mark.parametrize("m", [3, 21])

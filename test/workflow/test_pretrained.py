@@ -16,7 +16,12 @@ TEXTS = ["A block of thirty-two numbers shares one scale.", "The ferry leaves at
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("weight", "activation", "backend"),
-    [("mxfp4", None, "triton"), ("mxfp8", "mxfp8", "scaled_mm"), ("mxfp6", None, "dequantize")],
+    [
+        ("mxfp4", None, "triton"),
+        ("mxfp8", "mxfp8", "scaled_mm"),
+        ("mxfp4", "mxfp8", "triton_fp8"),
+        ("mxfp6", None, "dequantize"),
+    ],
 )
 def test_routes_agree_on_a_pretrained_encoder(weight, activation, backend):
     transformers = pytest.importorskip("transformers")

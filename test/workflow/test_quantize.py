@@ -97,7 +97,7 @@ def test_bad_input_leaves_the_model_as_it_was(kernel_device):
         "\n".join(messages),
         """\
 layer 2: backend "triton" cannot serve this product: the tensor-core kernels take bfloat16 or float16 inputs, not float32. Use backend="auto". The model is unchanged.
-unknown backend 'cutlass'; use one of auto, torch, triton, dequantize, scaled_mm
+unknown backend 'cutlass'; use one of auto, torch, triton, dequantize, scaled_mm, triton_fp8
 config must be a config such as MXInferenceConfig(weight="mxfp4"), not 'mxfp4'
 quantize_ takes an nn.Module, not Parameter; for a tensor, use to_mx
 '2'""",

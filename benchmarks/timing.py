@@ -1,0 +1,63 @@
+"""How the GPU benchmarks time a call: by CUDA-graph replay, with every kernel that it launches counted."""
+
+import copy
+import functools
+import statistics
+import sys
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import nn
+
+from mx_tensor import MXInferenceConfig, quantize_
+
+SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)]  # weight (N, K)
+
+Layer = Callable[[torch.Tensor], torch.Tensor]
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a CUDA GPU; for a CPU, run cpu_speed.py.")
+    torch.set_grad_enabled(False)
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
+
+
+def microseconds(calls: Sequence[Callable[[], object]], at_least: int = 8) -> float:
+    """Median device time of one call, the calls being replayed in turn."""
+    calls = list(calls) * -(-at_least // len(calls))
+    calls[0]()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(7)]
+    for event in events:
+        graph.replay()
+        event.record()
+    torch.cuda.synchronize()
+    return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3 / len(calls)
+
+
+def randn(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def layer_of(n: int, k: int, weight: str | None = None, activation: str | None = None, **config: str) -> nn.Linear:
+    layer = nn.Linear(k, n, bias=False, device="cuda", dtype=torch.bfloat16)
+    nn.init.normal_(layer.weight, std=0.02)
+    if weight is not None:
+        quantize_(layer, MXInferenceConfig(weight=weight, activation=activation, **config))
+    return layer
+
+
+def rotation(layer: nn.Linear) -> list[nn.Linear]:
+    """Copies that hold 200 MB of weights, so that none is still cached when it is reused."""
+    stored = getattr(layer.weight, "qdata", layer.weight).nbytes
+    return [copy.deepcopy(layer) for _ in range(max(2, -(-200_000_000 // stored)))]
+
+
+def time_layers(layers: Sequence[Layer], x: torch.Tensor) -> float:
+    # With thousands of rows, the input and output alone turn the cache over.
+    large = len(x) >= 4096
+    return microseconds([functools.partial(layer, x) for layer in layers[: 2 if large else None]], 2 if large else 8)

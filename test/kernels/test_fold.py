@@ -1,0 +1,85 @@
+"""Folding, and the kernel that folds fp4 weights as it multiplies."""
+
+import oracle
+import pytest
+import torch
+from layers import check_layer, quantized
+from oracle import FLOAT_FORMATS
+
+from mx_tensor import Format, Rounding, kernels
+
+
+def fold(x, data, scale, fmt, device, keep_packed=False):
+    operands = (t.to(device) for t in (x, data, scale))
+    folded = kernels.fold.fold(*operands, Format(fmt), 32, Format(fmt), Rounding.RCEIL, keep_packed)
+    return folded._make(t if t is None else t.cpu() for t in folded)
+
+
+def check_rows(elements, row_scale, marked, want):
+    """Rows that are not marked keep the promised precision."""
+    got = elements.view(torch.float8_e4m3fn).double() * row_scale[:, None]
+    errors, peaks = ((t.abs().unflatten(1, (-1, 32)).amax(2)) for t in (got - want, want))
+    assert (errors <= 2**-8.8 * peaks)[marked == 0].all()
+
+
+def one_row_for_each_depth():
+    """Row i has a block i binades under the others, and one of zeros."""
+    x = torch.randn(32, 256).clamp(-1.5, 1.5)
+    x[:, ::32], x[:, 64:96] = 1.5, 0
+    x[:, 32:64] *= 2.0 ** -torch.arange(32.0)[:, None]
+    return x.bfloat16()
+
+
+@pytest.mark.parametrize("fmt", FLOAT_FORMATS)
+def test_each_depth_is_kept_or_marked(fmt, kernel_device):
+    x = one_row_for_each_depth()
+    folded = fold(x, *oracle.quantize(x, fmt, "rceil"), fmt, kernel_device)
+    want = oracle.round_trip(x, fmt, "rceil").double()
+    deepest = {"mxfp4": 14, "mxfp6_e2m3": 11}.get(fmt, 9)
+    for elements, rows in ((folded.weights, slice(32)), (folded.inputs, slice(32, 64))):
+        check_rows(elements, folded.row_scale[rows], folded.marked[rows], want)
+        assert folded.marked[rows].tolist() == [depth > deepest for depth in range(32)]
+    assert torch.equal(folded.exact_inputs[deepest + 1 :].double(), want[deepest + 1 :])
+
+
+def test_a_foreign_block_far_under_its_own_scale_is_marked(kernel_device):
+    data, scale = torch.full((2, 64), 0x7E).byte(), torch.tensor([[127, 125], [127, 127]]).byte()
+    data[:, 32:] = 1  # 2^-9, which two binades lower is lost
+    assert fold(torch.ones(1, 64).bfloat16(), data, scale, "mxfp8_e4m3", kernel_device).marked[:2].tolist() == [1, 0]
+
+
+def test_a_survey_finds_what_a_fold_does(kernel_device):
+    x = one_row_for_each_depth()
+    data, scale = oracle.quantize(x, "mxfp4")
+    scale[3, 5], scale[4] = 255, 200
+    whole, packed = (fold(x, data, scale, "mxfp4", kernel_device, keep) for keep in (False, True))
+    assert whole.marked[:6].tolist() == [0, 0, 0, 1, 1, 0]
+    assert torch.equal(packed.marked, whole.marked)
+    assert torch.equal(packed.row_scale, whole.row_scale)
+    assert torch.equal(packed.inputs[:32], whole.inputs.view(32, 2, 4, 8, 4).transpose(2, 3).flatten(1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("m", "n", "k", "activation", "dtype"),
+    [
+        (1, 8, 7, "mxfp8_e4m3", torch.bfloat16),
+        (300, 200, 1100, "mxfp8_e5m2", torch.float16),
+        (257, 136, 16500, "mxfp4", torch.bfloat16),
+        (1500, 6000, 2880, "mxfp8_e4m3", torch.bfloat16),  # several tiles for each program, in two bands
+    ],
+    ids=str,
+)
+def test_packed_product(m, n, k, activation, dtype):
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((m, k), (n, k), (n,)))
+    check_layer(x, weight / 8, "mxfp4", "cuda", bias, activation, backend="triton_fp8")
+
+
+@pytest.mark.gpu
+def test_packed_product_reads_each_weight_exactly_at_each_depth():
+    weight = one_row_for_each_depth()
+    layer = quantized(weight, None, "cuda", weight="mxfp4", activation="mxfp8", backend="triton_fp8")
+    want = oracle.round_trip(weight, "mxfp4", "rceil").T.clone()
+    layer.weight.scale.view(torch.uint8)[3, 5], want[:, 3] = 255, torch.nan
+    got = layer(torch.eye(256).bfloat16().cuda())
+    torch.testing.assert_close(got.cpu(), want, rtol=0, atol=0, equal_nan=True)
