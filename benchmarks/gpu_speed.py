@@ -45,7 +45,8 @@ def products() -> None:
         return [PEERS[name](dense[index][0].weight, *mode) for _ in ours[mode][index]]
 
     # Small products come first: a large one leaves the GPU hot, and slows what follows.
-    for m, mode in sorted(((m, mode) for mode in WORK for m in WORK[mode]), key=lambda case: case[0]):
+    cases = [(m, mode) for mode, row_counts in WORK.items() for m in row_counts]
+    for m, mode in sorted(cases, key=lambda case: case[0]):
         cells, ratios = [], {name: [] for name in ("ours", *PEERS)}
         for index, (_, k) in enumerate(SHAPES):
             x = randn(m, k)

@@ -10,14 +10,15 @@ from ..kernels.tiles import FP8_TILE, ceil_div
 
 def _throttled(microseconds: float) -> float:
     """A kernel that decodes as it multiplies draws more power than cuBLAS, so over a long run its clock falls more."""
-    return microseconds * (1 + min(0.15, microseconds / 5000))
+    return microseconds * (1 + min(0.1, microseconds / 2500))
 
 
-def microseconds(backend: str, m: int, n: int, k: int, bits: int, processors: int) -> float:
+def microseconds(backend: str, m: int, n: int, k: int, bits: int, processors: int, casts_input: bool) -> float:
     # cuBLAS picks its own tiles, so part of its time goes by the amount of work and part by waves.
     work, waves = m * n * k / 7.6e6 / processors, ceil_div(ceil_div(m, 128) * ceil_div(n, 128), processors)
     if backend == "dequantize":
-        return 4.2 + 0.25e-6 * m * k + 0.89e-6 * n * k + 1.9 * work + 0.55 * waves * (1 + k / 1024)
+        staging = 1 + 0.7e-6 * m * k if casts_input else 0
+        return 4.2 + staging + 0.25e-6 * m * k + 0.89e-6 * n * k + 1.9 * work + 0.55 * waves * (1 + k / 1024)
     if backend == "scaled_mm":
         folding = 0.46e-6 * m * k + (0.37e-6 + 0.032e-6 * bits) * n * k
         return 5.1 + folding + 0.37 * work + waves * (3 + 1.63 * k / 1024)

@@ -43,7 +43,7 @@ def _row_scaled_product(
     if bias is not None and (rows != n or bias.data_ptr() % 16):
         bias = torch.nn.functional.pad(bias, (0, rows - n))
     a, b = inputs.view(torch.float8_e4m3fn), weights.view(torch.float8_e4m3fn).t()
-    a_scale, b_scale = row_scale.as_strided((len(a), 1), (1, 1), rows), row_scale.as_strided((1, rows), (rows, 1))
+    a_scale, b_scale = row_scale.as_strided((a.shape[0], 1), (1, 1), rows), row_scale.as_strided((1, rows), (rows, 1))
     if a.is_cpu:
         # Reached under Triton's interpreter. torch has no row-wise product for CPUs.
         out = ((a.float() @ b.float()) * a_scale * b_scale + (0 if bias is None else bias)).to(dtype)

@@ -97,11 +97,32 @@ def _repair(
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(device: torch.device, dtype: torch.dtype, has_bias: bool, m: int, n: int, **bound: object) -> Launch:
-    run, tile = RUN.value, TILE.value
+def _plan(
+    device: torch.device,
+    dtype: torch.dtype,
+    has_bias: bool,
+    sizes: tuple[int, ...],
+    fmt: Format,
+    block_size: int,
+    dealt: bool,
+) -> Launch:
+    (m, n, k, padded, data_stride, scale_stride), run, tile = sizes, RUN.value, TILE.value
     jobs = triton.cdiv(m, run) * triton.cdiv(n, tile) + triton.cdiv(n, run) * triton.cdiv(m, tile)
     return Launch(
-        _repair, (min(jobs, 2 * processors(device)),), device, M=m, N=n, launch_pdl=True, num_stages=1, **bound
+        _repair,
+        (min(jobs, 2 * processors(device)),),
+        device,
+        M=m,
+        N=n,
+        data_stride=data_stride,
+        scale_stride=scale_stride,
+        K=k,
+        PADDED=padded,
+        FMT=fmt,
+        BLOCK=block_size,
+        DEALT=dealt,
+        num_stages=1,
+        launch_pdl=True,
     )
 
 
@@ -116,7 +137,6 @@ def repair(
     k: int,
 ) -> None:
     """`out` is contiguous."""
-    sizes = {"K": k, "PADDED": folded.inputs.shape[1], "BLOCK": block_size, "DEALT": folded.weights is None}
-    strides = {"data_stride": data.stride(0), "scale_stride": scale.stride(0)}
-    launch = _plan(out.device, out.dtype, bias is not None, *out.shape, FMT=fmt, **sizes, **strides)
+    sizes = *out.shape, k, folded.inputs.shape[1], data.stride(0), scale.stride(0)
+    launch = _plan(out.device, out.dtype, bias is not None, sizes, fmt, block_size, folded.weights is None)
     launch(folded.inputs, folded.exact_inputs, folded.row_scale, folded.marked, data, scale, bias, out)

@@ -40,7 +40,7 @@ CANDIDATES = {
         Tiles(8, 64, 256, 4, 3, 128): (2.0, 1.5),
         Tiles(16, 64, 256, 4, 2, 128): (2.0, 1.5),
         Tiles(32, 64, 256, 4, 2, 128): (2.5, 1.5),
-        Tiles(64, 64, 256, 4, 2, 168): (2.3, 2.0),
+        Tiles(64, 64, 256, 4, 2, 168): (2.3, 2.6),
         Tiles(128, 64, 128, 4, 2, 168): (6.5, 1.7),
         Tiles(256, 128, 128, 8, 3, 255): (0, 11.6),
     },
@@ -94,11 +94,12 @@ def microseconds(tiles: Tiles, m: int, n: int, k: int, bits: int, processors: in
 
 
 def many_rows_tiles(m: int, n: int, k: int, bits: int, processors: int) -> Tiles:
-    # Tiles of under 64 rows are for inputs that fit in one. Each would decode the weights again.
-    choices = [
-        tiles._replace(split=split)
-        for tiles in CANDIDATES[bits]
-        if tiles.m >= min(m, 64) and tiles.m < 2 * max(m, 8)
-        for split in range(1, min(MAX_SPLIT, ceil_div(k, tiles.k)) + 1)
-    ]
+    choices: list[Tiles] = []
+    for tiles in CANDIDATES[bits]:
+        # Tiles of under 64 rows are for inputs that fit in one, since each would decode the weights again.
+        if min(m, 64) <= tiles.m < 2 * max(m, 8):
+            # A split pays only while all its programs run at once.
+            room = resident_programs(tiles, bits) * processors // program_count(tiles, m, n)
+            most = max(1, min(room, MAX_SPLIT, ceil_div(k, tiles.k)))
+            choices += [tiles._replace(split=split) for split in range(1, most + 1)]
     return min(choices, key=lambda tiles: microseconds(tiles, m, n, k, bits, processors))
