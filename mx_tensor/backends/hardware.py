@@ -16,6 +16,8 @@ class Hardware:
     interpreted: bool = False
     """The kernels run under Triton's interpreter: right, but too slow to pick unasked."""
     processors: int = 132
+    bandwidth: float = 4.8e12
+    """Of the device's memory, in bytes a second. The defaults are an H200's."""
 
     @property
     def prefers_kernels(self) -> bool:
@@ -33,4 +35,7 @@ def hardware_of(device: torch.device) -> Hardware:
         return Hardware(name=name, no_kernels_because="Triton is not installed (pip install triton)")
     if interpreted:
         return Hardware(name=name, interpreted=True)
-    return Hardware(name=name, processors=torch.cuda.get_device_properties(device).multi_processor_count)
+    properties = torch.cuda.get_device_properties(device)
+    # The clock is in kHz, with two transfers a tick. Some virtual GPUs report none.
+    bandwidth = properties.memory_clock_rate * 2e3 * properties.memory_bus_width / 8 or Hardware.bandwidth
+    return Hardware(name=name, processors=properties.multi_processor_count, bandwidth=bandwidth)

@@ -61,7 +61,7 @@ def choose_route(product: Product, hardware: Hardware, backend: str = "auto") ->
 
     obstacles = {name: _obstacle(name, product, hardware) for name in _REASONS}
     # An empty product costs nothing on any route.
-    sizes = max(product.m, 1), max(product.n, 1), max(product.k, 1), product.weight.bits, hardware.processors
+    sizes = max(product.m, 1), max(product.n, 1), max(product.k, 1), product.weight.bits, hardware
     ranked = sorted(_REASONS, key=lambda name: costs.microseconds(name, *sizes, product.activation is not None))
     best = next(name for name in ranked if not obstacles[name])
     if best != "dequantize":

@@ -41,6 +41,17 @@ torch: the kernels do not compute in float64""",
     )
 
 
+def test_slower_memory_favours_the_kernel_that_writes_no_folded_weight():
+    product = Product(1024, 14336, 4096, torch.bfloat16, Format.mxfp4, Format.mxfp8_e4m3)
+    cards = Hardware(name="H200", bandwidth=4.8e12), Hardware(name="H100", bandwidth=3.35e12)
+    assert [choose_route(product, card).backend for card in cards] == ["scaled_mm", "triton_fp8"]
+
+
+@pytest.mark.gpu
+def test_the_bandwidth_of_a_hopper_gpu_is_read_in_the_right_units():
+    assert 1.5e12 < hardware_of(torch.device("cuda", 0)).bandwidth < 6e12
+
+
 def test_tiles_fit_a_processor_and_every_part_has_work():
     generator = random.Random(0)
     for _ in range(500):
