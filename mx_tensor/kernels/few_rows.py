@@ -1,4 +1,4 @@
-"""The product for up to 8 input rows, on mma.sync: one launch, no scratch memory.
+"""The product for up to 8 input rows, on mma.sync, in a single kernel.
 
 A program owns 16 weight rows, and its warps share out the summed axis, so even a small layer fills the GPU. Every
 program reads the whole input, which is why this stops paying as rows are added.

@@ -44,10 +44,9 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
         return tl.dot(widen(a), widen(b), total, input_precision="ieee")
     else:
         total = tl.dot(a, b, total)
-        if len(a.shape) == 2:
-            # Triton 3.6 leaves wgmma instructions in flight at the end of a loop's body, and the next turn then
-            # overwrites the registers that they read. The results are wrong at random.
-            tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
+        # Triton 3.6 leaves wgmma instructions in flight at the end of a loop's body, and the next turn then
+        # overwrites the registers that they read. The results are wrong at random.
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
         return total
 
 
@@ -55,7 +54,8 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 def wait_for_inputs() -> None:
     """A kernel launched with launch_pdl starts while the one before it still runs.
 
-    Every program must call this, and before it reads or writes memory.
+    A program calls this before it touches memory, unless the kernel before it waits first and only then lets it start.
+    At least one program must call it in any case, so that kernels finish in order.
     """
     if not INTERPRETED:
         tl.extra.cuda.gdc_wait()

@@ -25,7 +25,9 @@ def _any_marked(MARKED: tl.tensor, count: tl.tensor) -> tl.tensor:
     seen = tl.zeros((4096,), tl.int32)
     for start in range(0, tl.cdiv(count, 4), 4096):
         word = start + tl.arange(0, 4096)
-        seen |= tl.load(MARKED.to(tl.pointer_type(tl.int32)) + word, word < tl.cdiv(count, 16) * 4, 0)
+        # Past the L1 cache, since this may come before the wait.
+        words = MARKED.to(tl.pointer_type(tl.int32)) + word
+        seen |= tl.load(words, word < tl.cdiv(count, 16) * 4, 0, cache_modifier=".cg")
     return tl.max(seen) != 0
 
 

@@ -83,3 +83,20 @@ def test_packed_product_reads_each_weight_exactly_at_each_depth():
     layer.weight.scale.view(torch.uint8)[3, 5], want[:, 3] = 255, torch.nan
     got = layer(torch.eye(256).bfloat16().cuda())
     torch.testing.assert_close(got.cpu(), want, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.gpu
+def test_packed_product_at_the_extremes():
+    def run(weight, x):
+        layer = quantized(weight.bfloat16(), None, "cuda", weight="mxfp4", activation="mxfp8", backend="triton_fp8")
+        layer.weight.qdata[:, 45:] = 0xFF  # padding, which nothing depends on
+        torch.full((1 << 19,), 0xFF, dtype=torch.uint8, device="cuda")  # freed at once, for the route to reuse
+        return layer(x.bfloat16().cuda()).cpu()
+
+    ones = torch.ones(40, 90)
+    # In turn, so that each call finds the marks of the one before it in memory.
+    for power in (0, 126, 0, -126):
+        assert run(ones * 2.0**power, ones * 2.0**-power).eq(90).all()
+    x, want = ones.clone(), torch.full((40, 40), 90.0).bfloat16()
+    x[1, 40], want[1] = torch.inf, torch.nan
+    oracle.assert_identical(run(ones, x), want)

@@ -7,7 +7,7 @@ from layers import check_layer, quantized
 from oracle import FORMATS
 
 from mx_tensor import Format, Rounding, kernels
-from mx_tensor.backends import plain
+from mx_tensor.backends import linear
 from mx_tensor.kernels import tiles
 
 DTYPES = [torch.bfloat16, torch.float16]
@@ -50,32 +50,37 @@ def force(monkeypatch, module, **rules):
         monkeypatch.setattr(module, name, lambda *_, result=result: result)
 
 
-def check_with_a_large_scale(m, n, k, bits):
-    """One row takes the exact loop, and its tile with it. It must not hide the others, so it is checked apart."""
+def check_fast_and_exact_loops(m, n, k, bits):
+    """A row of NaN sends its tile through the exact loop at every step, and so does NaN in the padding at the last."""
     x, weight = torch.randn(m, k).bfloat16(), torch.randn(n, k).bfloat16()
-    weight[n // 2] *= 2.0 ** (122 if bits == 8 else 20)
-    got, want = check_layer(x / 2**10, weight, FORMAT_OF[bits], "cuda", backend="triton")
-    others = torch.arange(n) != n // 2
-    oracle.assert_product(got[:, others], want[:, others])
+    weight[n // 2] = torch.nan
+    layer = quantized(weight, None, "cuda", weight=FORMAT_OF[bits], backend="triton")
+    if bits == 8:
+        layer.weight.qdata.view(torch.uint8)[7, k:] = 0xFF
+    got = layer(x.cuda()).cpu()
+    want = x.double() @ oracle.round_trip(weight, FORMAT_OF[bits], "rceil").double().T
+    assert torch.equal(got.isnan(), want.isnan())
+    for columns in (slice(None), slice(16), slice(n // 2 - 4, n // 2 + 12)):
+        oracle.assert_product(got[:, columns].nan_to_num(), want[:, columns].nan_to_num())
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("bits", "picked"), [(b, t) for b, table in tiles.CANDIDATES.items() for t in table], ids=str)
 def test_every_tiling_of_many_rows(bits, picked, monkeypatch):
     monkeypatch.setattr(kernels.fused, "takes_few_rows", lambda *_: False)
-    for split, m, k in ((1, picked.m, 4096), (3, picked.m + 3, 4096), (2, picked.m - 1, 2880)):
+    for split, m, k in ((1, picked.m, 4096), (3, picked.m + 3, 4096), (2, picked.m - 1, 2870)):
         force(monkeypatch, kernels.fused.many_rows, many_rows_tiles=picked._replace(split=split))
-        check_with_a_large_scale(m, 1000, k, bits)
+        check_fast_and_exact_loops(m, 1000, k, bits)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [2, 3, 8])
-@pytest.mark.parametrize(("k", "warps"), [(1024, 4), (2880, 4), (4096, 8)])
+@pytest.mark.parametrize(("k", "warps"), [(1024, 4), (2870, 4), (4096, 8)])
 @pytest.mark.parametrize("bits", FORMAT_OF)
 def test_every_tiling_of_few_rows(bits, k, warps, m):
     assert tiles.takes_few_rows(m, 1000, k)
     assert tiles.few_rows_tiles(m, 1000, k, bits, 132).warps == warps
-    check_with_a_large_scale(m, 1000, k, bits)
+    check_fast_and_exact_loops(m, 1000, k, bits)
 
 
 @pytest.mark.gpu
@@ -104,13 +109,28 @@ def test_a_new_row_count_or_layer_compiles_little():
     assert variants() - before <= len(tiles.CANDIDATES[4]) + 3
 
 
-@pytest.mark.parametrize("m", [3, 21])
-def test_strided_operands(m, kernel_device):
-    data, scale = (part.to(kernel_device) for part in oracle.quantize(torch.randn(80, 320), "mxfp4"))
-    data, scale = data[::2, 16:112], scale[::2, 1:7]
+@pytest.mark.parametrize(
+    ("fmt", "m", "backend"),
+    [
+        ("mxfp4", 21, "triton"),
+        ("mxfp4", 21, "scaled_mm"),
+        *(
+            pytest.param(*case, marks=pytest.mark.gpu)
+            for case in [
+                *((f, m, "triton") for f in ("mxfp4", "mxfp6_e2m3") for m in (1, 3, 70)),
+                ("mxfp4", 21, "triton_fp8"),
+            ]
+        ),
+    ],
+)
+def test_strided_operands(fmt, m, backend, kernel_device):
+    fmt, activation = Format(fmt), None if backend == "triton" else Format.mxfp8_e4m3
+    data, scale = (part.to(kernel_device) for part in oracle.quantize(torch.randn(80, 320), fmt.value))
+    data, scale = data[::2, 4 * fmt.bits : 28 * fmt.bits], scale[::2, 1:7]
     bias = torch.randn(80, device=kernel_device).bfloat16()[::2]
     wide = torch.randn(m, 400, device=kernel_device).bfloat16()
     # An aligned launch comes first, and must not be reused for the misaligned one.
     for x in (wide[:, :192], wide[:, 1:193], wide[:, :384:2], wide[:1, :192].expand(m, -1)):
-        got = kernels.fused.linear(x, data, scale, bias, Format.mxfp4, None, Rounding.RNE)
-        oracle.assert_product(got, plain.linear(x.double(), data, scale, bias.double(), Format.mxfp4))
+        got = linear.linear(x, data, scale, bias, fmt, 32, activation, Rounding.FLOOR, backend)
+        inputs = x.cpu() if activation is None else oracle.round_trip(x.cpu(), activation.value)
+        oracle.assert_product(got, inputs.double() @ oracle.dequantize(data, scale, fmt.value).T + bias.cpu())
