@@ -53,12 +53,13 @@ def force(monkeypatch, module, **rules):
 def check_fast_and_exact_loops(m, n, k, bits):
     """A row of NaN sends its tile through the exact loop at every step, and so does NaN in the padding at the last."""
     x, weight = torch.randn(m, k).bfloat16(), torch.randn(n, k).bfloat16()
-    weight[n // 2] = torch.nan
     layer = quantized(weight, None, "cuda", weight=FORMAT_OF[bits], backend="triton")
+    layer.weight.scale.view(torch.uint8)[n // 2] = 255
     if bits == 8:
         layer.weight.qdata.view(torch.uint8)[7, k:] = 0xFF
     got = layer(x.cuda()).cpu()
     want = x.double() @ oracle.round_trip(weight, FORMAT_OF[bits], "rceil").double().T
+    want[:, n // 2] = torch.nan
     assert torch.equal(got.isnan(), want.isnan())
     for columns in (slice(None), slice(16), slice(n // 2 - 4, n // 2 + 12)):
         oracle.assert_product(got[:, columns].nan_to_num(), want[:, columns].nan_to_num())
