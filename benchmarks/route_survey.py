@@ -1,6 +1,9 @@
 """Looks for cliffs: times every route over the layer shapes of real models, and compares the default with the best."""
 
+import argparse
+import csv
 import statistics
+from pathlib import Path
 
 from timing import layer_of, randn, require_gpu, rotation, time_layers
 
@@ -27,8 +30,8 @@ ROW_COUNTS = (1, 5, 16, 64, 100, 256, 400, 700, 1024, 2500, 8192, 16384)
 MOST_WORK = 2e12  # multiplications in one product; more only repeats the same tiles
 
 
-def survey() -> None:
-    regrets = []
+def survey() -> list[tuple[object, ...]]:
+    regrets, records = [], []
     print("Speed-up over bf16 by the default route, at M =", *ROW_COUNTS)
     for name, (n, k) in LAYERS.items():
         dense = rotation(layer_of(n, k))
@@ -40,6 +43,7 @@ def survey() -> None:
             for x, baseline in zip(inputs, baselines, strict=True):
                 times = {route: time_layers(layers[route], x) for route in routes}
                 default = explain_route(x, weight).backend
+                records += [(len(x), n, k, *mode, route, us, baseline) for route, us in times.items()]
                 ratios.append(baseline / times[default])
                 case = f"{name}, {mode}, M = {len(x)}: {default} against {min(times, key=times.get)}"
                 regrets.append((times[default] / min(times.values()), case))
@@ -48,8 +52,15 @@ def survey() -> None:
     print(f"\nThe default's time over the best route's, in {len(regrets)} cases: {mean:.3f} on average. The worst:")
     for regret, case in sorted(regrets, reverse=True)[:16]:
         print(f"  {regret:.2f} {case}")
+    return records
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--csv", type=Path, help="a file for every time measured, in microseconds")
+    path = parser.parse_args().csv
     require_gpu()
-    survey()
+    records = survey()
+    if path:
+        with path.open("w", newline="") as file:
+            csv.writer(file).writerows([("m", "n", "k", "weight", "activation", "route", "time", "bf16"), *records])
