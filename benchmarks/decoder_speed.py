@@ -9,7 +9,7 @@ import sys
 
 import torch
 import torch.nn.functional as F
-from timing import microseconds
+from timing import microseconds, require_gpu
 from torch import nn
 
 from mx_tensor import MXInferenceConfig, quantize_
@@ -79,15 +79,12 @@ def measure(tokens: int, context: int, config: MXInferenceConfig | None) -> tupl
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA GPU.")
+    require_gpu()
     torch.set_default_device("cuda")
     torch.set_default_dtype(torch.bfloat16)
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
     for work, tokens, context, config in (
         ("decode 1 token after 1023, mxfp4 weights", 1, 1024, MXInferenceConfig(weight="mxfp4")),
         ("prefill 8192 tokens, mxfp8 x mxfp8", 8192, 8192, MXInferenceConfig(weight="mxfp8", activation="mxfp8")),
     ):
-        with torch.no_grad():
-            (dense_ms, dense_gb), (ms, gb) = (measure(tokens, context, c) for c in (None, config))
+        (dense_ms, dense_gb), (ms, gb) = (measure(tokens, context, c) for c in (None, config))
         print(f"{work}: {dense_ms:.2f} -> {ms:.2f} ms, {dense_ms / ms:.2f}x; peak {dense_gb:.1f} -> {gb:.1f} GB")

@@ -7,7 +7,6 @@ own half of a tile's weight rows each, and take turns: one multiplies while the 
 import functools
 
 import torch
-import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -24,7 +23,7 @@ from .packing import join4
 from .pairs import deal_to_threads
 from .primitives import as_bits, let_next_kernel_start, wait_for_inputs, widen
 from .tensor_maps import Tiling, tensor_map
-from .tiles import FP8_TILE
+from .tiles import FP8_TILE, program_count
 
 TILE_M, TILE_N, TILE_K, STAGES = map(gl.constexpr, (FP8_TILE.m, FP8_TILE.n, FP8_TILE.k, FP8_TILE.stages))
 PIECE = gl.constexpr(64)
@@ -201,7 +200,7 @@ def _plan(
 ) -> tuple[Launch, Tiling, Tiling, Tiling]:
     tile_m, tile_n, tile_k = FP8_TILE[:3]
     padded, data_stride, scale_stride = strides
-    programs = min(processors(device), triton.cdiv(m, tile_m) * triton.cdiv(n, tile_n))
+    programs = min(processors(device), program_count(FP8_TILE, m, n))
     sizes = {"M": m, "N": n, "blocks": blocks, "scale_stride": scale_stride}
     return (
         Launch(

@@ -6,13 +6,12 @@ import torch
 from torch.utils._pytree import tree_any_only, tree_map_only
 
 from .core import MXTensor
+from .products import PACKED_PRODUCTS
 from .table import ANY_OTHER_OP, implements
 from .views import view
 
 aten = torch.ops.aten
 
-# These have handlers for packed operands. They arrive here if the sum runs across blocks, as in a backward pass.
-_HANDLED_PRODUCTS = {aten.mm, aten.mv, aten.bmm, aten.addmm, aten.addmv, aten.baddbmm}
 _OTHER_PRODUCTS = {
     aten.dot,
     aten.vdot,
@@ -27,7 +26,8 @@ _OTHER_PRODUCTS = {
 def _would_skip_activation_cast(op: Any, t: MXTensor) -> bool:
     if t._spec.activation is None:
         return False
-    if op.overloadpacket in _HANDLED_PRODUCTS:
+    if op.overloadpacket in PACKED_PRODUCTS:
+        # These arrive here if the sum runs across blocks, as in a backward pass.
         return t._spec.window is not None or t.ndim == 1
     return op.overloadpacket in _OTHER_PRODUCTS
 

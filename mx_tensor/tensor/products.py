@@ -148,9 +148,8 @@ def _add_product(
     return (total if beta == 0 else total.add(addend, alpha=beta)).to(dtype)
 
 
-_WITH_OUT = {
-    packet.out: packet.default for packet in (aten.mm, aten.mv, aten.bmm, aten.addmm, aten.addmv, aten.baddbmm)
-}
+PACKED_PRODUCTS = (aten.mm, aten.mv, aten.bmm, aten.addmm, aten.addmv, aten.baddbmm)
+_WITH_OUT = {packet.out: packet.default for packet in PACKED_PRODUCTS}
 
 
 @implements(*_WITH_OUT)
