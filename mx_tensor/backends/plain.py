@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from ..numerics import cast
-from ..numerics.formats import Format, stored_lengths
+from ..numerics.formats import Format, block_size_of, stored_lengths
 from ..numerics.rounding import Rounding
 from . import planes
 
@@ -51,7 +51,7 @@ def linear(
     wide, bias = x.to(dtype), None if bias is None else bias.to(dtype)
     rows = max(_tile_rows(k, x.device), min(m, _BLAS_ROWS))
     if x.is_cpu and planes.is_ordinary(data, scale, fmt, x.dtype):
-        wide = planes.reorder(wide, fmt, scale.shape[1], data.shape[1] * 8 // fmt.bits // scale.shape[1])
+        wide = planes.reorder(wide, fmt, scale.shape[1], block_size_of(data, scale, fmt))
         weights = planes.tiles(data, scale, fmt, rows)
         if x.dtype == torch.float16:  # The other dtypes hold every normal value exactly.
             weights = (weight.half() for weight in weights)

@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ..numerics.formats import Format
+from ..numerics.formats import Format, block_size_of
 from ..numerics.rounding import Rounding
 from ..numerics.scales import exponent_carry
 from . import blocks
@@ -149,7 +149,7 @@ def dequantize(data: torch.Tensor, scale: torch.Tensor, fmt: Format, length: int
     """The first `length` values of each row of a packed matrix."""
     data, scale = with_rows_aligned(data, 4), with_rows_aligned(scale)
     out = data.new_empty(data.shape[0], length, dtype=dtype)
-    block_size = data.shape[1] * 8 // fmt.bits // scale.shape[1]
+    block_size = block_size_of(data, scale, fmt)
     strides = {"data_stride": data.stride(0), "scale_stride": scale.stride(0)}
     _plan(_dequantize, data.device, dtype, 1, *out.shape, **strides, FMT=fmt, BLOCK=block_size)(data, scale, out)
     return out

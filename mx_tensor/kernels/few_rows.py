@@ -21,10 +21,10 @@ from .launch import Launch, processors
 from .operands import SLICE, decode_slice, is_finite, load_runs, load_scales, places, vector_words, without_padding
 from .pairs import deal_to_threads, halves, pair_up
 from .primitives import let_next_kernel_start, wait_for_inputs, widen
-from .tiles import few_rows_tiles
+from .tiles import FEW_ROWS_TILE, few_rows_tiles
 
-TILE_N = gl.constexpr(16)
-TILE_K = gl.constexpr(256)
+TILE_N = gl.constexpr(FEW_ROWS_TILE.n)
+TILE_K = gl.constexpr(FEW_ROWS_TILE.k)
 """Columns that a warp sums in one step. A thread's run of the input is a quarter of that: 32 words."""
 
 

@@ -4,7 +4,6 @@ Scales are powers of two, so the fold only moves exponents, and is exact until a
 subnormals. A row is marked for repair unless every element stays within 2^-8.8 of its own block's largest magnitude.
 """
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from ..numerics.rounding import Rounding
 from ..numerics.scales import exponent_carry
 from . import blocks
 from .fold_rows import fold_blocks, fold_dense, fold_words, headroom, survey_fp4
-from .launch import Launch
+from .launch import Launch, Region
 from .primitives import as_float, let_next_kernel_start, wait_for_inputs
 from .tiles import FP8_TILE
 
@@ -25,16 +24,18 @@ ROW_MULTIPLE = tl.constexpr(16)
 
 
 class Folded(NamedTuple):
-    inputs: torch.Tensor
+    """Where in the scratch tensor the results go."""
+
+    inputs: Region
     """e4m3 bytes, [M, padded K]. For a packed weight, unwritten rows fill the product's last tile."""
-    exact_inputs: torch.Tensor
+    exact_inputs: Region
     """[M, padded K]: the input after its cast, written for marked rows only."""
-    weights: torch.Tensor | None
+    weights: Region | None
     """e4m3 bytes, [padded N, padded K]. None if the product folds them itself. The inputs are then dealt: in each
     four blocks, they take turns of four elements, as the threads that multiply them do."""
-    row_scale: torch.Tensor
+    row_scale: Region
     """float32, for the padded weight's rows and then the input's."""
-    marked: torch.Tensor
+    marked: Region
     """uint8, in the same order and then ROW_MULTIPLE zeros: 1 for each row whose fold is not to be trusted."""
 
 
@@ -127,34 +128,65 @@ def _fold_inputs(
         wait_for_inputs()
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan(
+class Fold(NamedTuple):
+    """Called with the operands, whose rows are contiguous and aligned, it gives a new scratch tensor."""
+
+    folded: Folded
+    scratch_size: int
+    fold_weights: Launch | None
+    fold_inputs: Launch
+
+    def __call__(self, x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        scratch = x.new_empty(self.scratch_size, dtype=torch.float32)
+        if self.fold_weights is not None:
+            self.fold_weights(data, scale, scratch=scratch)
+        self.fold_inputs(x, data, scale, scratch=scratch)
+        return scratch
+
+
+def plan(
     device: torch.device,
     dtype: torch.dtype,
-    m: int,
-    n: int,
-    k: int,
-    padded: int,
+    sizes: tuple[int, int, int],
     strides: tuple[int, int, int],
     fmt: Format,
     block_size: int,
     activation: Format,
     rounding: Rounding,
     keep_packed: bool,
-) -> tuple[Launch, Launch]:
-    span, weight_rows = triton.next_power_of_2(padded), n + -n % ROW_MULTIPLE.value
+) -> Fold:
+    """Casts the input and folds it, and the weight too unless `keep_packed`.
+
+    `sizes` are M, N and K, and `strides` those of the rows of the input, the weight's data and its scales.
+    """
+    m, n, k = sizes
+    padded, weight_rows = k + -k % (FP8_TILE.k if keep_packed else block_size), n + -n % ROW_MULTIPLE.value
+    inputs = Region(0, (m + -m % (FP8_TILE.m if keep_packed else 1), padded), torch.uint8)
+    exact_inputs = Region(inputs.end, (m, padded), dtype)
+    row_scale = Region(exact_inputs.end, (weight_rows + m,), torch.float32)
+    marked = Region(row_scale.end, (weight_rows + m + ROW_MULTIPLE.value,), torch.uint8)
+    weights = None if keep_packed else Region(marked.end, (weight_rows, padded), torch.uint8)
+
+    span = triton.next_power_of_2(padded)
     chunk = min(max(span, 1024), 16384)
     # A survey reads only scales, so a program takes as many rows as give it about half a chunk of them.
     survey_rows = max(1, ROW_MULTIPLE.value * min(chunk, span) // span)
     weight = {"N": n, "data_stride": strides[1], "scale_stride": strides[2], "K": k, "FMT": fmt, "BLOCK": block_size}
-    is_float16 = dtype == torch.float16
-    fold_weights = Launch(
-        _fold_weights, (weight_rows,), device, **weight, FLOAT16=is_float16, num_warps=1, launch_pdl=True
+    fold_weights = weights and Launch(
+        _fold_weights,
+        (weight_rows,),
+        device,
+        *(weights, row_scale, marked),
+        **weight,
+        FLOAT16=dtype == torch.float16,
+        num_warps=1,
+        launch_pdl=True,
     )
-    return fold_weights, Launch(
+    fold_inputs = Launch(
         _fold_inputs,
         (m + (weight_rows // survey_rows if keep_packed else 0),),
         device,
+        *(inputs, exact_inputs, row_scale, marked),
         **weight,
         M=m,
         x_stride=strides[0],
@@ -166,31 +198,5 @@ def _plan(
         num_warps=max(1, chunk // 2048),
         launch_pdl=True,
     )
-
-
-def fold(
-    x: torch.Tensor,
-    data: torch.Tensor,
-    scale: torch.Tensor,
-    fmt: Format,
-    block_size: int,
-    activation: Format,
-    rounding: Rounding,
-    keep_packed: bool = False,
-) -> Folded:
-    """Casts `x` and folds it, and the weight too unless `keep_packed`. All rows are contiguous and aligned."""
-    (m, k), n = x.shape, data.shape[0]
-    padded, weight_rows = k + -k % (FP8_TILE.k if keep_packed else block_size), n + -n % ROW_MULTIPLE.value
-    strides = x.stride(0), data.stride(0), scale.stride(0)
-    settings = fmt, block_size, activation, rounding, keep_packed
-    fold_weights, fold_inputs = _plan(x.device, x.dtype, m, n, k, padded, strides, *settings)
-    # All are allocated before either launch: filling new memory, as deterministic mode does, must not come between.
-    inputs = data.new_empty((m + -m % (FP8_TILE.m if keep_packed else 1), padded))
-    exact_inputs = x.new_empty((m, padded))
-    row_scale = data.new_empty(weight_rows + m, dtype=torch.float32)
-    marked = data.new_empty(weight_rows + m + ROW_MULTIPLE.value)
-    weights = None if keep_packed else data.new_empty((weight_rows, padded))
-    if weights is not None:
-        fold_weights(data, scale, weights, row_scale, marked)
-    fold_inputs(x, data, scale, inputs, exact_inputs, row_scale, marked)
-    return Folded(inputs, exact_inputs, weights, row_scale, marked)
+    folded = Folded(inputs, exact_inputs, weights, row_scale, marked)
+    return Fold(folded, (weights or marked).end // 4, fold_weights, fold_inputs)

@@ -4,7 +4,7 @@ A program stays on its processor and takes tile after tile. One warp requests th
 own half of a tile's weight rows each, and take turns: one multiplies while the other decodes.
 """
 
-import functools
+from collections.abc import Callable
 
 import torch
 import triton.language as tl
@@ -23,7 +23,7 @@ from .packing import join4
 from .pairs import deal_to_threads
 from .primitives import as_bits, let_next_kernel_start, wait_for_inputs, widen
 from .tensor_maps import Tiling, tensor_map
-from .tiles import FP8_TILE, program_count
+from .tiles import FP8_TILE, ceil_div, program_count
 
 TILE_M, TILE_N, TILE_K, STAGES = map(gl.constexpr, (FP8_TILE.m, FP8_TILE.n, FP8_TILE.k, FP8_TILE.stages))
 PIECE = gl.constexpr(64)
@@ -168,8 +168,8 @@ def _fp4_by_fp8(
     word_tiles: gl.base_value,
     y_tiles: gl.base_value,
     SCALE: gl.tensor,
-    ROW_SCALE: gl.tensor,
     BIAS: gl.tensor,
+    ROW_SCALE: gl.tensor,
     M: gl.tensor,
     N: gl.tensor,
     blocks: gl.tensor,
@@ -194,36 +194,35 @@ def _fp4_by_fp8(
     )
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan(
-    device: torch.device, dtype: torch.dtype, has_bias: bool, m: int, n: int, blocks: int, strides: tuple[int, ...]
-) -> tuple[Launch, Tiling, Tiling, Tiling]:
-    tile_m, tile_n, tile_k = FP8_TILE[:3]
-    padded, data_stride, scale_stride = strides
-    programs = min(processors(device), program_count(FP8_TILE, m, n))
-    sizes = {"M": m, "N": n, "blocks": blocks, "scale_stride": scale_stride}
-    return (
-        Launch(
-            _fp4_by_fp8,
-            (programs,),
-            device,
-            **sizes,
-            num_warps=FP8_TILE.warps,
-            maxnreg=FP8_TILE.registers,
-            launch_pdl=True,
-        ),
-        Tiling(torch.float8_e4m3fn, (m + -m % tile_m, padded), padded, (tile_m, tile_k)),
-        Tiling(torch.uint32, (n, 4 * blocks), data_stride // 4, (tile_n, tile_k // 8)),
-        Tiling(dtype, (m, n), n, (tile_m, tile_n // 2)),
+def plan(
+    device: torch.device, folded: Folded, sizes: tuple[int, int, int], strides: tuple[int, int]
+) -> Callable[..., torch.Tensor]:
+    """The rows of the weight's data start at multiples of 16 bytes, and their number is a multiple of 8."""
+    (m, n, k), (tile_m, tile_n, tile_k) = sizes, FP8_TILE[:3]
+    blocks, (rows, padded), dtype = ceil_div(k, 32), folded.inputs.shape, folded.exact_inputs.dtype
+    launch = Launch(
+        _fp4_by_fp8,
+        (min(processors(device), program_count(FP8_TILE, m, n)),),
+        device,
+        folded.row_scale,
+        M=m,
+        N=n,
+        blocks=blocks,
+        scale_stride=strides[1],
+        num_warps=FP8_TILE.warps,
+        maxnreg=FP8_TILE.registers,
+        launch_pdl=True,
     )
+    inputs, offset = Tiling(torch.float8_e4m3fn, (rows, padded), padded, (tile_m, tile_k)), folded.inputs.offset
+    words = Tiling(torch.uint32, (n, 4 * blocks), strides[0] // 4, (tile_n, tile_k // 8))
+    outputs = Tiling(dtype, (m, n), n, (tile_m, tile_n // 2))
 
+    def multiply(
+        scratch: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        out = scratch.new_empty((m, n), dtype=dtype)
+        x_tiles, word_tiles = tensor_map(inputs, scratch.data_ptr() + offset), tensor_map(words, data.data_ptr())
+        launch(x_tiles, word_tiles, tensor_map(outputs, out.data_ptr()), scale, bias, scratch=scratch)
+        return out
 
-def multiply(folded: Folded, data: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """The rows of `data` start at multiples of 16 bytes, and their number is a multiple of 8."""
-    (m, padded), (n, blocks) = folded.exact_inputs.shape, scale.shape
-    out = folded.exact_inputs.new_empty((m, n))
-    strides = padded, data.stride(0), scale.stride(0)
-    launch, inputs, words, outputs = _plan(out.device, out.dtype, bias is not None, m, n, blocks, strides)
-    x_tiles, word_tiles = tensor_map(inputs, folded.inputs.data_ptr()), tensor_map(words, data.data_ptr())
-    launch(x_tiles, word_tiles, tensor_map(outputs, out.data_ptr()), scale, folded.row_scale, bias)
-    return out
+    return multiply

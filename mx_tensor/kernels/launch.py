@@ -1,6 +1,7 @@
 """Launching a kernel in little host time."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,20 +10,44 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 
+class Region(NamedTuple):
+    """A contiguous array in a call's scratch tensor. Allocating or even viewing each would cost a third of a launch."""
+
+    offset: int
+    """In bytes."""
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def end(self) -> int:
+        """Where the next region may start."""
+        size = math.prod(self.shape) * self.dtype.itemsize
+        return self.offset + size + -size % 512
+
+    def of(self, scratch: torch.Tensor) -> torch.Tensor:
+        return scratch.view(torch.uint8)[self.offset :].view(self.dtype)[: math.prod(self.shape)].view(self.shape)
+
+
 class Launch:
     """A kernel with everything bound but its leading tensor arguments, which must keep their dtypes and device.
+
+    The arguments after those may be `regions`, of the `scratch` that each call then brings.
 
     Triton works out on every call which compiled variant the arguments need, and that takes longer than a small
     product runs. Here only the alignment of the tensors can change, so only that is checked.
     """
 
-    def __init__(self, kernel: Any, grid: tuple[int, ...], device: torch.device, **bound: Any) -> None:
-        self.kernel, self.grid, self.bound = kernel, (*grid, 1, 1)[:3], bound
+    def __init__(
+        self, kernel: Any, grid: tuple[int, ...], device: torch.device, *regions: Region, **bound: Any
+    ) -> None:
+        self.kernel, self.grid, self.regions, self.bound = kernel, (*grid, 1, 1)[:3], regions, bound
         self._device = device.index if device.type == "cuda" else -1
+        self._offsets = [region.offset for region in regions]
         self._arguments = [bound[name] for name in kernel.arg_names if name in bound]
-        self._compiled: Any = None
+        self._run: Any = None
+        self._header: tuple[Any, ...] = ()
 
-    def __call__(self, *tensors: torch.Tensor | TensorDescriptor | None) -> None:
+    def __call__(self, *tensors: torch.Tensor | TensorDescriptor | None, scratch: Any = None) -> None:
         values: list[Any] = []
         low_bits = 0
         for tensor in tensors:
@@ -31,17 +56,24 @@ class Launch:
             else:
                 values.append(address := tensor.data_ptr())
                 low_bits |= address
-        aligned, compiled = low_bits % 16 == 0, self._compiled
-        if aligned and compiled is not None and torch._C._cuda_getDevice() == self._device:
+        aligned = low_bits % 16 == 0
+        if aligned and self._run is not None and torch._C._cuda_getDevice() == self._device:
+            if scratch is not None:
+                values += map(scratch.data_ptr().__add__, self._offsets)
             stream = torch._C._cuda_getCurrentRawStream(self._device)
-            # The three Nones stand for the metadata and hooks of Triton's own profiler.
-            header = compiled.function, compiled.packed_metadata, None, None, None
-            compiled.run(*self.grid, stream, *header, *values, *self._arguments)
+            self._run(*self.grid, stream, *self._header, *values, *self._arguments)
             return
+        compiled = self._through_triton(*tensors, *(region.of(scratch) for region in self.regions))
+        if aligned and compiled is not None:
+            # The three Nones stand for the metadata and hooks of Triton's own profiler.
+            self._header = compiled.function, compiled.packed_metadata, None, None, None
+            self._run = compiled.run
+
+    def _through_triton(self, *tensors: Any) -> Any:
+        """Gives the compiled kernel, if there is one."""
         with torch.cuda.device(self._device):
             compiled = self.kernel[self.grid](*tensors, **self.bound)
-        if aligned and not INTERPRETED:
-            self._compiled = compiled
+        return None if INTERPRETED else compiled
 
 
 def rows_are_aligned(t: torch.Tensor, alignment: int) -> bool:

@@ -4,8 +4,6 @@ Each program looks at all the marks, and nearly always exits there. Otherwise th
 the marked rows in a run of one operand's rows, and multiply them, in 16 bits, by one tile of the other operand.
 """
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
@@ -43,14 +41,14 @@ def _nth_marked(marks: tl.tensor, first: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["M"])
 def _repair(
-    X_FOLDED: tl.tensor,
-    X_EXACT: tl.tensor,
-    ROW_SCALE: tl.tensor,
-    MARKED: tl.tensor,
     DATA: tl.tensor,
     SCALE: tl.tensor,
     BIAS: tl.tensor,
     Y: tl.tensor,
+    X_FOLDED: tl.tensor,
+    X_EXACT: tl.tensor,
+    ROW_SCALE: tl.tensor,
+    MARKED: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     data_stride: tl.tensor,
@@ -59,16 +57,17 @@ def _repair(
     PADDED: tl.constexpr,
     FMT: tl.constexpr,
     BLOCK: tl.constexpr,
-    DEALT: tl.constexpr,
+    KEEP_PACKED: tl.constexpr,
 ) -> None:
+    """With KEEP_PACKED the product was `fp4_by_fp8`, whose input is dealt."""
     dtype: tl.constexpr = Y.dtype.element_ty
     let_next_kernel_start()
     X_SCALE, X_MARKED = ROW_SCALE + padded_rows(N), MARKED + padded_rows(N)
     input_jobs = tl.cdiv(M, RUN) * tl.cdiv(N, TILE)
-    if not DEALT:
+    if not KEEP_PACKED:
         wait_for_inputs()
     jobs = tl.where(_any_marked(MARKED, padded_rows(N) + M), input_jobs + tl.cdiv(N, RUN) * tl.cdiv(M, TILE), 0)
-    if DEALT and (jobs > 0 or tl.program_id(0) == 0):
+    if KEEP_PACKED and (jobs > 0 or tl.program_id(0) == 0):
         # Our own product lets this kernel start only once the marks are written. One program outlasts it in any case.
         wait_for_inputs()
 
@@ -92,53 +91,39 @@ def _repair(
                 total = exact_product(X_EXACT + x_row, x_mask, data, scales, K, FMT, BLOCK, dtype)
             else:
                 x_scale = tl.load(X_SCALE + m[:, None], x_mask, 0.0)
-                total = exact_product(X_FOLDED + x_row, x_mask, data, scales, K, FMT, BLOCK, dtype, x_scale, DEALT)
+                total = exact_product(
+                    X_FOLDED + x_row, x_mask, data, scales, K, FMT, BLOCK, dtype, x_scale, KEEP_PACKED
+                )
             if BIAS is not None:
                 total += widen(tl.load(BIAS + n, n < N, 0.0))[:, None]
             tl.store(Y + m[None, :] * N + n[:, None], narrow(total, dtype), use_m[None, :] & (n[:, None] < N))
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan(
+def plan(
     device: torch.device,
-    dtype: torch.dtype,
-    has_bias: bool,
-    sizes: tuple[int, ...],
+    folded: Folded,
+    sizes: tuple[int, int, int],
+    strides: tuple[int, int],
     fmt: Format,
     block_size: int,
-    dealt: bool,
 ) -> Launch:
-    (m, n, k, padded, data_stride, scale_stride), run, tile = sizes, RUN.value, TILE.value
+    """Takes the weight's data and scales, whose row strides are given, the bias and the contiguous output."""
+    (m, n, k), run, tile = sizes, RUN.value, TILE.value
     jobs = triton.cdiv(m, run) * triton.cdiv(n, tile) + triton.cdiv(n, run) * triton.cdiv(m, tile)
     return Launch(
         _repair,
         (min(jobs, 2 * processors(device)),),
         device,
+        *(folded.inputs, folded.exact_inputs, folded.row_scale, folded.marked),
         M=m,
         N=n,
-        data_stride=data_stride,
-        scale_stride=scale_stride,
+        data_stride=strides[0],
+        scale_stride=strides[1],
         K=k,
-        PADDED=padded,
+        PADDED=folded.inputs.shape[1],
         FMT=fmt,
         BLOCK=block_size,
-        DEALT=dealt,
+        KEEP_PACKED=folded.weights is None,
         num_stages=1,
         launch_pdl=True,
     )
-
-
-def repair(
-    out: torch.Tensor,
-    folded: Folded,
-    data: torch.Tensor,
-    scale: torch.Tensor,
-    bias: torch.Tensor | None,
-    fmt: Format,
-    block_size: int,
-    k: int,
-) -> None:
-    """`out` is contiguous."""
-    sizes = *out.shape, k, folded.inputs.shape[1], data.stride(0), scale.stride(0)
-    launch = _plan(out.device, out.dtype, bias is not None, sizes, fmt, block_size, folded.weights is None)
-    launch(folded.inputs, folded.exact_inputs, folded.row_scale, folded.marked, data, scale, bias, out)

@@ -24,6 +24,9 @@ class Tiles(NamedTuple):
 FP8_TILE = Tiles(256, 128, 128, 4, 4, 168)
 """Of `fp4_by_fp8`. Tensor cores sum fp8 products in about 14 bits, so every 128 of them move to a float32 total."""
 
+FEW_ROWS_TILE = Tiles(8, 16, 256, 4, 2, 128)
+"""Of `few_rows`, whose layouts fix its n, k and stages."""
+
 # By the bits of a weight: the tiles of `many_rows`, and the microseconds that a processor takes over 1024 columns,
 # for each wave of programs and for each program. They are fitted to times on an H200, as docs/development.md says.
 CANDIDATES = {
@@ -67,9 +70,9 @@ def takes_few_rows(m: int, n: int, k: int) -> bool:
 def few_rows_tiles(m: int, n: int, k: int, bits: int, processors: int) -> Tiles:
     # More warps help if they all run at once, and all have columns to sum.
     resident = 2 if m <= 4 or bits == 4 else 1
-    wide = ceil_div(n, 16) <= resident * processors and -k % 2048 <= k // 4
+    wide = ceil_div(n, FEW_ROWS_TILE.n) <= resident * processors and -k % 2048 <= k // 4
     registers = 168 if bits == 8 and not wide else 128
-    return Tiles(2 if m <= 2 else 4 if m <= 4 else 8, 16, 256, 8 if wide else 4, 2, registers)
+    return FEW_ROWS_TILE._replace(m=2 if m <= 2 else 4 if m <= 4 else 8, warps=8 if wide else 4, registers=registers)
 
 
 def resident_programs(tiles: Tiles, bits: int) -> int:

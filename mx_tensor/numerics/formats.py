@@ -93,6 +93,11 @@ def check_dense_dtype(dtype: torch.dtype, what: str) -> None:
         raise TypeError(f"{what} must be torch.float32, bfloat16, float16 or float64, not {dtype!r}")
 
 
+def block_size_of(data: torch.Tensor, scale: torch.Tensor, fmt: Format) -> int:
+    """Of packed parts whose blocks run along the last axis."""
+    return data.shape[-1] * 8 // fmt.bits // scale.shape[-1]
+
+
 def stored_lengths(length: int, fmt: Format, block_size: int) -> tuple[int, int]:
     """Bytes of elements, and of scales, that hold `length` values along the block axis."""
     blocks = (length + block_size - 1) // block_size

@@ -59,7 +59,7 @@ def compile_everything():
         opcodes = sorted({text.split()[0] for _, text in lines})
         reports.append((launch.kernel.__name__, " ".join(opcodes), overwritten_operands(lines)))
 
-    kernels.launch.Launch.__call__ = compile_only
+    kernels.launch.Launch._through_triton = compile_only
     x = torch.zeros(128, 1024, dtype=torch.bfloat16)
     many_rows._plan = many_rows._plan.__wrapped__
     for fmt in (Format.mxfp4, Format.mxfp6_e2m3, Format.mxfp8_e4m3):

@@ -10,9 +10,11 @@ from mx_tensor import Format, Rounding, kernels
 
 
 def fold(x, data, scale, fmt, device, keep_packed=False):
-    operands = (t.to(device) for t in (x, data, scale))
-    folded = kernels.fold.fold(*operands, Format(fmt), 32, Format(fmt), Rounding.RCEIL, keep_packed)
-    return folded._make(t if t is None else t.cpu() for t in folded)
+    x, data, scale = (t.to(device) for t in (x, data, scale))
+    shapes = (len(x), len(data), x.shape[1]), (x.stride(0), data.stride(0), scale.stride(0))
+    plan = kernels.fold.plan(x.device, x.dtype, *shapes, Format(fmt), 32, Format(fmt), Rounding.RCEIL, keep_packed)
+    scratch = plan(x, data, scale).cpu()
+    return plan.folded._make(region and region.of(scratch) for region in plan.folded)
 
 
 def check_rows(elements, row_scale, marked, want):
