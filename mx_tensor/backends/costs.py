@@ -9,22 +9,21 @@ from ..kernels.tiles import FP8_TILE, ceil_div
 from .hardware import Hardware
 
 
-def _throttled(microseconds: float) -> float:
-    """A kernel that decodes as it multiplies draws more power than cuBLAS, so over a long run its clock falls more."""
-    return microseconds * (1 + min(0.1, microseconds / 2500))
-
-
 def microseconds(backend: str, m: int, n: int, k: int, bits: int, hardware: Hardware, casts_input: bool) -> float:
-    processors, weight_pass = hardware.processors, n * k * 4.8e6 / hardware.bandwidth
+    processors, weight_pass, inputs = hardware.processors, n * k * 4.8e6 / hardware.bandwidth, m * k / 1e6
     # cuBLAS picks its own tiles, so part of its time goes by the amount of work and part by waves.
     work, waves = m * n * k / 7.6e6 / processors, ceil_div(ceil_div(m, 128) * ceil_div(n, 128), processors)
     if backend == "dequantize":
-        staging = 1 + 0.7e-6 * m * k if casts_input else 0
-        return 4.2 + staging + 0.25e-6 * m * k + 0.89 * weight_pass + 1.9 * work + 0.55 * waves * (1 + k / 1024)
+        staging = 0.81 + 1.32 * inputs if casts_input else 0
+        wide_waves = ceil_div(ceil_div(m, 128) * ceil_div(n, 256), processors)
+        return 2.2 + staging + 0.96 * weight_pass + 1.91 * work + 1.62 * waves + 0.74 * wide_waves * k / 1024
     if backend == "scaled_mm":
-        folding = 0.46e-6 * m * k + (0.37 + 0.032 * bits) * weight_pass
-        return 5.1 + folding + 0.37 * work + waves * (3 + 1.63 * k / 1024)
+        # One warp folds a whole row, so long rows take long however few they are.
+        folding = 0.45 * inputs + 0.76 * weight_pass + 0.56 * k / 1024
+        return 2.49 + folding + 0.59 * work + waves * (1.83 + 1.44 * k / 1024)
     if backend == "triton_fp8":
         waves = ceil_div(tiles.program_count(FP8_TILE, m, n), processors)
-        return _throttled(1.6 + 0.63e-6 * m * k + waves * (3.9 + 0.79 * ceil_div(k, FP8_TILE.k)))
-    return _throttled(tiles.microseconds(tiles.many_rows_tiles(m, n, k, bits, processors), m, n, k, bits, processors))
+        return 1.85 + 0.48 * inputs + waves * (3.78 + 0.81 * ceil_div(k, FP8_TILE.k))
+    fused = tiles.microseconds(tiles.many_rows_tiles(m, n, k, bits, processors), m, n, k, bits, processors)
+    # Decoding while multiplying draws more power than cuBLAS, so the clock falls with the amount of work.
+    return 0.97 * fused + 0.21 * work + (0.18 * inputs if casts_input else 0)

@@ -42,7 +42,7 @@ torch: the kernels do not compute in float64""",
 
 
 def test_slower_memory_favours_the_kernel_that_writes_no_folded_weight():
-    product = Product(1024, 14336, 4096, torch.bfloat16, Format.mxfp4, Format.mxfp8_e4m3)
+    product = Product(1300, 14336, 4096, torch.bfloat16, Format.mxfp4, Format.mxfp8_e4m3)
     cards = Hardware(name="H200", bandwidth=4.8e12), Hardware(name="H100", bandwidth=3.35e12)
     assert [choose_route(product, card).backend for card in cards] == ["scaled_mm", "triton_fp8"]
 
