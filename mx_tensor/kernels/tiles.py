@@ -93,7 +93,10 @@ def microseconds(tiles: Tiles, m: int, n: int, k: int, bits: int, processors: in
     columns = ceil_div(ceil_div(k, tiles.k), tiles.split) * tiles.k
     multiply = columns / 1024 * (waves * per_wave + load * per_program) + load * tiles.m * tiles.n / 8700
     add_parts = 1.25 + tiles.split * m * n / 650e3 if tiles.split > 1 else 0
-    return 1.25 + 0.6 * waves + m * k / 2.8e6 + multiply + add_parts
+    total = 1.25 + 0.6 * waves + m * k / 2.8e6 + multiply + add_parts
+    # Once the input is a few MB, the L2 cache feeds the programs no more than 7.5 TB/s. Narrow tiles reach that.
+    read = ceil_div(m, tiles.m) * ceil_div(n, tiles.n) * k * (2 * tiles.m + tiles.n * bits / 8)
+    return max(total, read / 7.5e6) if m * k > 2.5e6 else total
 
 
 def many_rows_tiles(m: int, n: int, k: int, bits: int, processors: int) -> Tiles:
