@@ -21,6 +21,7 @@ WORK = {
     ("mxfp8", "mxfp8"): (16, 1024, 8192),
     ("mxfp4", "mxfp8"): (1024, 8192),
 }
+FORCED = [("portable", (fmt, None), (1, 16, 64)) for fmt in ("mxfp4", "mxfp8")]
 
 
 def print_row(*cells: object) -> None:
@@ -81,6 +82,17 @@ def marked_rows() -> None:
         print(f"  {rows} such rows: {time_layers(dense, x) / time_layers(packed, x):.2f}")
 
 
+def forced_routes() -> None:
+    print("\nMean speed-up of the kernels that are meant for other GPUs, forced:\n")
+    dense = [rotation(layer_of(*shape)) for shape in SHAPES]
+    for backend, mode, row_counts in FORCED:
+        layers = [rotation(layer_of(*shape, *mode, backend=backend)) for shape in SHAPES]
+        for m in row_counts:
+            cases = zip(dense, layers, (randn(m, k) for _, k in SHAPES), strict=True)
+            ratios = [time_layers(theirs, x) / time_layers(ours, x) for theirs, ours, x in cases]
+            print_row(backend, mode[0], mode[1] or "bf16", m, statistics.geometric_mean(ratios))
+
+
 def host_time() -> None:
     def host_microseconds(layer: nn.Linear, x: torch.Tensor) -> float:
         weight = layer.weight
@@ -107,4 +119,5 @@ if __name__ == "__main__":
     casts()
     products()
     marked_rows()
+    forced_routes()
     host_time()

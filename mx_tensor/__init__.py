@@ -2,15 +2,28 @@
 
 import torch
 
+from .kernels.arguments import as_bytes
 from .numerics.formats import Format
 from .numerics.rounding import Rounding
 from .tensor.convert import to_mx
 from .tensor.core import MXTensor, _rebuild
+from .tensor.nan import has_nan, raise_if_nan
 from .tensor.products import explain_route
 from .workflow.config import MXInferenceConfig
 from .workflow.quantize import quantize_
 
 __version__ = "0.1.0"
-__all__ = ["Format", "MXInferenceConfig", "MXTensor", "Rounding", "explain_route", "quantize_", "to_mx"]
+__all__ = [
+    "Format",
+    "MXInferenceConfig",
+    "MXTensor",
+    "Rounding",
+    "as_bytes",
+    "explain_route",
+    "has_nan",
+    "quantize_",
+    "raise_if_nan",
+    "to_mx",
+]
 
 torch.serialization.add_safe_globals([_rebuild])

@@ -4,8 +4,12 @@ import os
 import pytest
 import torch
 
-ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-if not ON_HOPPER:
+from mx_tensor.backends.hardware import hardware_of
+
+GPU = hardware_of.__wrapped__(torch.device("cuda", 0)) if torch.cuda.is_available() else None
+ON_GPU = GPU is not None and GPU.prefers_kernels
+ON_OTHER_GPU = ON_GPU and not GPU.architecture.wgmma
+if not ON_GPU:
     # Read when Triton is imported. Without a GPU, the kernel tests still launch every kernel.
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -14,9 +18,24 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not ON_HOPPER:
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        pytest.skip("needs a GPU that the kernels run on")
+    if item.get_closest_marker("hopper") and ON_OTHER_GPU:
         pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("block_scaled") and not (ON_GPU and GPU.architecture.block_scaled):
+        pytest.skip("needs a GPU with block-scaled matrix instructions")
     torch.manual_seed(0)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Tests force the backends that Hopper has. Another GPU runs those that it has too."""
+    try:
+        return (yield)
+    except RuntimeError as error:
+        if ON_OTHER_GPU and "cannot serve" in str(error) and not item.get_closest_marker("block_scaled"):
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -29,4 +48,4 @@ def kernel_device():
     """Where Triton kernels run: the GPU, or else the CPU under the interpreter."""
     if importlib.util.find_spec("triton") is None:
         pytest.skip("needs Triton")
-    return "cuda" if ON_HOPPER else "cpu"
+    return "cuda" if ON_GPU else "cpu"

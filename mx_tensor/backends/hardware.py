@@ -3,23 +3,37 @@
 import functools
 import importlib.util
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+
+from ..numerics.formats import Format
+from .architectures import KNOWN, Architecture, architecture_named
 
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
     name: str
-    no_kernels_because: str | None = None
-    """Why our Triton kernels cannot run here, or None where they can."""
+    architecture: Architecture
+    has_triton: bool = True
     interpreted: bool = False
     """The kernels run under Triton's interpreter: right, but too slow to pick unasked."""
     processors: int = 132
     bandwidth: float = 4.8e12
     """Of the device's memory, in bytes a second. The defaults are an H200's."""
 
+    def __str__(self) -> str:
+        if self.interpreted:
+            return f"{self.name} (interpreted)"
+        return self.name if self.name == self.architecture.name else f"{self.name} ({self.architecture.name})"
+
     @property
+    def no_kernels_because(self) -> str | None:
+        if not self.architecture.triton:
+            return f"there are no kernels for {self.architecture.name}"
+        return None if self.has_triton else "Triton is not installed (pip install triton)"
+
+    @functools.cached_property
     def prefers_kernels(self) -> bool:
         return self.no_kernels_because is None and not self.interpreted
 
@@ -27,15 +41,29 @@ class Hardware:
 @functools.cache
 def hardware_of(device: torch.device) -> Hardware:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    interpreted = os.environ.get("TRITON_INTERPRET") == "1" and device.type in ("cpu", "cuda")
-    hopper = device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) == (9, 0)
-    if not (hopper or interpreted):
-        return Hardware(name=name, no_kernels_because=f"the kernels need a Hopper GPU, and the device is {name}")
-    if importlib.util.find_spec("triton") is None:
-        return Hardware(name=name, no_kernels_because="Triton is not installed (pip install triton)")
-    if interpreted:
-        return Hardware(name=name, interpreted=True)
+    has_triton = importlib.util.find_spec("triton") is not None
+    if os.environ.get("TRITON_INTERPRET") == "1" and device.type in ("cpu", "cuda"):
+        return Hardware(name=name, architecture=KNOWN["sm_90"], has_triton=has_triton, interpreted=True)
+    if device.type != "cuda":
+        return Hardware(name=name, architecture=Architecture(name), has_triton=has_triton)
     properties = torch.cuda.get_device_properties(device)
     # The clock is in kHz, with two transfers a tick. Some virtual GPUs report none.
     bandwidth = properties.memory_clock_rate * 2e3 * properties.memory_bus_width / 8 or Hardware.bandwidth
-    return Hardware(name=name, processors=properties.multi_processor_count, bandwidth=bandwidth)
+    return Hardware(
+        name=name,
+        architecture=_architecture_of(device),
+        has_triton=has_triton,
+        processors=properties.multi_processor_count,
+        bandwidth=bandwidth,
+    )
+
+
+def _architecture_of(device: torch.device) -> Architecture:
+    if torch.version.hip:
+        # Settings follow the name, as in "gfx942:sramecc+:xnack-".
+        return architecture_named(torch.cuda.get_device_properties(device).gcnArchName.split(":")[0])
+    architecture = architecture_named("sm_{}{}".format(*torch.cuda.get_device_capability(device)))
+    if Format.mxfp4 in architecture.torch_block_scaled and "-DUSE_MSLK" not in torch.__config__.show():
+        # On CUDA, torch's fp4 product comes from that library, which some builds leave out.
+        return replace(architecture, torch_block_scaled=(Format.mxfp8_e4m3,))
+    return architecture

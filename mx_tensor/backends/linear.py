@@ -7,9 +7,11 @@ import torch
 from .. import kernels
 from ..numerics.formats import Format
 from ..numerics.rounding import Rounding
-from . import folded, plain
+from . import block_scaled, folded, plain
+from .architectures import Architecture
 from .hardware import hardware_of
-from .routing import Product, choose_route
+from .obstacles import Product
+from .routing import choose_route, has_tuned_kernel
 
 
 def linear(
@@ -25,18 +27,22 @@ def linear(
 ) -> torch.Tensor:
     """`x @ weight.T + bias` for a matrix `x`, cast first to `activation` with `rounding` if that is given."""
     (m, k), n = x.shape, data.shape[0]
-    backend = _backend_for(m, n, k, x.dtype, fmt, activation, block_size, x.device, backend)
+    backend, architecture = _backend_for(m, n, k, x.dtype, fmt, activation, block_size, x.device, backend)
     if m * n * k == 0:
         out = x.new_zeros(m, n)
         return out if bias is None else out.add_(bias)
     if backend == "triton":
-        return kernels.fused.linear(x, data, scale, bias, fmt, activation, rounding)
-    if backend in ("scaled_mm", "triton_fp8") and activation is not None:
-        return folded.linear(x, data, scale, bias, fmt, block_size, activation, rounding, backend == "triton_fp8")
-    if backend == "dequantize":
+        return kernels.fused.linear(x, data, scale, bias, fmt, activation, rounding, architecture.wgmma)
+    if backend in ("portable", "dequantize"):
         if activation is not None:
             x = kernels.staging.stage(x, activation, rounding, block_size)
+        if backend == "portable":
+            return kernels.portable.linear(x, data, scale, bias, fmt, block_size)
         return torch.nn.functional.linear(x, kernels.cast.dequantize(data, scale, fmt, k, x.dtype), bias)
+    if backend != "torch" and activation is not None:
+        if backend == "dot_scaled" or architecture.block_scaled:
+            return block_scaled.linear(x, data, scale, bias, fmt, activation, rounding, backend == "scaled_mm")
+        return folded.linear(x, data, scale, bias, fmt, block_size, activation, rounding, backend == "triton_fp8")
     if activation is not None:
         x = plain.dequantize(*plain.quantize(x, activation, rounding, block_size), activation, k, x.dtype)
     return plain.linear(x, data, scale, bias, fmt)
@@ -53,5 +59,9 @@ def _backend_for(
     block_size: int,
     device: torch.device,
     backend: str,
-) -> str:
-    return choose_route(Product(m, n, k, dtype, fmt, activation, block_size), hardware_of(device), backend).backend
+) -> tuple[str, Architecture]:
+    product, hardware = Product(m, n, k, dtype, fmt, activation, block_size), hardware_of(device)
+    backend = choose_route(product, hardware, backend).backend
+    if backend == "triton" and not has_tuned_kernel(product, hardware):
+        backend = "portable"
+    return backend, hardware.architecture

@@ -10,7 +10,7 @@ import torch
 
 from ..numerics.formats import as_format
 from ..numerics.rounding import as_rounding
-from . import casts
+from . import casts, nan
 from .linear import linear as routed_linear
 
 _library = torch.library.Library("mx_tensor", "DEF")
@@ -41,6 +41,16 @@ def dequantize(data: torch.Tensor, scale: torch.Tensor, fmt: str, length: int, d
 @torch.library.register_fake(dequantize)
 def _(data: torch.Tensor, scale: torch.Tensor, fmt: str, length: int, dtype: torch.dtype) -> torch.Tensor:
     return data.new_empty(*data.shape[:-1], length, dtype=dtype)
+
+
+@_custom_op
+def has_nan(t: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return nan.has_nan(t, dtype)
+
+
+@torch.library.register_fake(has_nan)
+def _(t: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return t.new_empty((), dtype=torch.bool)
 
 
 @_custom_op

@@ -1,15 +1,13 @@
 """Which backend computes a product, and why. Nothing here touches a tensor or a device."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import torch
-
-from ..numerics.formats import Format
+from ..kernels.tiles import takes_few_rows
 from . import costs
 from .hardware import Hardware
+from .obstacles import Product, obstacle
 
-BACKENDS = ("auto", "torch", "triton", "dequantize", "scaled_mm", "triton_fp8")
+BACKENDS = ("auto", "torch", "triton", "dequantize", "scaled_mm", "triton_fp8", "portable", "dot_scaled")
 
 _REASONS = {
     "triton": "with this many rows, it is cheapest to decode the weight in registers",
@@ -18,17 +16,11 @@ _REASONS = {
     "dequantize": "with this many rows, decoding the weight once is cheapest",
 }
 
-
-class Product(NamedTuple):
-    """An [m, k] input of `dtype` times the transpose of an [n, k] MX weight."""
-
-    m: int
-    n: int
-    k: int
-    dtype: torch.dtype
-    weight: Format
-    activation: Format | None = None
-    block_size: int = 32
+# Rules for the GPUs whose times we have not measured. The portable kernel decodes the weight again for each tile of
+# rows, and the block-scaled products spend launches on casting the input and have tiles of 128 rows.
+_MOST_PORTABLE_ROWS = 64
+_FEWEST_BLOCK_SCALED_ROWS = 17
+_FEWEST_FOLDED_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -50,16 +42,37 @@ def check_backend(backend: str) -> None:
 def choose_route(product: Product, hardware: Hardware, backend: str = "auto") -> Route:
     """The fastest route for `product`, or the one that `backend` forces. Raises if that one cannot serve."""
     if backend != "auto":
-        check_backend(backend)
-        if obstacle := _obstacle(backend, product, hardware):
-            raise RuntimeError(f'backend "{backend}" cannot serve this product: {obstacle}. Use backend="auto".')
-        return Route(backend, "the config asks for it")
+        return _forced(product, hardware, backend)
     if hardware.interpreted:
         return Route("torch", "Triton is set to interpret its kernels, which is slow")
-    if obstacle := _obstacle("dequantize", product, hardware):
-        return Route("torch", obstacle)
+    if reason := obstacle("dequantize", product, hardware):
+        return Route("torch", reason)
+    return _by_estimate(product, hardware) if hardware.architecture.wgmma else _by_rule(product, hardware)
 
-    obstacles = {name: _obstacle(name, product, hardware) for name in _REASONS}
+
+def has_tuned_kernel(product: Product, hardware: Hardware) -> bool:
+    """Whether the "triton" backend has a kernel of its own for this, or leaves it to the portable one."""
+    architecture = hardware.architecture
+    if hardware.interpreted or not architecture.mma_sync:
+        return False
+    converts_elements = architecture.fp8 == "ocp" or not product.weight.storage_dtype.is_floating_point
+    return architecture.wgmma or (converts_elements and takes_few_rows(product.m))
+
+
+def _forced(product: Product, hardware: Hardware, backend: str) -> Route:
+    check_backend(backend)
+    if reason := obstacle(backend, product, hardware):
+        others = ", ".join(f'"{name}"' for name in BACKENDS[1:] if not obstacle(name, product, hardware))
+        operands = f"{product.weight} x {product.activation or str(product.dtype).removeprefix('torch.')}"
+        raise RuntimeError(
+            f'backend "{backend}" cannot serve {operands} on {hardware}: {reason}. '
+            f'Use backend="auto", or one that can: {others}.'
+        )
+    return Route(backend, "the config asks for it")
+
+
+def _by_estimate(product: Product, hardware: Hardware) -> Route:
+    obstacles = {name: obstacle(name, product, hardware) for name in _REASONS}
     # An empty product costs nothing on any route.
     sizes = max(product.m, 1), max(product.n, 1), max(product.k, 1), product.weight.bits, hardware
     ranked = sorted(_REASONS, key=lambda name: costs.microseconds(name, *sizes, product.activation is not None))
@@ -68,32 +81,25 @@ def choose_route(product: Product, hardware: Hardware, backend: str = "auto") ->
         return Route(best, _REASONS[best])
     if ranked.index("triton") < ranked.index(best):
         return Route(best, str(obstacles["triton"]))
-    no_fold = obstacles["scaled_mm"]
-    return Route(best, f"{_REASONS[best]}, and {no_fold}" if no_fold else _REASONS[best])
+    return _dequantize_since(obstacles["scaled_mm"])
 
 
-def _obstacle(backend: str, product: Product, hardware: Hardware) -> str | None:
-    """Why `backend` cannot compute `product`, or None if it can."""
-    if backend == "torch":
-        return None
-    if hardware.no_kernels_because:
-        return hardware.no_kernels_because
-    if product.dtype == torch.float64:
-        return "the kernels do not compute in float64"
-    if backend == "dequantize":
-        return None
-    if product.dtype == torch.float32:
-        return "the tensor-core kernels take bfloat16 or float16 inputs, not float32"
-    if backend == "triton":
-        return None if product.block_size == 32 else f"the fused kernel takes blocks of 32, not {product.block_size}"
-    if product.activation is None:
-        return "the fp8 product needs MX activations"
-    if product.weight.is_integer or product.activation.is_integer:
-        return "mxint8 does not fit the fp8 product's e4m3"
-    if backend == "scaled_mm":
-        return None
-    if hardware.interpreted:
-        return "Triton's interpreter cannot run this kernel"
-    if product.weight is not Format.mxfp4 or product.block_size != 32 or product.n % 8:
-        return "our fp8 kernel takes mxfp4 weights in blocks of 32, with a multiple of 8 output features"
-    return None
+def _by_rule(product: Product, hardware: Hardware) -> Route:
+    block_scaled, no_scaled_mm = hardware.architecture.block_scaled, obstacle("scaled_mm", product, hardware)
+    if reason := obstacle("portable", product, hardware):
+        return Route("dequantize", reason)
+    if not obstacle("triton", product, hardware) and has_tuned_kernel(product, hardware):
+        return Route("triton", _REASONS["triton"])
+    if block_scaled and not no_scaled_mm and product.m >= _FEWEST_BLOCK_SCALED_ROWS:
+        return Route("scaled_mm", "the matrix instructions apply the block scales")
+    if product.m <= _MOST_PORTABLE_ROWS:
+        return Route("portable", "with this many rows, it is cheapest to widen the weight to 16 bits in the kernel")
+    if block_scaled and not obstacle("dot_scaled", product, hardware):
+        return Route("dot_scaled", f"the matrix instructions apply the block scales, but {no_scaled_mm}")
+    if not no_scaled_mm and product.m >= _FEWEST_FOLDED_ROWS:
+        return Route("scaled_mm", _REASONS["scaled_mm"])
+    return _dequantize_since(no_scaled_mm)
+
+
+def _dequantize_since(no_scaled_mm: str | None) -> Route:
+    return Route("dequantize", _REASONS["dequantize"] + (f", and {no_scaled_mm}" if no_scaled_mm else ""))

@@ -5,9 +5,21 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import cast, fold, fp4_by_fp8, fused, launch, repair, staging
+    from . import cast, dot_scaled, extremes, fold, fp4_by_fp8, fused, launch, nan, portable, repair, staging
 
-__all__ = ["cast", "fold", "fp4_by_fp8", "fused", "launch", "repair", "staging"]
+__all__ = [
+    "cast",
+    "dot_scaled",
+    "extremes",
+    "fold",
+    "fp4_by_fp8",
+    "fused",
+    "launch",
+    "nan",
+    "portable",
+    "repair",
+    "staging",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from ..numerics.formats import Format
 from .primitives import INTERPRETED, as_bits, as_float, narrow, widen
+from .target import nvidia_capability
 
 E4M3 = tl.constexpr(Format.mxfp8_e4m3)
 
@@ -45,7 +46,8 @@ def encode(blocks: tl.tensor, factor: tl.tensor, valid: tl.tensor, FMT: tl.const
     A block that is not valid gets zeros.
     """
     values = blocks * factor[:, :, None]
-    if FMT.bits == 8 and not FMT.is_integer and not INTERPRETED:
+    # For sm_89, Triton converts by way of float16, which rounds twice.
+    if FMT.bits == 8 and not FMT.is_integer and nvidia_capability() >= 90:
         fp8 = tl.where(valid[:, :, None], values, 0.0).to(tl.float8e4nv if FMT.mantissa_bits == 3 else tl.float8e5)
         return fp8.to(tl.uint8, bitcast=True).to(tl.int32)
     else:
@@ -77,12 +79,15 @@ def quantize(x: tl.tensor, FMT: tl.constexpr, CARRY: tl.constexpr) -> tuple[tl.t
 
 
 @triton.jit
-def decode(codes: tl.tensor, FMT: tl.constexpr) -> tl.tensor:
-    """The float32 value of the code in the low bits of each integer. Higher bits are ignored."""
+def decode(codes: tl.tensor, FMT: tl.constexpr, PORTABLE: tl.constexpr = False) -> tl.tensor:
+    """The float32 value of the code in the low bits of each integer. Higher bits are ignored.
+
+    If PORTABLE, no GPU uses its own fp8 conversion.
+    """
     if FMT.is_integer:
         # Placed under the exponent of 2^17, a byte counts 64ths. This is faster than an integer conversion.
         return as_float((codes.to(tl.int32) & 0xFF) ^ 0x48000080) - 131074.0
-    elif FMT.bits == 8 and not INTERPRETED:
+    elif FMT.bits == 8 and not PORTABLE and nvidia_capability() >= 89:
         return (
             codes.to(tl.uint8).to(tl.float8e4nv if FMT.mantissa_bits == 3 else tl.float8e5, bitcast=True).to(tl.float32)
         )

@@ -1,13 +1,13 @@
-"""Products that decode the weight to 16 bits in registers: picks among the kernels."""
+"""Products that decode the weight to 16 bits in registers, on NVIDIA GPUs: picks between the two kernels."""
 
 import torch
 
 from ..numerics.formats import Format
 from ..numerics.rounding import Rounding
-from . import few_rows, many_rows, portable
-from .launch import INTERPRETED, rows_are_aligned, with_rows_aligned
+from . import few_rows, many_rows
+from .launch import rows_are_aligned, with_rows_aligned
 from .staging import stage
-from .tiles import takes_few_rows
+from .tiles import prefers_few_rows
 
 
 def linear(
@@ -18,14 +18,15 @@ def linear(
     fmt: Format,
     activation: Format | None,
     rounding: Rounding,
+    has_wgmma: bool,
 ) -> torch.Tensor:
-    """For 16-bit inputs and blocks of 32."""
+    """For 16-bit inputs and blocks of 32. Without wgmma, the input has few rows."""
     m, k = x.shape
     # A block of fp6 is 24 bytes long.
     data, scale = with_rows_aligned(data, 8 if fmt.bits == 6 else 16), with_rows_aligned(scale)
     bias = None if bias is None else bias.contiguous()
-    if not (INTERPRETED or takes_few_rows(m, data.shape[0], k)):
+    if has_wgmma and not prefers_few_rows(m, data.shape[0], k):
         return many_rows.linear(x, data, scale, bias, fmt, activation, rounding)
     if activation is not None or k % 8 or not rows_are_aligned(x, 16):
         x = stage(x, activation, rounding, 32, pad_to=8)
-    return (portable if INTERPRETED else few_rows).linear(x, data, scale, bias, fmt)
+    return few_rows.linear(x, data, scale, bias, fmt)

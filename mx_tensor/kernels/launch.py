@@ -4,10 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-INTERPRETED = bool(triton.knobs.runtime.interpret)
+from .target import nvidia_capability
 
 
 class Region(NamedTuple):
@@ -70,10 +69,18 @@ class Launch:
             self._run = compiled.run
 
     def _through_triton(self, *tensors: Any) -> Any:
-        """Gives the compiled kernel, if there is one."""
+        """Gives the compiled kernel, if later calls may use it.
+
+        On AMD they may not, since there the variant depends on the size of each tensor's storage too.
+        """
         with torch.cuda.device(self._device):
-            compiled = self.kernel[self.grid](*tensors, **self.bound)
-        return None if INTERPRETED else compiled
+            compiled = self.kernel[self.grid](*tensors, **self.options())
+            return compiled if nvidia_capability() else None
+
+    def options(self) -> dict[str, Any]:
+        """What is bound, less what the current GPU lacks."""
+        overlaps_launches = nvidia_capability() >= 90
+        return {name: value for name, value in self.bound.items() if name != "launch_pdl" or overlaps_launches}
 
 
 def rows_are_aligned(t: torch.Tensor, alignment: int) -> bool:

@@ -59,12 +59,13 @@ def load_blocks(
     COUNT: tl.constexpr,
     FMT: tl.constexpr,
     BLOCK: tl.constexpr,
+    PORTABLE: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile of blocks, as float32 elements and int32 scale bytes. Elements from `length` on are zero."""
     blocks = (length + BLOCK - 1) // BLOCK
     block = start // BLOCK + tl.arange(0, COUNT // BLOCK)[None, :]
     scale = tl.load(scale_rows + block, (block < blocks) & row_mask, 0).to(tl.int32)
-    elements = decode(load_codes(data_rows, row_mask, start, blocks * BLOCK, COUNT, FMT.bits), FMT)
+    elements = decode(load_codes(data_rows, row_mask, start, blocks * BLOCK, COUNT, FMT.bits), FMT, PORTABLE)
     # Foreign data may hold anything in the padding of a short block.
     elements = tl.where(start + tl.arange(0, COUNT)[None, :] < length, elements, 0.0)
     return elements.reshape(scale.shape[0], COUNT // BLOCK, BLOCK), scale

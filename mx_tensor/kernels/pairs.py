@@ -1,4 +1,4 @@
-"""Decodes weights two to a register, straight into the operand layout of Hopper's tensor cores.
+"""Decodes weights two to a register, straight into the operand layout of NVIDIA's tensor cores.
 
 A sum does not care for the order of its terms, so the weights stay in whatever order is cheapest to decode and the
 input is put in that order instead. Two things decide it:
@@ -17,6 +17,7 @@ import triton.language as tl
 from . import blocks
 from .packing import join4
 from .primitives import INTERPRETED, as_bits, as_float, narrow, widen
+from .target import nvidia_capability
 
 
 @triton.jit
@@ -76,13 +77,21 @@ def halves(pairs: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return tl.interleave(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(dtype, bitcast=True)
 
 
+@triton.constexpr_function
+def _multiply_ptx(is_bfloat16: bool, capability: int) -> str:
+    if is_bfloat16 and capability < 90:
+        # Before Hopper, bfloat16 has only the fused form. Adding -0 changes nothing.
+        return "{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero; }"
+    return "mul.bf16x2 $0, $1, $2;" if is_bfloat16 else "mul.f16x2 $0, $1, $2;"
+
+
 @triton.jit
 def _multiply(pairs: tl.tensor, factors: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The product of two words of pairs, as values of `dtype`."""
     if INTERPRETED:
         return narrow(widen(halves(pairs, dtype)) * widen(halves(factors, dtype)), dtype)
     else:
-        multiply: tl.constexpr = "mul.bf16x2 $0, $1, $2;" if dtype == tl.bfloat16 else "mul.f16x2 $0, $1, $2;"
+        multiply: tl.constexpr = _multiply_ptx(dtype == tl.bfloat16, nvidia_capability())
         return halves(tl.inline_asm_elementwise(multiply, "=r,r,r", [pairs, factors], tl.uint32, True, 1), dtype)
 
 

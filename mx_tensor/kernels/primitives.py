@@ -1,11 +1,12 @@
-"""Steps that Triton's interpreter gets wrong or lacks, each with a stand-in that gives the GPU's result."""
+"""Steps that some GPUs or Triton's interpreter lack or get wrong, each with a stand-in."""
 
 import triton
 import triton.language as tl
 
-from . import launch
+from . import target
+from .target import nvidia_capability
 
-INTERPRETED = tl.constexpr(launch.INTERPRETED)
+INTERPRETED = tl.constexpr(target.INTERPRETED)
 
 
 @triton.jit
@@ -39,29 +40,36 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+def plain_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED:
         return tl.dot(widen(a), widen(b), total, input_precision="ieee")
     else:
-        total = tl.dot(a, b, total)
+        return tl.dot(a, b, total)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """For an `a` that is computed in registers."""
+    total = plain_dot(a, b, total)
+    if nvidia_capability() == 90:
         # Triton 3.6 leaves wgmma instructions in flight at the end of a loop's body, and the next turn then
         # overwrites the registers that they read. The results are wrong at random.
         tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
-        return total
+    return total
 
 
 @triton.jit
 def wait_for_inputs() -> None:
-    """A kernel launched with launch_pdl starts while the one before it still runs.
+    """From Hopper on, a kernel launched with launch_pdl starts while the one before it still runs.
 
     A program calls this before it touches memory, unless the kernel before it waits first and only then lets it start.
     At least one program must call it in any case, so that kernels finish in order.
     """
-    if not INTERPRETED:
+    if nvidia_capability() >= 90:
         tl.extra.cuda.gdc_wait()
 
 
 @triton.jit
 def let_next_kernel_start() -> None:
-    if not INTERPRETED:
+    if nvidia_capability() >= 90:
         tl.extra.cuda.gdc_launch_dependents()

@@ -27,6 +27,9 @@ FP8_TILE = Tiles(256, 128, 128, 4, 4, 168)
 FEW_ROWS_TILE = Tiles(8, 16, 256, 4, 2, 128)
 """Of `few_rows`, whose layouts fix its n, k and stages."""
 
+DOT_SCALED_TILE = Tiles(128, 128, 128, 8, 3, 255)
+"""With fewer rows, Triton emulates the block-scaled instructions of sm_100. More would not fit sm_120's memory."""
+
 # By the bits of a weight: the tiles of `many_rows`, and the microseconds that a processor takes over 1024 columns,
 # for each wave of programs and for each program. They are fitted to times on an H200, as docs/development.md says.
 CANDIDATES = {
@@ -62,9 +65,13 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def takes_few_rows(m: int, n: int, k: int) -> bool:
+def takes_few_rows(m: int) -> bool:
+    return m <= FEW_ROWS_TILE.m
+
+
+def prefers_few_rows(m: int, n: int, k: int) -> bool:
     """From three rows on, `few_rows` wins only where the other kernel's extra launches are much of the time."""
-    return m <= 2 or (m <= 8 and n * k <= 25 * 2**20)
+    return m <= 2 or (takes_few_rows(m) and n * k <= 25 * 2**20)
 
 
 def few_rows_tiles(m: int, n: int, k: int, bits: int, processors: int) -> Tiles:
@@ -73,6 +80,13 @@ def few_rows_tiles(m: int, n: int, k: int, bits: int, processors: int) -> Tiles:
     wide = ceil_div(n, FEW_ROWS_TILE.n) <= resident * processors and -k % 2048 <= k // 4
     registers = 168 if bits == 8 and not wide else 128
     return FEW_ROWS_TILE._replace(m=2 if m <= 2 else 4 if m <= 4 else 8, warps=8 if wide else 4, registers=registers)
+
+
+def portable_tiles(m: int, n: int, k: int, processors: int) -> Tiles:
+    tiles = Tiles(16 if m <= 16 else 32 if m <= 32 else 64, 64, 128, 4, 2, 255)
+    # Decoding is bound by arithmetic, so a processor wants several programs.
+    wanted = ceil_div(4 * processors, program_count(tiles, m, n))
+    return tiles._replace(split=max(1, min(wanted, MAX_SPLIT, k // (2 * tiles.k))))
 
 
 def resident_programs(tiles: Tiles, bits: int) -> int:

@@ -1,7 +1,5 @@
 """The cast and its inverse on a matrix, with blocks along the rows. Every backend gives these bits."""
 
-import functools
-
 import torch
 import torch.nn.functional as F
 
@@ -10,6 +8,7 @@ from .formats import Format
 from .packing import pack, unpack_pairs
 from .rounding import Rounding
 from .scales import NAN_SCALE, choose_scales, scale_values
+from .tables import lookup_table
 
 
 def quantize(x: torch.Tensor, fmt: Format, rounding: Rounding, block_size: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -29,7 +28,7 @@ def dequantize(data: torch.Tensor, scale: torch.Tensor, fmt: Format, dtype: torc
     Each is rounded once and saturates at the largest finite `dtype`. Inf and NaN codes decode as such, and
     scale byte 255 makes its whole block NaN.
     """
-    pairs = _pair_table(fmt, data.device).index_select(0, unpack_pairs(data, fmt.bits).flatten())
+    pairs = _pair_table(data.device, fmt).index_select(0, unpack_pairs(data, fmt.bits).flatten())
     elements = pairs.view(torch.float32).view(*scale.shape, -1)
     # No product underflows float32, so each is exact unless it overflows, and then it saturates.
     values = elements.to(torch.promote_types(dtype, torch.float32)) * scale_values(scale)[..., None]
@@ -37,9 +36,9 @@ def dequantize(data: torch.Tensor, scale: torch.Tensor, fmt: Format, dtype: torc
     return torch.where(elements.isinf(), values, values.clamp(-limit, limit)).to(dtype).flatten(1)
 
 
-@functools.cache
-def _pair_table(fmt: Format, device: torch.device) -> torch.Tensor:
+@lookup_table
+def _pair_table(device: torch.device, fmt: Format) -> torch.Tensor:
     """For each pair of codes, their two float32 values in one int64."""
-    values = element_values(fmt)
+    values = element_values(fmt, device)
     second, first = torch.meshgrid(values, values, indexing="ij")
-    return torch.stack([first, second], -1).view(torch.int64).flatten().to(device)
+    return torch.stack([first, second], -1).view(torch.int64).flatten()

@@ -20,9 +20,9 @@ def encode_elements(values: torch.Tensor, fmt: Format) -> torch.Tensor:
     return codes | (negative.to(torch.uint8) << (fmt.bits - 1))
 
 
-def element_values(fmt: Format) -> torch.Tensor:
+def element_values(fmt: Format, device: torch.device) -> torch.Tensor:
     """The float32 value of every code, in code order, with the Inf and NaN codes of fp8."""
-    codes = torch.arange(1 << fmt.bits, device="cpu")
+    codes = torch.arange(1 << fmt.bits, device=device)
     if fmt.bits == 8:
         values = codes.to(torch.uint8).view(fmt.storage_dtype).float()
         return values / (1 << fmt.mantissa_bits) if fmt.is_integer else values

@@ -1,11 +1,10 @@
 """e8m0 block scales, held as bytes: byte b stands for 2^(b - 127), and 255 for NaN."""
 
-import functools
-
 import torch
 
 from .formats import Format
 from .rounding import Rounding
+from .tables import lookup_table
 
 NAN_SCALE = 255
 _BINADE = 1 << 23  # one step of a float32's exponent, in its bits
@@ -37,7 +36,7 @@ def scale_values(scale: torch.Tensor) -> torch.Tensor:
     return _scale_table(scale.device).index_select(0, scale.flatten().to(torch.int32)).view(scale.shape)
 
 
-@functools.cache
+@lookup_table
 def _scale_table(device: torch.device) -> torch.Tensor:
-    bits = [_BINADE >> 1, *(byte << 23 for byte in range(1, NAN_SCALE)), _INFINITY | (_BINADE >> 1)]
-    return torch.tensor(bits, dtype=torch.int32, device=device).view(torch.float32)
+    bits = (torch.arange(256, dtype=torch.int32, device=device) << 23).clamp_(min=_BINADE >> 1)
+    return bits.masked_fill_(bits == _INFINITY, _INFINITY | (_BINADE >> 1)).view(torch.float32)

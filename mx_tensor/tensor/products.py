@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from ..backends import ops
 from ..backends.hardware import hardware_of
 from ..backends.linear import linear as routed_linear
-from ..backends.routing import Product, Route, choose_route
+from ..backends.obstacles import Product
+from ..backends.routing import Route, choose_route
 from ..numerics.formats import as_format
 from ..numerics.rounding import Rounding, as_rounding
 from .core import MXTensor

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from ..backends.hardware import hardware_of
+from ..backends.obstacles import Product
 from ..backends.plain import row_tiles
-from ..backends.routing import Product, choose_route
+from ..backends.routing import choose_route
 from ..numerics.formats import FormatLike, as_format
 from ..numerics.rounding import Rounding, as_rounding
 from ..tensor.convert import to_mx

@@ -7,11 +7,21 @@ import torch.nn.functional as F
 from layers import check_layer, quantized
 from oracle import FLOAT_FORMATS, FORMATS
 
-from mx_tensor import Format, MXTensor, Rounding, explain_route
+from mx_tensor import Format, MXTensor, Rounding
 from mx_tensor.backends import linear
 
 
-@pytest.fixture(params=["cpu", "torch", "triton", "dequantize", "scaled_mm"])
+@pytest.fixture(
+    params=[
+        "cpu",
+        "torch",
+        "portable",
+        "dequantize",
+        "scaled_mm",
+        "dot_scaled",
+        pytest.param("triton", marks=pytest.mark.gpu),
+    ]
+)
 def route(request):
     """A device and a backend."""
     return ("cpu", "torch") if request.param == "cpu" else (request.getfixturevalue("kernel_device"), request.param)
@@ -38,6 +48,10 @@ def test_plain_route_over_several_tiles(fmt, block_size, dtype):
     ids=str,
 )
 def test_activations_are_quantized_on_every_route(fmt, activation, dtype, m, route):
+    if route[1] == "dot_scaled":
+        fmt, activation = (
+            name.replace("mxfp6_e2m3", "mxfp4").replace("mxfp6_e3m2", "mxfp8_e5m2") for name in (fmt, activation)
+        )
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((m, 300), (45, 300), (45,)))
     check_layer(x, weight, fmt, route[0], bias, activation, backend=route[1])
 
@@ -45,7 +59,7 @@ def test_activations_are_quantized_on_every_route(fmt, activation, dtype, m, rou
 @pytest.mark.parametrize("backend", ["dequantize", "scaled_mm"])
 @pytest.mark.parametrize(("block_size", "k"), [(16, 200), (128, 200), (32, 16500)])
 def test_other_block_sizes_and_long_rows(block_size, k, backend, kernel_device):
-    x, weight = torch.randn(5, k).bfloat16(), torch.randn(32, k).bfloat16()
+    x, weight = torch.randn(3, k).bfloat16(), torch.randn(16, k).bfloat16()
     check_layer(x, weight, "mxfp6_e2m3", kernel_device, None, "mxfp8_e4m3", block_size, backend)
 
 
@@ -55,7 +69,8 @@ def test_other_block_sizes_and_long_rows(block_size, k, backend, kernel_device):
 )
 def test_rows_that_span_too_far_to_fold(fmt, backend, kernel_device):
     """Each huge block meets zeros, so that a row's result rests on its small blocks alone."""
-    rows = 2100 if kernel_device == "cuda" else 150
+    # The interpreter is slow, so there only one format gets more marked rows than a tile holds.
+    rows = 2100 if kernel_device == "cuda" else 150 if fmt == "mxfp4" else 12
     x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((rows, 300), (40, 300), (40,)))
     x[:, 32:64] = weight[:, :32] = 0
     x[::2, :32] *= 2.0 ** torch.randint(5, 25, (rows // 2, 1))
@@ -131,19 +146,34 @@ def test_accuracy_and_same_bits_at_full_width(dtype, data):
         x[:, ::500] *= 1000
     cases = [(1, None, "auto"), (16, None, "auto"), (300, None, "auto"), (600, None, "dequantize")]
     if dtype != torch.float32:
-        cases += [(600, "mxfp8_e4m3", "scaled_mm"), (600, "mxfp8_e4m3", "triton_fp8")]
+        cases += [
+            (40, None, "portable"),
+            *((600, "mxfp8_e4m3", name) for name in ("dot_scaled", "scaled_mm", "triton_fp8")),
+        ]
     for m, activation, backend in cases:
         operands = x[:m].to(dtype), weight.to(dtype), "mxfp4", "cuda", None, activation, 32, backend
         assert torch.equal(check_layer(*operands)[0], check_layer(*operands)[0])
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("m", "backend"), [(1, "triton"), (16, "triton"), (1000, "triton_fp8"), (8000, "scaled_mm")])
+@pytest.mark.parametrize(
+    ("m", "backend"),
+    [
+        (1, "triton"),
+        (16, "triton"),
+        (1000, "triton_fp8"),
+        (8000, "scaled_mm"),
+        (16, "portable"),
+        (300, "dot_scaled"),
+        (300, "torch"),
+    ],
+)
 def test_no_host_sync_and_safe_on_streams_and_in_graphs(m, backend):
-    layer = quantized(torch.randn(4096, 4096).bfloat16() / 64, None, "cuda", weight="mxfp4", activation="mxfp8")
+    layer = quantized(
+        torch.randn(4096, 4096).bfloat16() / 64, None, "cuda", weight="mxfp4", activation="mxfp8", backend=backend
+    )
     inputs = torch.randn(4, m, 4096, device="cuda").bfloat16()
     inputs[1, 0, :32] *= 2**20
-    assert explain_route(inputs[0], layer.weight).backend == backend
     want = [layer(layer(x)) for x in inputs]
     torch.cuda.synchronize()
     got = []
@@ -164,7 +194,7 @@ def test_no_host_sync_and_safe_on_streams_and_in_graphs(m, backend):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("large", ["weight", "input", "output"])
-@pytest.mark.parametrize("backend", ["triton", "dequantize", "scaled_mm", "triton_fp8"])
+@pytest.mark.parametrize("backend", ["triton", "dequantize", "scaled_mm", "triton_fp8", "portable", "dot_scaled"])
 def test_more_than_2_to_the_31_elements(backend, large):
     long = 2**19 + 64
     m, n, k = {"weight": (16, 2 * long, 4096), "input": (long, 16, 4096), "output": (long, 4096, 128)}[large]

@@ -1,15 +1,20 @@
+import dataclasses
 import random
+import types
 
 import pytest
 import torch
 from expecttest import assert_expected_inline
 
 from mx_tensor import Format, explain_route, to_mx
+from mx_tensor.backends.architectures import KNOWN, Architecture, architecture_named
 from mx_tensor.backends.hardware import Hardware, hardware_of
-from mx_tensor.backends.routing import Product, choose_route
+from mx_tensor.backends.obstacles import Product
+from mx_tensor.backends.routing import BACKENDS, choose_route
 from mx_tensor.kernels import tiles
 
-HOPPER = Hardware(name="NVIDIA H100")
+HOPPER = Hardware(name="NVIDIA H100", architecture=KNOWN["sm_90"])
+E4M3, E5M2, FP6, FP4 = Format.mxfp8_e4m3, Format.mxfp8_e5m2, Format.mxfp6_e2m3, Format.mxfp4
 LAYER = Product(1, 4096, 4096, torch.bfloat16, Format.mxfp4)
 
 
@@ -41,13 +46,153 @@ torch: the kernels do not compute in float64""",
     )
 
 
+def card(architecture):
+    return Hardware(name="a GPU", architecture=architecture_named(architecture))
+
+
+def test_routes_on_every_architecture():
+    pairs = [(FP4, None), (E4M3, None), (E4M3, E4M3), (FP4, FP4), (FP4, E4M3), (E5M2, E5M2), (FP6, FP6)]
+    lines = []
+    for name in [*KNOWN, "sm_121", "gfx1100", "sm_75", "sm_130", "gfx1030"]:
+        groups = {}
+        for weight, activation in pairs:
+            products = (LAYER._replace(m=m, weight=weight, activation=activation) for m in (1, 32, 256, 8192))
+            routes = " ".join(f"{choose_route(product, card(name)).backend:10}" for product in products)
+            groups.setdefault(routes, []).append(" x ".join(str(f).split("_")[-1] for f in (weight, activation) if f))
+        lines += [
+            f"{name:8} {routes} {', '.join(names) if len(groups) > 1 else 'all'}" for routes, names in groups.items()
+        ]
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
+sm_80    triton     portable   dequantize dequantize mxfp4, mxfp4 x mxfp4, mxfp4 x e4m3, e2m3 x e2m3
+sm_80    portable   portable   dequantize dequantize e4m3, e4m3 x e4m3, e5m2 x e5m2
+sm_86    triton     portable   dequantize dequantize mxfp4, mxfp4 x mxfp4, mxfp4 x e4m3, e2m3 x e2m3
+sm_86    portable   portable   dequantize dequantize e4m3, e4m3 x e4m3, e5m2 x e5m2
+sm_89    triton     portable   dequantize dequantize mxfp4, e4m3
+sm_89    triton     portable   dequantize scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4, mxfp4 x e4m3, e5m2 x e5m2, e2m3 x e2m3
+sm_90    triton     triton     triton     dequantize mxfp4, e4m3
+sm_90    triton     triton     triton     scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4, mxfp4 x e4m3, e5m2 x e5m2, e2m3 x e2m3
+sm_100   triton     portable   dequantize dequantize mxfp4, e4m3, e2m3 x e2m3
+sm_100   triton     scaled_mm  scaled_mm  scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4
+sm_100   triton     portable   dot_scaled dot_scaled mxfp4 x e4m3, e5m2 x e5m2
+sm_120   triton     portable   dequantize dequantize mxfp4, e4m3, e2m3 x e2m3
+sm_120   triton     scaled_mm  scaled_mm  scaled_mm  e4m3 x e4m3
+sm_120   triton     portable   dot_scaled dot_scaled mxfp4 x mxfp4, mxfp4 x e4m3, e5m2 x e5m2
+gfx90a   portable   portable   dequantize dequantize all
+gfx942   portable   portable   dequantize dequantize all
+gfx950   portable   portable   dequantize dequantize mxfp4, e4m3, e2m3 x e2m3
+gfx950   portable   scaled_mm  scaled_mm  scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4
+gfx950   portable   portable   dot_scaled dot_scaled mxfp4 x e4m3, e5m2 x e5m2
+gfx1200  portable   portable   dequantize dequantize all
+gfx1201  portable   portable   dequantize dequantize all
+sm_121   portable   portable   dequantize dequantize all
+gfx1100  portable   portable   dequantize dequantize all
+sm_75    torch      torch      torch      torch      all
+sm_130   torch      torch      torch      torch      all
+gfx1030  torch      torch      torch      torch      all""",
+    )
+
+
+def test_reasons_on_other_architectures():
+    large = LAYER._replace(m=8192, weight=E4M3, activation=E4M3)
+    cases = [(name, large) for name in ("sm_80", "sm_89", "sm_100", "gfx942", "gfx1201", "sm_130")] + [
+        ("sm_89", large._replace(dtype=torch.float16)),
+        ("sm_100", large._replace(n=4090)),
+        ("sm_100", large._replace(weight=FP4, activation=FP4, dtype=torch.float16)),
+        ("sm_100", large._replace(weight=FP6)),
+        ("sm_120", large._replace(weight=FP4, activation=FP4)),
+        ("gfx950", large._replace(k=2880)),
+        ("gfx90a", LAYER),
+    ]
+    assert_expected_inline(
+        "\n".join(f"{name}, {choose_route(p, card(name))}" for name, p in cases),
+        """\
+sm_80, dequantize: with this many rows, decoding the weight once is cheapest, and sm_80 has no matrix instructions for e4m3
+sm_89, scaled_mm: with this many rows, fp8 tensor cores repay folding the scales into e4m3
+sm_100, scaled_mm: the matrix instructions apply the block scales
+gfx942, dequantize: with this many rows, decoding the weight once is cheapest, and the e4m3 of gfx942 is the fnuz kind, not that of MX
+gfx1201, dequantize: with this many rows, decoding the weight once is cheapest, and scales are folded into e4m3 only on Ada and Hopper
+sm_130, torch: there are no kernels for sm_130
+sm_89, dequantize: with this many rows, decoding the weight once is cheapest, and on sm_89, the fp8 product takes only bfloat16 inputs
+sm_100, dot_scaled: the matrix instructions apply the block scales, but torch's block-scaled product takes multiples of 16 output and 32 input features
+sm_100, dot_scaled: the matrix instructions apply the block scales, but torch's mxfp4 product gives only bfloat16
+sm_100, dequantize: with this many rows, decoding the weight once is cheapest, and the block-scaled product takes fp8 and fp4, not mxfp6_e2m3
+sm_120, dot_scaled: the matrix instructions apply the block scales, but on sm_120, torch's block-scaled product takes only mxfp8_e4m3 x mxfp8_e4m3
+gfx950, dot_scaled: the matrix instructions apply the block scales, but torch's block-scaled product takes multiples of 32 output and 128 input features
+gfx90a, portable: with this many rows, it is cheapest to widen the weight to 16 bits in the kernel""",
+    )
+
+
+def test_forcing_what_a_device_lacks():
+    messages = []
+    for name, backend in [
+        ("sm_80", "scaled_mm"),
+        ("gfx942", "dot_scaled"),
+        ("sm_120", "triton_fp8"),
+        ("sm_75", "portable"),
+    ]:
+        with pytest.raises(RuntimeError) as error:
+            choose_route(LAYER._replace(weight=E4M3, activation=E4M3), card(name), backend)
+        messages.append(str(error.value))
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+backend "scaled_mm" cannot serve mxfp8_e4m3 x mxfp8_e4m3 on a GPU (sm_80): sm_80 has no matrix instructions for e4m3. Use backend="auto", or one that can: "torch", "triton", "dequantize", "portable".
+backend "dot_scaled" cannot serve mxfp8_e4m3 x mxfp8_e4m3 on a GPU (gfx942): gfx942 has no block-scaled matrix instructions. Use backend="auto", or one that can: "torch", "triton", "dequantize", "portable".
+backend "triton_fp8" cannot serve mxfp8_e4m3 x mxfp8_e4m3 on a GPU (sm_120): our fp8 kernel needs Hopper's wgmma instructions. Use backend="auto", or one that can: "torch", "triton", "dequantize", "scaled_mm", "portable", "dot_scaled".
+backend "portable" cannot serve mxfp8_e4m3 x mxfp8_e4m3 on a GPU (sm_75): there are no kernels for sm_75. Use backend="auto", or one that can: "torch".""",
+    )
+
+
+def test_any_route_that_is_picked_or_suggested_can_be_forced():
+    generator = random.Random(0)
+    for _ in range(1000):
+        m, n, k = (int(2 ** generator.uniform(0, 10)) * generator.choice([0, 1, 1, 32, 128]) for _ in range(3))
+        dtype = generator.choice([torch.bfloat16, torch.bfloat16, torch.float16, torch.float32])
+        formats = generator.choice(list(Format)), generator.choice([None, *Format])
+        product = Product(m, n, k, dtype, *formats, generator.choice([32, 32, 32, 64]))
+        hardware = card(generator.choice([*KNOWN, "sm_121", "sm_130"]))
+        names = [choose_route(product, hardware).backend]
+        try:
+            choose_route(product, hardware, generator.choice(BACKENDS))
+        except RuntimeError as error:
+            names += str(error).split("one that can: ")[1].split('"')[1::2]
+        assert [choose_route(product, hardware, name).backend for name in names] == names
+
+
+@pytest.mark.parametrize(
+    ("hip", "build", "want"),
+    [
+        ("7.0", "", KNOWN["gfx942"]),
+        (None, "-DUSE_MSLK", KNOWN["sm_100"]),
+        (None, "", dataclasses.replace(KNOWN["sm_100"], torch_block_scaled=(E4M3,))),
+    ],
+)
+def test_the_architecture_is_read_from_the_device(hip, build, want, monkeypatch):
+    sizes = {"memory_clock_rate": 0, "memory_bus_width": 0, "multi_processor_count": 100}
+    properties = types.SimpleNamespace(name="a GPU", major=10, minor=0, gcnArchName="gfx942:sramecc+:xnack-", **sizes)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (10, 0))
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch.__config__, "show", lambda: build)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    assert hardware_of.__wrapped__(torch.device("cuda", 0)).architecture == want
+
+
+def test_an_unknown_architecture_has_nothing():
+    assert architecture_named("sm_130") == Architecture("sm_130")
+    assert architecture_named("sm_121") == Architecture("sm_121", triton=True)
+
+
 def test_slower_memory_favours_the_kernel_that_writes_no_folded_weight():
     product = Product(1300, 14336, 4096, torch.bfloat16, Format.mxfp4, Format.mxfp8_e4m3)
-    cards = Hardware(name="H200", bandwidth=4.8e12), Hardware(name="H100", bandwidth=3.35e12)
+    cards = (dataclasses.replace(HOPPER, bandwidth=bandwidth) for bandwidth in (4.8e12, 3.35e12))
     assert [choose_route(product, card).backend for card in cards] == ["scaled_mm", "triton_fp8"]
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_the_bandwidth_of_a_hopper_gpu_is_read_in_the_right_units():
     assert 1.5e12 < hardware_of(torch.device("cuda", 0)).bandwidth < 6e12
 
@@ -68,7 +213,7 @@ def test_a_forced_backend_serves_or_raises():
         choose_route(LAYER, HOPPER, "scaled_mm")
     assert_expected_inline(
         str(error.value),
-        """backend "scaled_mm" cannot serve this product: the fp8 product needs MX activations. Use backend="auto".""",
+        """backend "scaled_mm" cannot serve mxfp4 x bfloat16 on NVIDIA H100 (sm_90): the fp8 product needs MX activations. Use backend="auto", or one that can: "torch", "triton", "dequantize", "portable".""",
     )
 
 
@@ -77,7 +222,7 @@ def test_the_fp8_kernel_says_what_it_takes():
         choose_route(LAYER._replace(n=4095, activation=Format.mxfp8_e4m3), HOPPER, "triton_fp8")
     assert_expected_inline(
         str(error.value),
-        """backend "triton_fp8" cannot serve this product: our fp8 kernel takes mxfp4 weights in blocks of 32, with a multiple of 8 output features. Use backend="auto".""",
+        """backend "triton_fp8" cannot serve mxfp4 x mxfp8_e4m3 on NVIDIA H100 (sm_90): our fp8 kernel takes mxfp4 weights in blocks of 32, with a multiple of 8 output features. Use backend="auto", or one that can: "torch", "triton", "dequantize", "scaled_mm", "portable", "dot_scaled".""",
     )
 
 
@@ -85,8 +230,6 @@ def test_a_cpu_takes_the_plain_route(monkeypatch):
     assert explain_route(torch.ones(2, 3, 64), to_mx(torch.ones(8, 64))).backend == "torch"
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     cpu = hardware_of.__wrapped__(torch.device("cpu"))
-    assert_expected_inline(
-        str(choose_route(LAYER, cpu)), """torch: the kernels need a Hopper GPU, and the device is cpu"""
-    )
-    with pytest.raises(RuntimeError, match="need a Hopper GPU"):
+    assert_expected_inline(str(choose_route(LAYER, cpu)), """torch: there are no kernels for cpu""")
+    with pytest.raises(RuntimeError, match="no kernels for cpu"):
         choose_route(LAYER, cpu, "triton")

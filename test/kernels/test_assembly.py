@@ -1,7 +1,4 @@
-"""Compiles the kernels for Hopper, which needs no GPU, and reads the machine code.
-
-The compiler cannot share a process with the interpreter, so the test runs this file as a script.
-"""
+"""Compiles the kernels for each architecture, which needs no GPU, and reads what comes out."""
 
 import json
 import os
@@ -9,6 +6,32 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+
+import pytest
+
+PRODUCT_KERNELS = {"_few_rows", "_many_rows", "_fp4_by_fp8", "_repair", "_portable", "_dot_scaled", "_extremes"}
+MMA_16_BIT = r"mma\.sync\S*\.bf16\.bf16"
+MFMA_16_BIT = r"v_mfma_f32\w*bf16"
+AMPERE = {"_few_rows": MMA_16_BIT, "_portable": MMA_16_BIT}
+# The instruction in each product kernel that routing picks, and the KB of shared memory that a program may have.
+EXPECTED = {
+    "sm_80": (AMPERE, 99),  # the limit of sm_86, which gets the same tiles
+    "sm_89": (AMPERE | {"_repair": MMA_16_BIT}, 99),
+    "sm_100": (
+        AMPERE
+        | {
+            "_portable": MMA_16_BIT + r"|tcgen05\.mma\S*f16",
+            "_dot_scaled": r"tcgen05\.mma\S*block_scale",
+            "_extremes": r"tcgen05\.mma\S*f16",
+        },
+        227,
+    ),
+    "sm_120": (AMPERE | {"_dot_scaled": r"mma\.sync\S*block_scale", "_extremes": MMA_16_BIT}, 99),
+    "gfx90a": ({"_portable": MFMA_16_BIT}, 64),
+    "gfx942": ({"_portable": MFMA_16_BIT}, 64),
+    "gfx950": ({"_portable": MFMA_16_BIT, "_dot_scaled": "v_mfma_scale", "_extremes": MFMA_16_BIT}, 160),
+    "gfx1201": ({"_portable": r"v_wmma_f32\w*bf16"}, 64),
+}
 
 
 def overwritten_operands(instructions):
@@ -34,44 +57,10 @@ def overwritten_operands(instructions):
     return found
 
 
-def compile_everything():
-    import torch
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from mx_tensor import Format, Rounding, kernels
-    from mx_tensor.backends import casts, folded
-    from mx_tensor.kernels import many_rows, tiles
-
-    class Hopper:
-        get_current_target = staticmethod(lambda: GPUTarget("cuda", 90, 32))
-        get_current_device = get_current_stream = staticmethod(lambda *_: 0)
-
-    triton.runtime.driver.set_active(Hopper)
-    reports = []
-
-    def compile_only(launch, *tensors):
-        cubin = Path(os.environ["TRITON_CACHE_DIR"], "kernel.cubin")
-        compiled = launch.kernel.warmup(*tensors, grid=launch.grid, **launch.bound)
-        cubin.write_bytes(compiled.asm["cubin"])
-        sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin], text=True)
-        lines = [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,5})\*/\s+(?:@\S+ )?(.*?) ?;", sass)]
-        opcodes = sorted({text.split()[0] for _, text in lines})
-        reports.append((launch.kernel.__name__, " ".join(opcodes), overwritten_operands(lines)))
-
-    kernels.launch.Launch._through_triton = compile_only
-    x = torch.zeros(128, 1024, dtype=torch.bfloat16)
-    many_rows._plan = many_rows._plan.__wrapped__
-    for fmt in (Format.mxfp4, Format.mxfp6_e2m3, Format.mxfp8_e4m3):
-        data, scale = casts.empty_parts(x, fmt, 32)
-        kernels.cast.quantize(x, data, scale, fmt, Rounding.RNE, 32)
-        kernels.fused.linear(x[: fmt.bits - 3], data, scale, None, fmt, None, Rounding.RNE)
-        for picked in tiles.CANDIDATES[fmt.bits]:
-            many_rows.many_rows_tiles = lambda *_, picked=picked: picked
-            kernels.fused.linear(x, data, scale, None, fmt, None, Rounding.RNE)
-        if fmt.bits != 6:
-            folded.linear(x, data, scale, None, fmt, 32, Format.mxfp8_e4m3, Rounding.RCEIL, fmt.bits == 4)
-    return reports
+def compiled_for(architecture, cache):
+    here = Path(__file__).parent
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache), "PYTHONPATH": str(here.parents[1])}
+    return json.loads(subprocess.check_output([sys.executable, here / "ahead_of_time.py", architecture], env=env))
 
 
 def test_the_check_sees_a_race_across_the_end_of_a_loop():
@@ -80,17 +69,30 @@ def test_the_check_sees_a_race_across_the_end_of_a_loop():
     assert overwritten_operands(list(enumerate([*loop, "WARPGROUP.DEPBAR.LE gsb0, 0x0", "BRA 0x0"]))) == []
 
 
-def test_machine_code(tmp_path, kernel_device):
-    root = str(Path(__file__).parents[2])
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path), "PYTHONPATH": root}
-    reports = json.loads(subprocess.check_output([sys.executable, __file__], env=env))
+def test_hopper_machine_code(tmp_path, kernel_device):
+    reports = compiled_for("sm_90", tmp_path)
     needs = {"_quantize": "LDG.E.128", "_few_rows": "HMMA", "_many_rows": "HGMMA", "_fp4_by_fp8": "QGMMA"}
-    needs |= {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_repair": "HGMMA"}
-    assert needs.keys() <= {name for name, *_ in reports}
-    for name, opcodes, races in reports:
-        assert races == [], name
-        assert needs.get(name, "") in opcodes, name
+    needs |= {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_repair": "HGMMA", "_find_nan": "LDG.E.128"}
+    needs |= {"_portable": "HGMMA", "_dot_scaled": "HGMMA", "_extremes": "HGMMA"}
+    assert needs.keys() <= {report["kernel"] for report in reports}
+    for report in reports:
+        name, instruction = report["kernel"], needs.get(report["kernel"], "")
+        assert overwritten_operands(report["sass"]) == [], name
+        assert any(instruction in text for _, text in report["sass"]), name
+        assert ("wgmma.mma_async" in report["assembly"]) == ("GMMA" in instruction), name
 
 
-if __name__ == "__main__":
-    print(json.dumps(compile_everything()))
+@pytest.mark.parametrize("architecture", EXPECTED)
+def test_other_architectures(architecture, tmp_path, kernel_device):
+    reports, (instructions, shared_kb) = compiled_for(architecture, tmp_path), EXPECTED[architecture]
+    assert {report["kernel"] for report in reports} & PRODUCT_KERNELS == instructions.keys()
+    for report in reports:
+        name, ir = report["kernel"], report["ir"]
+        assert re.search(instructions.get(name, ""), report["assembly"]), name
+        assert report["shared"] <= shared_kb * 1024, name
+        assert "FNUZ" not in ir, name
+        if name in ("_quantize", "_stage"):
+            assert not re.search(r"cvt\S*m\dx2\.f16x2", report["assembly"]), "a cast rounds twice"
+        if name == "_portable" or (architecture.startswith("gfx") and name != "_dot_scaled"):
+            assert "inline_asm" not in ir, name
+            assert "f8E" not in ir, name

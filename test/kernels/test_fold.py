@@ -8,6 +8,8 @@ from oracle import FLOAT_FORMATS
 
 from mx_tensor import Format, Rounding, kernels
 
+pytestmark = pytest.mark.hopper
+
 
 def fold(x, data, scale, fmt, device, keep_packed=False):
     x, data, scale = (t.to(device) for t in (x, data, scale))

@@ -1,4 +1,4 @@
-"""The kernels that decode weights in registers. Without a GPU, the portable kernel stands in for the others."""
+"""The kernels that decode weights in registers. Without a GPU, "triton" is the portable kernel too."""
 
 import oracle
 import pytest
@@ -11,26 +11,24 @@ from mx_tensor.backends import linear
 from mx_tensor.kernels import tiles
 
 DTYPES = [torch.bfloat16, torch.float16]
+GPU = pytest.mark.gpu
 FORMAT_OF = {4: "mxfp4", 6: "mxfp6_e2m3", 8: "mxfp8_e4m3"}
 
 
-def on_gpu(*values):
-    return [pytest.param(value, marks=pytest.mark.gpu) for value in values]
-
-
-@pytest.mark.parametrize("m", [*on_gpu(1, 7), 21])
+@pytest.mark.parametrize(
+    ("m", "backend"), [*(pytest.param(m, "triton", marks=GPU) for m in (1, 7, 21)), (21, "portable")]
+)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("fmt", FORMATS)
-def test_ragged_product(fmt, dtype, m, kernel_device):
+def test_ragged_product(fmt, dtype, m, backend, kernel_device):
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((m, 1100), (70, 1100), (70,)))
-    check_layer(x, weight / 30, fmt, kernel_device, bias, backend="triton")
+    check_layer(x, weight / 30, fmt, kernel_device, bias, backend=backend)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("m", [8, 64])
+@pytest.mark.parametrize(("m", "backend"), [*(pytest.param(m, "triton", marks=GPU) for m in (8, 64)), (64, "portable")])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("fmt", Format)
-def test_every_code_at_every_scale_is_read_as_dequantize_reads_it(fmt, dtype, m, kernel_device):
+def test_every_code_at_every_scale_is_read_as_dequantize_reads_it(fmt, dtype, m, backend, kernel_device):
     data, scale = oracle.every_code_and_scale(fmt.value)
     # Without their Inf and NaN, so that rows with ordinary scales stay on the fast path.
     finite = torch.from_numpy(oracle.code_values(fmt.value)).isfinite()
@@ -39,8 +37,29 @@ def test_every_code_at_every_scale_is_read_as_dequantize_reads_it(fmt, dtype, m,
     # A one-hot row picks out one weight, exactly.
     columns = torch.arange(m) * 67 % 256
     parts = data.to(kernel_device), scale.to(kernel_device)
-    got = kernels.fused.linear(torch.eye(256)[columns].to(kernel_device, dtype), *parts, None, fmt, None, Rounding.RNE)
+    x = torch.eye(256)[columns].to(kernel_device, dtype)
+    got = linear.linear(x, *parts, None, fmt, 32, None, Rounding.RNE, backend)
     torch.testing.assert_close(got.cpu(), weight.T[columns], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("fmt", "largest"), [("mxfp8_e4m3", 448), ("mxfp8_e5m2", torch.nan)])
+def test_ocp_bytes_are_not_read_as_fnuz(fmt, largest, kernel_device):
+    """As fnuz, 0x80 would be NaN and 0x7E a smaller number."""
+    data = torch.tensor([[0x7E], [0x80]], dtype=torch.uint8, device=kernel_device).repeat(1, 32)
+    parts, x = (data, torch.full_like(data[:, :1], 127)), torch.eye(1, 32, device=kernel_device).half()
+    want = torch.tensor([[largest, -0.0]]).half()
+    oracle.assert_identical(kernels.cast.dequantize(*parts, Format(fmt), 1, torch.float16).T, want)
+    oracle.assert_identical(kernels.portable.linear(x, *parts, None, Format(fmt), 32), want.abs())
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "block_size"),
+    [(3, 70, 600, 16), (70, 30, 300, 128), *(pytest.param(m, 5000, 2880, 32, marks=GPU) for m in (16, 32, 64, 2000))],
+)
+@pytest.mark.parametrize("bits", FORMAT_OF)
+def test_every_tiling_of_the_portable_kernel(bits, m, n, k, block_size, kernel_device):
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((m, k), (n, k), (n,)))
+    check_layer(x, weight / 8, FORMAT_OF[bits], kernel_device, bias, block_size=block_size, backend="portable")
 
 
 def force(monkeypatch, module, **rules):
@@ -66,9 +85,10 @@ def check_fast_and_exact_loops(m, n, k, bits):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize(("bits", "picked"), [(b, t) for b, table in tiles.CANDIDATES.items() for t in table], ids=str)
 def test_every_tiling_of_many_rows(bits, picked, monkeypatch):
-    monkeypatch.setattr(kernels.fused, "takes_few_rows", lambda *_: False)
+    monkeypatch.setattr(kernels.fused, "prefers_few_rows", lambda *_: False)
     for split, m, k in ((1, picked.m, 4096), (3, picked.m + 3, 4096), (2, picked.m - 1, 2870)):
         force(monkeypatch, kernels.fused.many_rows, many_rows_tiles=picked._replace(split=split))
         check_fast_and_exact_loops(m, 1000, k, bits)
@@ -79,7 +99,7 @@ def test_every_tiling_of_many_rows(bits, picked, monkeypatch):
 @pytest.mark.parametrize(("k", "warps"), [(1024, 4), (2870, 4), (4096, 8)])
 @pytest.mark.parametrize("bits", FORMAT_OF)
 def test_every_tiling_of_few_rows(bits, k, warps, m):
-    assert tiles.takes_few_rows(m, 1000, k)
+    assert tiles.prefers_few_rows(m, 1000, k)
     assert tiles.few_rows_tiles(m, 1000, k, bits, 132).warps == warps
     check_fast_and_exact_loops(m, 1000, k, bits)
 
@@ -94,6 +114,7 @@ def test_random_shapes(seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 def test_a_new_row_count_or_layer_compiles_little():
     def variants():
         used = kernels.fused.many_rows._many_rows, kernels.staging._stage, kernels.fused.many_rows.parts._add_parts
@@ -113,7 +134,8 @@ def test_a_new_row_count_or_layer_compiles_little():
 @pytest.mark.parametrize(
     ("fmt", "m", "backend"),
     [
-        ("mxfp4", 21, "triton"),
+        ("mxfp4", 21, "portable"),
+        ("mxfp4", 21, "dot_scaled"),
         ("mxfp4", 21, "scaled_mm"),
         *(
             pytest.param(*case, marks=pytest.mark.gpu)
@@ -125,7 +147,7 @@ def test_a_new_row_count_or_layer_compiles_little():
     ],
 )
 def test_strided_operands(fmt, m, backend, kernel_device):
-    fmt, activation = Format(fmt), None if backend == "triton" else Format.mxfp8_e4m3
+    fmt, activation = Format(fmt), None if backend in ("triton", "portable") else Format.mxfp8_e4m3
     data, scale = (part.to(kernel_device) for part in oracle.quantize(torch.randn(80, 320), fmt.value))
     data, scale = data[::2, 4 * fmt.bits : 28 * fmt.bits], scale[::2, 1:7]
     bias = torch.randn(80, device=kernel_device).bfloat16()[::2]

@@ -11,6 +11,8 @@ import triton.language as tl  # noqa: E402
 
 from mx_tensor.kernels import pairs  # noqa: E402
 
+pytestmark = pytest.mark.hopper
+
 
 @triton.jit
 def decode_rows(WORDS, SCALE, OUT, FMT: tl.constexpr):

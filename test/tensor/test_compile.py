@@ -36,6 +36,14 @@ def test_one_graph_serves_every_batch_size(activation, mode, device):
     assert device == "cpu" or not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
+@pytest.mark.gpu
+def test_the_plain_route_keeps_nothing_in_a_graph_s_memory():
+    layer = quantized(torch.ones(32, 64), weight="mxfp6_e3m2", backend="torch").cuda()
+    compiled = torch.compile(layer, fullgraph=True, mode="reduce-overhead")
+    with torch.no_grad():
+        assert [compiled(torch.ones(2, 64, device="cuda") * i)[0, 0].item() for i in range(4)] == [0, 64, 128, 192]
+
+
 def test_backward_and_dynamic_shapes(device):
     layer = quantized(torch.ones(32, 64), torch.zeros(32), device, weight="mxfp4")
     compiled = torch.compile(layer, fullgraph=True, dynamic=True)
@@ -110,6 +118,7 @@ def test_fake_kernels_agree_with_real_ones(device):
     for op, args in (
         (ops.quantize, (x.T, "mxfp4", "floor", 16)),
         (ops.dequantize, (*parts, "mxfp6_e2m3", 70, torch.float16)),
+        (ops.has_nan, (parts[1], torch.float8_e8m0fnu)),
         (ops.linear, (x, *parts, None, "mxfp6_e2m3", 32, "mxfp4", "rne", "auto")),
     ):
         assert set(torch.library.opcheck(op, args).values()) == {"SUCCESS"}

@@ -21,6 +21,8 @@ TEXTS = ["A block of thirty-two numbers shares one scale.", "The ferry leaves at
         ("mxfp8", "mxfp8", "scaled_mm"),
         ("mxfp4", "mxfp8", "triton_fp8"),
         ("mxfp6", None, "dequantize"),
+        ("mxfp8", None, "portable"),
+        ("mxfp4", "mxfp8", "dot_scaled"),
     ],
 )
 def test_routes_agree_on_a_pretrained_encoder(weight, activation, backend):

@@ -1,0 +1,104 @@
+"""Compiles kernels for the architecture named as its argument, which needs no GPU, and prints what came out as JSON.
+
+This is a script, because the compiler cannot share a process with the interpreter.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from mx_tensor import Format, Rounding, kernels
+from mx_tensor.backends import block_scaled, casts, linear, nan
+from mx_tensor.backends.architectures import architecture_named
+from mx_tensor.backends.hardware import Hardware
+from mx_tensor.kernels import many_rows, tiles
+
+E4M3, E5M2, FP6, FP4 = Format.mxfp8_e4m3, Format.mxfp8_e5m2, Format.mxfp6_e2m3, Format.mxfp4
+# Rows, weight and activation. Between them they reach every route, and every tile of the portable kernel.
+PRODUCTS = [(1, FP6, None), (1, E5M2, None), (32, FP4, None), (64, E4M3, None), (2048, FP4, E4M3), (2048, E5M2, E5M2)]
+
+
+def pretend_to_be(name):
+    """Makes launches compile for `name`, and add a report to the list that this gives."""
+    if name.startswith("gfx"):
+        target = GPUTarget("hip", name, 64 if name.startswith("gfx9") else 32)
+    else:
+        target = GPUTarget("cuda", int(name.removeprefix("sm_")), 32)
+
+    class Driver:
+        get_current_target = staticmethod(lambda: target)
+        get_current_device = get_current_stream = staticmethod(lambda *_: 0)
+
+    triton.runtime.driver.set_active(Driver)
+    hardware, reports = Hardware(name=name, architecture=architecture_named(name)), []
+    for module in (block_scaled, casts, linear, nan):
+        module.hardware_of = lambda device: hardware
+
+    def compile_only(launch, *tensors):
+        reports.append(report(launch.kernel.warmup(*tensors, grid=launch.grid, **launch.options())))
+
+    kernels.launch.Launch._through_triton = compile_only
+    return reports
+
+
+def report(compiled):
+    asm = compiled.asm
+    return {
+        "kernel": compiled.name,
+        "shared": compiled.metadata.shared,
+        "ir": re.sub(r"loc\(.*\)", "", asm["ttgir"]),
+        "assembly": asm["amdgcn" if "amdgcn" in asm else "ptx"],
+        "sass": sass_of(asm["cubin"]) if compiled.metadata.target.arch == 90 else [],
+    }
+
+
+def sass_of(cubin):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", file.name], text=True)
+    return [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,5})\*/\s+(?:@\S+ )?(.*?) ?;", sass)]
+
+
+def dense(rows):
+    return torch.empty(rows, 1024, dtype=torch.bfloat16, device="meta")
+
+
+def multiply(rows, weight, activation=None, backend="auto"):
+    parts = casts.empty_parts(dense(4096), weight, 32)
+    linear.linear(dense(rows), *parts, None, weight, 32, activation, Rounding.RCEIL, backend)
+
+
+def compile_what_routing_picks():
+    casts.quantize(dense(128), E4M3, Rounding.RCEIL, 32)
+    nan.has_nan(dense(128), torch.bfloat16)
+    for product in PRODUCTS:
+        multiply(*product)
+
+
+def compile_for_hopper():
+    """Every tile, and the kernels that run there only when forced, since any of them could hold the race."""
+    nan.has_nan(dense(128), torch.bfloat16)
+    multiply(64, E4M3, None, "portable")
+    multiply(128, FP4, E4M3, "dot_scaled")
+    multiply(128, FP4, E4M3, "triton_fp8")
+    multiply(128, E4M3, E4M3, "scaled_mm")
+    many_rows._plan = many_rows._plan.__wrapped__
+    for fmt in (FP4, FP6, E4M3):
+        casts.quantize(dense(128), fmt, Rounding.RNE, 32)
+        multiply(fmt.bits - 3, fmt)
+        for picked in tiles.CANDIDATES[fmt.bits]:
+            many_rows.many_rows_tiles = lambda *_, picked=picked: picked
+            multiply(128, fmt, None, "triton")
+
+
+if __name__ == "__main__":
+    reports = pretend_to_be(sys.argv[1])
+    compile_for_hopper() if sys.argv[1] == "sm_90" else compile_what_routing_picks()
+    print(json.dumps(reports))
