@@ -28,8 +28,8 @@ def scale_value(byte: tl.tensor) -> tl.tensor:
 @triton.jit
 def fp4_magnitude(code: tl.tensor) -> tl.tensor:
     """Codes 0 to 7 are 0, 0.5, 1, 1.5, 2, 3, 4 and 6. Bit 3 is the sign."""
-    code = (code & 7).to(tl.float32)
-    return tl.where(code < 4, code / 2, tl.where(code < 7, code - 2, 6.0))
+    # The fields line up with a float32's, subnormals too, and only the exponent's bias differs.
+    return ((code.to(tl.int32) & 7) << 22).to(tl.float32, bitcast=True) * 2.0**126
 
 
 @triton.jit

@@ -18,6 +18,7 @@ from .dot_scaled import TILE_M, TILE_N, bound_arguments, parts_and_strides, stor
 from .launch import Launch
 from .packing import load_blocks
 from .primitives import dot
+from .target import nvidia_capability
 from .tiles import DOT_SCALED_TILE, program_count
 
 STEP = tl.constexpr(32)
@@ -40,6 +41,11 @@ def _has_extremes(
     for index in range(count * has_zero):
         words = data_rows.to(tl.pointer_type(tl.int32)) + index * WORDS + tl.arange(0, WORDS)[None, :]
         magnitudes |= tl.load(words, tl.load(scale_rows + index) == 0, 0)
+    if FMT.bits == 8 and FMT.mantissa_bits == 2 and nvidia_capability() == 90:
+        # Hopper's emulation also reads the Inf and NaN of e5m2 as numbers.
+        for start in range(0, K, 128):
+            column = start + tl.arange(0, 128)[None, :]
+            too_large |= (tl.max(tl.load(data_rows + column, column < K, 0).to(tl.int32) & 0x7F) >= 0x7C).to(tl.int32)
     return (too_large | tl.max(magnitudes & (0x7F7F7F7F if FMT.bits == 8 else 0x77777777))) != 0
 
 

@@ -60,7 +60,10 @@ def overwritten_operands(instructions):
 def compiled_for(architecture, cache):
     here = Path(__file__).parent
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache), "PYTHONPATH": str(here.parents[1])}
-    return json.loads(subprocess.check_output([sys.executable, here / "ahead_of_time.py", architecture], env=env))
+    reports = json.loads(subprocess.check_output([sys.executable, here / "ahead_of_time.py", architecture], env=env))
+    # The assembler that comes with Triton 3.6 can lose this instruction's constant.
+    assert [report["kernel"] for report in reports if "add.s16x2" in report["assembly"]] == []
+    return reports
 
 
 def test_the_check_sees_a_race_across_the_end_of_a_loop():
