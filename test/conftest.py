@@ -24,6 +24,8 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("block_scaled") and not (ON_GPU and GPU.architecture.block_scaled):
         pytest.skip("needs a GPU with block-scaled matrix instructions")
+    if item.get_closest_marker("subnormals") and ON_GPU and GPU.architecture.name == "gfx90a":
+        pytest.skip("this GPU's matrix instructions flush subnormals")
     torch.manual_seed(0)
 
 

@@ -49,16 +49,14 @@ def swizzle(scale: torch.Tensor) -> torch.Tensor:
 def torch_product(
     inputs: Operand, weights: Operand, bias: torch.Tensor | None, dtype: torch.dtype, is_amd: bool
 ) -> torch.Tensor:
-    """`inputs @ weights.T + bias`, for the formats and sizes that `obstacles` lets through."""
+    """`inputs @ weights.T + bias`, for the formats, sizes and bias that `obstacles` lets through."""
     rows = len(inputs.data)
     a, a_scale = _for_torch(inputs, is_amd)
     b, b_scale = _for_torch(weights, is_amd)
-    # ROCm refuses a bias, and CUDA's fp4 product ignores it.
-    fused_bias = None if is_amd or inputs.format is Format.mxfp4 or bias is None else _aligned(bias)
+    bias = None if bias is None else _aligned(bias)
     recipe, order = F.ScalingType.BlockWise1x32, F.SwizzleType.NO_SWIZZLE if is_amd else F.SwizzleType.SWIZZLE_32_4_4
-    out = F.scaled_mm(a, b.t(), a_scale, recipe, b_scale, recipe, order, order, fused_bias, dtype)
-    out = out if len(out) == rows else out[:rows]
-    return out.add_(bias) if bias is not None and fused_bias is None else out
+    out = F.scaled_mm(a, b.t(), a_scale, recipe, b_scale, recipe, order, order, bias, dtype)
+    return out if len(out) == rows else out[:rows]
 
 
 def _for_torch(operand: Operand, is_amd: bool) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,6 +1,7 @@
 """A linear layer on packed weights: picks the route and carries it out."""
 
 import functools
+from typing import Any
 
 import torch
 
@@ -27,7 +28,8 @@ def linear(
 ) -> torch.Tensor:
     """`x @ weight.T + bias` for a matrix `x`, cast first to `activation` with `rounding` if that is given."""
     (m, k), n = x.shape, data.shape[0]
-    backend, architecture = _backend_for(m, n, k, x.dtype, fmt, activation, block_size, x.device, backend)
+    settings = fmt, activation, block_size, bias is not None
+    backend, architecture = _backend_for((m, n, k, x.dtype, *settings), x.device, backend)
     if m * n * k == 0:
         out = x.new_zeros(m, n)
         return out if bias is None else out.add_(bias)
@@ -49,18 +51,9 @@ def linear(
 
 
 @functools.lru_cache(maxsize=4096)
-def _backend_for(
-    m: int,
-    n: int,
-    k: int,
-    dtype: torch.dtype,
-    fmt: Format,
-    activation: Format | None,
-    block_size: int,
-    device: torch.device,
-    backend: str,
-) -> tuple[str, Architecture]:
-    product, hardware = Product(m, n, k, dtype, fmt, activation, block_size), hardware_of(device)
+def _backend_for(fields: tuple[Any, ...], device: torch.device, backend: str) -> tuple[str, Architecture]:
+    """Takes the fields of a Product, which is slow to make on every call."""
+    product, hardware = Product(*fields), hardware_of(device)
     backend = choose_route(product, hardware, backend).backend
     if backend == "triton" and not has_tuned_kernel(product, hardware):
         backend = "portable"

@@ -20,6 +20,7 @@ class Product(NamedTuple):
     weight: Format
     activation: Format | None = None
     block_size: int = 32
+    has_bias: bool = False
 
 
 def obstacle(backend: str, product: Product, hardware: Hardware) -> str | None:
@@ -99,6 +100,9 @@ def _scaled_mm(product: Product, hardware: Hardware) -> str | None:
         return f"on {architecture.name}, torch's block-scaled product takes only {pairs}"
     if fmt is Format.mxfp4 and product.dtype != torch.bfloat16 and not architecture.is_amd:
         return "torch's mxfp4 product gives only bfloat16"  # whatever it is asked for
+    if product.has_bias and (architecture.is_amd or fmt is Format.mxfp4):
+        # ROCm refuses one, and CUDA's fp4 product ignores it. Adding it afterwards would round twice.
+        return f"on {architecture.name}, torch's {fmt} product takes no bias"
     n_multiple, k_multiple = (32, 128) if architecture.is_amd else (16, 32)
     if product.n % n_multiple or product.k % k_multiple:
         return f"torch's block-scaled product takes multiples of {n_multiple} output and {k_multiple} input features"

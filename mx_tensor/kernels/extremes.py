@@ -37,10 +37,11 @@ def _has_extremes(
         too_large |= (tl.max(scale) > LARGEST).to(tl.int32)
         has_zero |= (tl.min(scale) == 0).to(tl.int32)
     # Blocks of zeros have scale byte 0 too. They are common, and come out right.
-    magnitudes = tl.zeros((data_rows.shape[0], WORDS), tl.int32)
-    for index in range(count * has_zero):
-        words = data_rows.to(tl.pointer_type(tl.int32)) + index * WORDS + tl.arange(0, WORDS)[None, :]
-        magnitudes |= tl.load(words, tl.load(scale_rows + index) == 0, 0)
+    magnitudes = tl.zeros((data_rows.shape[0], 32), tl.int32)
+    for start in range(0, count * WORDS * has_zero, 32):
+        word = start + tl.arange(0, 32)[None, :]
+        is_zero = tl.load(scale_rows + word // WORDS, word < count * WORDS, 127) == 0
+        magnitudes |= tl.load(data_rows.to(tl.pointer_type(tl.int32)) + word, is_zero, 0)
     if FMT.bits == 8 and FMT.mantissa_bits == 2 and nvidia_capability() == 90:
         # Hopper's emulation also reads the Inf and NaN of e5m2 as numbers.
         for start in range(0, K, 128):

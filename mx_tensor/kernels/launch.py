@@ -1,5 +1,6 @@
 """Launching a kernel in little host time."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -74,12 +75,17 @@ class Launch:
         On AMD they may not, since there the variant depends on the size of each tensor's storage too.
         """
         with torch.cuda.device(self._device):
-            compiled = self.kernel[self.grid](*tensors, **self.options())
-            return compiled if nvidia_capability() else None
+            compiled = self.kernel[self.grid](*tensors, **self.options)
+            return compiled if self._capability else None
 
+    @functools.cached_property
+    def _capability(self) -> int:
+        return nvidia_capability()
+
+    @functools.cached_property
     def options(self) -> dict[str, Any]:
-        """What is bound, less what the current GPU lacks."""
-        overlaps_launches = nvidia_capability() >= 90
+        """What is bound, less what the GPU lacks."""
+        overlaps_launches = self._capability >= 90
         return {name: value for name, value in self.bound.items() if name != "launch_pdl" or overlaps_launches}
 
 

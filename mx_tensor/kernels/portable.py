@@ -13,9 +13,66 @@ import triton.language as tl
 from ..numerics.formats import Format
 from . import blocks, parts
 from .launch import Launch, processors, with_rows_aligned
-from .packing import load_blocks
-from .primitives import narrow, plain_dot, widen
+from .packing import load_blocks, load_codes
+from .primitives import as_bits, as_float, narrow, plain_dot, widen
 from .tiles import portable_tiles, program_count
+
+
+@triton.jit
+def _fast_values(
+    data_rows: tl.tensor,
+    scale_rows: tl.tensor,
+    start: tl.tensor,
+    K: tl.tensor,
+    COUNT: tl.constexpr,
+    FMT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of blocks in float32, each value exact or else not finite; and which blocks have an Inf or NaN code."""
+    count, block = tl.cdiv(K, BLOCK), start // BLOCK + tl.arange(0, COUNT // BLOCK)[None, :]
+    scale = tl.load(scale_rows + block, block < count, 0).to(tl.int32)
+    codes = load_codes(data_rows, True, start, count * BLOCK, COUNT, FMT.bits).to(tl.int32)
+    codes = codes.reshape(data_rows.shape[0], COUNT // BLOCK, BLOCK)
+    special = tl.zeros(scale.shape, tl.int1)
+    if FMT.is_integer:
+        return blocks.decode(codes, FMT) * blocks.scale_values(scale)[:, :, None], special
+    else:
+        # The fields line up with a float32's, and the missing bias goes into the scale, where that can hold it.
+        FIELDS: tl.constexpr = ((1 << (FMT.bits - 1)) - 1) << (23 - FMT.mantissa_bits)
+        unbiased = as_float((codes << (32 - FMT.bits) >> (9 - FMT.bits + FMT.mantissa_bits)) & (FIELDS - 2**31))
+        if FMT.bits == 8:
+            special = tl.max(tl.abs(unbiased), 2) > FMT.largest * 2.0 ** (-126 - FMT.emin)
+        return unbiased * as_float(tl.minimum(scale + (126 + FMT.emin), 255) << 23)[:, :, None], special
+
+
+@triton.jit
+def _multiply(
+    sources: tl.tuple,
+    steps: tl.tuple,
+    FMT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE_K: tl.constexpr,
+    EXACT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of the product, and whether it can be trusted if not EXACT."""
+    x_rows, x_mask, data_rows, scale_rows, K = sources
+    dtype: tl.constexpr = x_rows.dtype.element_ty
+    total = tl.zeros((x_rows.shape[0], data_rows.shape[0]), tl.float32)
+    # The exact loop takes short steps, so that it is not what decides how many registers the kernel needs.
+    STEP: tl.constexpr = (BLOCK if BLOCK > 32 else 32) if EXACT else TILE_K
+    seen = tl.zeros((data_rows.shape[0], STEP // BLOCK), tl.int1)
+    for start in tl.range(steps[0] * TILE_K, steps[1] * TILE_K, STEP, num_stages=1 if EXACT else None):
+        column = start + tl.arange(0, STEP)[None, :]
+        x = tl.load(x_rows + column, x_mask & (column < K), 0.0)
+        if EXACT:
+            elements, scale = load_blocks(data_rows, scale_rows, True, start, K, STEP, FMT, BLOCK, PORTABLE=True)
+            weights = blocks.apply_scales(elements, scale, FMT, dtype)
+        else:
+            values, special = _fast_values(data_rows, scale_rows, start, K, STEP, FMT, BLOCK)
+            weights, seen = narrow(values, dtype), seen | special
+        total = plain_dot(x, weights.reshape(data_rows.shape[0], STEP).T, total)
+    is_finite = tl.max(tl.max(as_bits(total) & 0x7FFFFFFF, 1), 0) < 0x7F800000
+    return total, is_finite & (tl.max(tl.max(seen.to(tl.int32), 1), 0) == 0)
 
 
 @triton.jit(do_not_specialize=["M", "N", "split"])
@@ -44,16 +101,12 @@ def _portable(
     m = (tile % tl.cdiv(M, TILE_M)).to(tl.int64) * TILE_M + tl.arange(0, TILE_M)[:, None]
     n = (tile // tl.cdiv(M, TILE_M)).to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
     row, steps = tl.minimum(n, N - 1)[:, None], tl.cdiv(K, TILE_K)
-    data_rows, scale_rows = DATA + row * data_stride, SCALE + row * scale_stride
+    sources = X + m * x_stride, m < M, DATA + row * data_stride, SCALE + row * scale_stride, K
+    share = part * steps // split, (part + 1) * steps // split
 
-    total = tl.zeros((TILE_M, TILE_N), tl.float32)
-    for step in range(part * steps // split, (part + 1) * steps // split):
-        column = step * TILE_K + tl.arange(0, TILE_K)[None, :]
-        x = tl.load(X + m * x_stride + column, (m < M) & (column < K), 0.0)
-        elements, scale = load_blocks(data_rows, scale_rows, True, step * TILE_K, K, TILE_K, FMT, BLOCK, PORTABLE=True)
-        # The weights go on the right: on the left, they would meet the race that `primitives.dot` describes.
-        total = plain_dot(x, blocks.apply_scales(elements, scale, FMT, dtype).reshape(TILE_N, TILE_K).T, total)
-
+    total, is_trusted = _multiply(sources, share, FMT, BLOCK, TILE_K, False)
+    if not is_trusted:
+        total, is_trusted = _multiply(sources, share, FMT, BLOCK, TILE_K, True)
     if BIAS is not None:
         total += widen(tl.load(BIAS + n, (n < N) & (part == 0), 0.0))[None, :]
     place, is_real = m * N + n[None, :], (m < M) & (n[None, :] < N)

@@ -83,9 +83,10 @@ def few_rows_tiles(m: int, n: int, k: int, bits: int, processors: int) -> Tiles:
 
 
 def portable_tiles(m: int, n: int, k: int, processors: int) -> Tiles:
-    tiles = Tiles(16 if m <= 16 else 32 if m <= 32 else 64, 64, 128, 4, 2, 255)
-    # Decoding is bound by arithmetic, so a processor wants several programs.
-    wanted = ceil_div(4 * processors, program_count(tiles, m, n))
+    # With 64 rows and four warps, Triton would use wgmma or tcgen05, and for the latter it fails to compile the kernel.
+    tiles = Tiles(16 if m <= 16 else 32, 64, 128, 4, 2, 255) if m <= 32 else Tiles(64, 32, 128, 2, 2, 255)
+    # Decoding is bound by arithmetic, so a processor wants many warps.
+    wanted = ceil_div(16 * processors, tiles.warps * program_count(tiles, m, n))
     return tiles._replace(split=max(1, min(wanted, MAX_SPLIT, k // (2 * tiles.k))))
 
 

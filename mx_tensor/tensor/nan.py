@@ -1,5 +1,9 @@
 """The check for NaN, on packed and plain tensors."""
 
+import sys
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from ..backends import ops
@@ -8,13 +12,14 @@ from ..numerics.scales import NAN_SCALE
 from .core import MXTensor
 from .spec import Window
 
-_GATHERED_AT_ONCE = 1 << 16
+_GATHERED_ON_CPU, _GATHERED_ON_GPU = 1 << 16, 1 << 19
 
 
 def has_nan(t: torch.Tensor) -> torch.Tensor:
-    """Whether any value of `t` is NaN, as a 0-d bool tensor on its device. Inf is not NaN, and nor is an integer.
+    """Whether any value of `t` is NaN, as a 0-d bool tensor on its device. Inf is not NaN.
 
-    An MXTensor is read packed. Nothing waits for the device, and no temporary grows with `t`.
+    An MXTensor is read packed. Nothing waits for the device, and no temporary grows with `t`. Integers are never NaN,
+    so view raw bytes as the type that they hold.
     """
     if isinstance(t, MXTensor):
         return _in_parts(t)
@@ -22,6 +27,9 @@ def has_nan(t: torch.Tensor) -> torch.Tensor:
         raise TypeError(f"has_nan takes a tensor, not {type(t).__name__}; for a model, call it on each parameter")
     if t.layout != torch.strided or t.is_nested:
         raise TypeError("has_nan takes a strided tensor; for a sparse or nested one, pass its values()")
+    distributed = sys.modules.get("torch.distributed.tensor")
+    if distributed is not None and isinstance(t, distributed.DTensor):
+        raise TypeError("has_nan does not communicate, so it cannot see all of a DTensor; pass its to_local()")
     if t.is_complex():
         t = torch.view_as_real(t.conj() if t.is_conj() else t)
     if t.dtype not in NAN_TESTS:
@@ -42,15 +50,44 @@ def raise_if_nan(t: torch.Tensor, name: str) -> None:
 
 
 def _in_parts(t: MXTensor) -> torch.Tensor:
-    spec, element_dtype = t._spec, t.format.storage_dtype
-    if spec.window is not None and not _covers_its_base(t, spec.window):
-        return _in_window(t, spec.window)
-    found = ops.has_nan(t._scale, torch.float8_e8m0fnu)
-    if element_dtype not in NAN_TESTS:
-        return found
-    # Foreign data may hold anything in the padding of a short block.
-    length = (t.shape if spec.window is None else spec.window.base_shape)[spec.axis]
-    return found | ops.has_nan(t._data.narrow(spec.axis, 0, length), element_dtype)
+    window = t._spec.window
+    if window is None or _covers_its_base(t, window):
+        shape = t.shape if window is None else window.base_shape
+        return _in_box(t, [0] * len(shape), shape)
+    box = _as_box(t, window)
+    return _gathered(t, window) if box is None else _in_box(t, *box)
+
+
+def _in_box(t: MXTensor, starts: Sequence[int], lengths: Sequence[int]) -> torch.Tensor:
+    """A box never takes in the padding of a short block, where foreign data may hold anything."""
+    axis, element_dtype = t._spec.axis, t.format.storage_dtype
+    elements = [slice(start, start + length) for start, length in zip(starts, lengths, strict=True)]
+    blocks = elements.copy()
+    blocks[axis] = slice(starts[axis] // t.block_size, (elements[axis].stop + t.block_size - 1) // t.block_size)
+    found = ops.has_nan(t._scale[tuple(blocks)], torch.float8_e8m0fnu)
+    return found | ops.has_nan(t._data[tuple(elements)], element_dtype) if element_dtype in NAN_TESTS else found
+
+
+def _place_in_base(offset: Any, window: Window) -> list[Any]:
+    """The index along each axis, of an offset or a tensor of them."""
+    place = [offset * 0] * len(window.base_shape)
+    for stride, dim in sorted(zip(window.base_stride, range(len(place)), strict=True), reverse=True):
+        if stride != 0 and window.base_shape[dim] != 1:
+            place[dim], offset = offset // stride, offset % stride
+    return place
+
+
+def _as_box(t: MXTensor, window: Window) -> tuple[list[int], list[int]] | None:
+    """Where the view starts along each axis of its base and how far it runs, if it is made of plain slices."""
+    starts, lengths = _place_in_base(window.offset, window), [1] * len(window.base_shape)
+    unused = {stride: dim for dim, stride in enumerate(window.base_stride) if window.base_shape[dim] != 1}
+    for size, stride in zip(t.shape, t.stride(), strict=True):
+        if size != 1 and stride != 0:
+            dim = unused.pop(stride, None)
+            if dim is None or starts[dim] + size > window.base_shape[dim]:
+                return None
+            lengths[dim] = size
+    return (starts, lengths) if t.numel() else None
 
 
 def _covers_its_base(t: MXTensor, window: Window) -> bool:
@@ -69,19 +106,17 @@ def _covers_its_base(t: MXTensor, window: Window) -> bool:
     return t.numel() > 0 and length is not None and length == filled(window.base_shape, window.base_stride)
 
 
-def _in_window(t: MXTensor, window: Window) -> torch.Tensor:
+def _gathered(t: MXTensor, window: Window) -> torch.Tensor:
     """Gathers the scale and the element of each value, since a NaN elsewhere in the base does not count."""
     axis, element_dtype = t._spec.axis, t.format.storage_dtype
     found = t._scale.new_zeros((), dtype=torch.bool)
-    for start in range(0, t.numel(), _GATHERED_AT_ONCE):
-        rest = torch.arange(start, min(start + _GATHERED_AT_ONCE, t.numel()), device=t.device)
+    step = _GATHERED_ON_CPU if t.is_cpu else _GATHERED_ON_GPU
+    for start in range(0, t.numel(), step):
+        rest = torch.arange(start, min(start + step, t.numel()), device=t.device)
         offset = torch.full_like(rest, window.offset)
         for size, stride in zip(t.shape, t.stride(), strict=True):
             offset, rest = offset + rest % size * stride, rest // size
-        place = [torch.zeros_like(offset)] * len(window.base_shape)
-        for stride, dim in sorted(zip(window.base_stride, range(len(place)), strict=True), reverse=True):
-            if stride != 0 and window.base_shape[dim] != 1:
-                place[dim], offset = offset // stride, offset % stride
+        place = _place_in_base(offset, window)
         if element_dtype in NAN_TESTS:
             found = found | ops.has_nan(t._data[tuple(place)], element_dtype)
         place[axis] = place[axis] // t.block_size

@@ -20,8 +20,8 @@ from .table import SHORTCUTS, implements
 aten = torch.ops.aten
 
 
-def explain_route(x: torch.Tensor, weight: torch.Tensor) -> Route:
-    """The backend that `F.linear(x, weight)` takes, and the reason. Nothing is computed."""
+def explain_route(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Route:
+    """The backend that `F.linear(x, weight, bias)` takes, and the reason. Nothing is computed."""
     if not isinstance(weight, MXTensor) or weight.ndim != 2:
         raise TypeError("explain_route takes a 2-d MXTensor as weight, such as layer.weight after quantize_")
     if not isinstance(x, torch.Tensor) or x.ndim == 0:
@@ -33,7 +33,8 @@ def explain_route(x: torch.Tensor, weight: torch.Tensor) -> Route:
     spec = _product_spec(x, weight)
     activation = None if spec.activation is None else as_format(spec.activation)
     n, k = weight.shape
-    product = Product(math.prod(x.shape[:-1]), n, k, dtype or x.dtype, weight.format, activation, spec.block_size)
+    settings = weight.format, activation, spec.block_size, bias is not None
+    product = Product(math.prod(x.shape[:-1]), n, k, dtype or x.dtype, *settings)
     return choose_route(product, hardware_of(weight.device), spec.backend)
 
 

@@ -67,7 +67,8 @@ def _check_backend_serves(candidate: Candidate, config: MXInferenceConfig) -> No
     weight: Any = layer.weight
     n, k = weight.movedim(candidate.axis, 1).shape
     activation = None if config.activation is None else as_format(config.activation)
-    product = Product(1, n, k, weight.dtype, as_format(config.weight), activation, config.block_size)
+    has_bias = any(getattr(user, "bias", None) is not None for _, user in candidate.layers)
+    product = Product(1, n, k, weight.dtype, as_format(config.weight), activation, config.block_size, has_bias)
     try:
         choose_route(product, hardware_of(weight.device), config.backend)
     except RuntimeError as error:

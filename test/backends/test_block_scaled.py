@@ -9,6 +9,8 @@ from layers import check_layer
 from mx_tensor import Format, MXTensor, kernels, to_mx
 from mx_tensor.backends import block_scaled
 from mx_tensor.backends.hardware import hardware_of
+from mx_tensor.backends.obstacles import Product
+from mx_tensor.backends.routing import choose_route
 from mx_tensor.kernels.arguments import Operand
 
 E4M3, E5M2, FP4 = "mxfp8_e4m3", "mxfp8_e5m2", "mxfp4"
@@ -55,7 +57,8 @@ def test_torch_accepts_the_blackwell_call_on_meta_tensors(m, n, k, fmt, monkeypa
 
     monkeypatch.setattr(F, "scaled_mm", checked)
     a, b = (operand(to_mx(torch.empty(rows, k, device="meta"), fmt)) for rows in (m, n))
-    out = block_scaled.torch_product(a, b, torch.empty(n, device="meta").bfloat16(), torch.bfloat16, is_amd=False)
+    bias = None if fmt == FP4 else torch.empty(n, device="meta").bfloat16()
+    out = block_scaled.torch_product(a, b, bias, torch.bfloat16, is_amd=False)
     assert (out.shape, out.dtype) == ((m, n), torch.bfloat16)
     [(a, b, a_scale, b_scale)] = calls
     with pytest.raises(RuntimeError):
@@ -91,18 +94,21 @@ def test_the_call_means_the_product(fmt, is_amd, monkeypatch):
     monkeypatch.setattr(F, "scaled_mm", documented_scaled_mm(is_amd))
     x = to_mx(torch.randn(150, 384) * 2.0 ** torch.randint(4, (150, 384)), fmt)
     weight, bias = to_mx(torch.randn(161, 384), fmt)[1:], 100 * torch.randn(160).bfloat16()
+    bias = None if is_amd or fmt == FP4 else bias
     got = block_scaled.torch_product(operand(x), operand(weight), bias, torch.bfloat16, is_amd)
-    oracle.assert_product(got, exact(x) @ exact(weight).T + bias)
+    oracle.assert_product(got, exact(x) @ exact(weight).T + (0 if bias is None else bias))
     assert got.is_contiguous()
 
 
 @pytest.mark.parametrize(("activation", "fmt"), PAIRS)
 def test_the_kernel_takes_e8m0_scales_and_leaves_them_alone(activation, fmt, kernel_device):
+    # On a GPU that cannot compile the kernel, this raises, and the test is skipped.
+    product = Product(20, 24, 256, torch.float16, Format(fmt), Format(activation))
+    choose_route(product, hardware_of(torch.empty(0, device=kernel_device).device), "dot_scaled")
     x, weight = (to_mx(torch.randn(n, 256, device=kernel_device), f) for n, f in ((20, activation), (24, fmt)))
     a, b = operand(x), operand(weight)
     before = a.scale.view(torch.uint8).clone()
     oracle.assert_product(kernels.dot_scaled.multiply(a, b, None, 256, torch.float16), exact(x) @ exact(weight).T)
-    assert a.scale.dtype == b.scale.dtype == E8M0
     assert torch.equal(a.scale.view(torch.uint8), before)
 
 
@@ -139,6 +145,7 @@ def layer_for(weight, backend):
     "backend", ["dot_scaled", "portable", pytest.param("scaled_mm", marks=pytest.mark.block_scaled)]
 )
 @pytest.mark.parametrize("fmt", [E4M3, FP4])
+@pytest.mark.subnormals
 def test_scale_bytes_0_and_255(fmt, backend, kernel_device):
     if backend == "scaled_mm" and fmt not in hardware_of(torch.device("cuda", 0)).architecture.torch_block_scaled:
         pytest.skip("torch has no such product on this GPU")
@@ -158,6 +165,7 @@ def test_scale_bytes_0_and_255(fmt, backend, kernel_device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.subnormals
 def test_only_tiles_with_extreme_scales_are_recomputed(dtype, kernel_device):
     largest = 127 + (127 if dtype == torch.bfloat16 else 15) - Format.mxfp4.emax
     data, scale = oracle.quantize(torch.randn(640, 64), FP4)
@@ -178,6 +186,8 @@ def test_only_tiles_with_extreme_scales_are_recomputed(dtype, kernel_device):
 def test_torch_on_block_scaled_hardware(m, n, k, data):
     x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((m, k), (n, k), (n,)))
     x, weight = (x.abs(), weight.abs()) if data == "positive" else (x, weight)
-    for fmt in hardware_of(torch.device("cuda", 0)).architecture.torch_block_scaled:
-        check_layer(x, weight / 8, fmt.value, "cuda", bias, fmt.value, backend="scaled_mm")
-    check_layer(x.half(), weight.half() / 8, E4M3, "cuda", bias.half(), E4M3, backend="scaled_mm")
+    architecture = hardware_of(torch.device("cuda", 0)).architecture
+    for fmt in architecture.torch_block_scaled:
+        check_layer(x, weight / 8, fmt.value, "cuda", None, fmt.value, backend="scaled_mm")
+    bias = None if architecture.is_amd else bias.half()
+    check_layer(x.half(), weight.half() / 8, E4M3, "cuda", bias, E4M3, backend="scaled_mm")

@@ -89,6 +89,7 @@ def run(layer, x):
 
 
 @pytest.mark.parametrize("m", [1, 33])
+@pytest.mark.subnormals
 def test_worked_examples(m, route):
     if route[0] == "cuda":
         torch.full((1 << 19,), 0xFF, dtype=torch.uint8, device="cuda")  # freed at once, for the route to reuse

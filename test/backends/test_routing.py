@@ -103,6 +103,7 @@ def test_reasons_on_other_architectures():
         ("sm_100", large._replace(weight=FP6)),
         ("sm_120", large._replace(weight=FP4, activation=FP4)),
         ("gfx950", large._replace(k=2880)),
+        ("gfx950", large._replace(has_bias=True)),
         ("gfx90a", LAYER),
     ]
     assert_expected_inline(
@@ -120,6 +121,7 @@ sm_100, dot_scaled: the matrix instructions apply the block scales, but torch's 
 sm_100, dequantize: with this many rows, decoding the weight once is cheapest, and the block-scaled product takes fp8 and fp4, not mxfp6_e2m3
 sm_120, dot_scaled: the matrix instructions apply the block scales, but on sm_120, torch's block-scaled product takes only mxfp8_e4m3 x mxfp8_e4m3
 gfx950, dot_scaled: the matrix instructions apply the block scales, but torch's block-scaled product takes multiples of 32 output and 128 input features
+gfx950, dot_scaled: the matrix instructions apply the block scales, but on gfx950, torch's mxfp8_e4m3 product takes no bias
 gfx90a, portable: with this many rows, it is cheapest to widen the weight to 16 bits in the kernel""",
     )
 

@@ -41,7 +41,7 @@ def pretend_to_be(name):
         module.hardware_of = lambda device: hardware
 
     def compile_only(launch, *tensors):
-        reports.append(report(launch.kernel.warmup(*tensors, grid=launch.grid, **launch.options())))
+        reports.append(report(launch.kernel.warmup(*tensors, grid=launch.grid, **launch.options)))
 
     kernels.launch.Launch._through_triton = compile_only
     return reports
@@ -66,8 +66,8 @@ def sass_of(cubin):
     return [(int(at, 16), text) for at, text in re.findall(r"/\*(\w{4,5})\*/\s+(?:@\S+ )?(.*?) ?;", sass)]
 
 
-def dense(rows):
-    return torch.empty(rows, 1024, dtype=torch.bfloat16, device="meta")
+def dense(rows, length=1024, dtype=torch.bfloat16):
+    return torch.empty(rows, length, dtype=dtype, device="meta")
 
 
 def multiply(rows, weight, activation=None, backend="auto"):
@@ -80,6 +80,10 @@ def compile_what_routing_picks():
     nan.has_nan(dense(128), torch.bfloat16)
     for product in PRODUCTS:
         multiply(*product)
+    # In float16, with a bias and a short last block.
+    parts, bias = casts.empty_parts(dense(100, 1001), FP4, 32), dense(1, 100, torch.float16)[0]
+    for rows in (16, 100):
+        linear.linear(dense(rows, 1001, torch.float16), *parts, bias, FP4, 32, FP4, Rounding.RNE, "auto")
 
 
 def compile_for_hopper():

@@ -19,7 +19,10 @@ def test_as_bytes_is_a_view_that_leaves_the_tensor_alone():
     assert as_bytes(t.qdata).eq(0x78).all()
     with pytest.raises(TypeError) as error:
         as_bytes(t)
-    assert_expected_inline(str(error.value), """as_bytes takes a tensor of one-byte elements, not a MXTensor of torch.float32; for an MXTensor, pass its qdata or its scale""")
+    assert_expected_inline(
+        str(error.value),
+        """as_bytes takes a tensor of one-byte elements, not a MXTensor of torch.float32; for an MXTensor, pass its qdata or its scale""",
+    )
 
 
 def test_the_tutorial_s_kernel_agrees_with_dequantize(kernel_device):

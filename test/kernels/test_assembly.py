@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 PRODUCT_KERNELS = {"_few_rows", "_many_rows", "_fp4_by_fp8", "_repair", "_portable", "_dot_scaled", "_extremes"}
-MMA_16_BIT = r"mma\.sync\S*\.bf16\.bf16"
-MFMA_16_BIT = r"v_mfma_f32\w*bf16"
+MMA_16_BIT = r"mma\.sync\S*\.b?f16\.b?f16"
+MFMA_16_BIT = r"v_mfma_f32\w*f16"
 AMPERE = {"_few_rows": MMA_16_BIT, "_portable": MMA_16_BIT}
 # The instruction in each product kernel that routing picks, and the KB of shared memory that a program may have.
 EXPECTED = {
@@ -20,7 +20,6 @@ EXPECTED = {
     "sm_100": (
         AMPERE
         | {
-            "_portable": MMA_16_BIT + r"|tcgen05\.mma\S*f16",
             "_dot_scaled": r"tcgen05\.mma\S*block_scale",
             "_extremes": r"tcgen05\.mma\S*f16",
         },
@@ -30,7 +29,7 @@ EXPECTED = {
     "gfx90a": ({"_portable": MFMA_16_BIT}, 64),
     "gfx942": ({"_portable": MFMA_16_BIT}, 64),
     "gfx950": ({"_portable": MFMA_16_BIT, "_dot_scaled": "v_mfma_scale", "_extremes": MFMA_16_BIT}, 160),
-    "gfx1201": ({"_portable": r"v_wmma_f32\w*bf16"}, 64),
+    "gfx1201": ({"_portable": r"v_wmma_f32\w*f16"}, 64),
 }
 
 
@@ -76,7 +75,7 @@ def test_hopper_machine_code(tmp_path, kernel_device):
     reports = compiled_for("sm_90", tmp_path)
     needs = {"_quantize": "LDG.E.128", "_few_rows": "HMMA", "_many_rows": "HGMMA", "_fp4_by_fp8": "QGMMA"}
     needs |= {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_repair": "HGMMA", "_find_nan": "LDG.E.128"}
-    needs |= {"_portable": "HGMMA", "_dot_scaled": "HGMMA", "_extremes": "HGMMA"}
+    needs |= {"_portable": "HMMA", "_dot_scaled": "HGMMA", "_extremes": "HGMMA"}
     assert needs.keys() <= {report["kernel"] for report in reports}
     for report in reports:
         name, instruction = report["kernel"], needs.get(report["kernel"], "")

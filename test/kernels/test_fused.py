@@ -28,6 +28,7 @@ def test_ragged_product(fmt, dtype, m, backend, kernel_device):
 @pytest.mark.parametrize(("m", "backend"), [*(pytest.param(m, "triton", marks=GPU) for m in (8, 64)), (64, "portable")])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("fmt", Format)
+@pytest.mark.subnormals
 def test_every_code_at_every_scale_is_read_as_dequantize_reads_it(fmt, dtype, m, backend, kernel_device):
     data, scale = oracle.every_code_and_scale(fmt.value)
     # Without their Inf and NaN, so that rows with ordinary scales stay on the fast path.
@@ -59,7 +60,9 @@ def test_ocp_bytes_are_not_read_as_fnuz(fmt, largest, kernel_device):
 @pytest.mark.parametrize("bits", FORMAT_OF)
 def test_every_tiling_of_the_portable_kernel(bits, m, n, k, block_size, kernel_device):
     x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((m, k), (n, k), (n,)))
-    check_layer(x, weight / 8, FORMAT_OF[bits], kernel_device, bias, block_size=block_size, backend="portable")
+    weight[-1] *= 2**20  # sends its tile through the exact loop
+    got, want = check_layer(x, weight, FORMAT_OF[bits], kernel_device, bias, block_size=block_size, backend="portable")
+    oracle.assert_product(got[:, :-1], want[:, :-1])
 
 
 def force(monkeypatch, module, **rules):

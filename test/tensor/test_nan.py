@@ -122,7 +122,7 @@ def test_it_compiles_into_one_graph(device):
 def test_no_temporary_grows_with_the_input():
     t = to_mx(torch.zeros(1, 8192)).expand(8192, -1).contiguous()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        for view in (t, t.qdata[:, 1:-1].t(), t[:128, 5:]):
+        for view in (t, t.qdata[:, 1:-1].t(), t[:128, 5::2]):
             has_nan(view)
     largest = max(event.self_cpu_memory_usage for event in profile.events())
     assert 0 < largest <= 2**19 * torch.get_num_threads()
