@@ -9,7 +9,9 @@ from .tensor.convert import to_mx
 from .tensor.core import MXTensor, _rebuild
 from .tensor.nan import has_nan, raise_if_nan
 from .tensor.products import explain_route
+from .tensor.slow_paths import on_fallback
 from .workflow.config import MXInferenceConfig
+from .workflow.dequantize import dequantize_
 from .workflow.quantize import quantize_
 
 __version__ = "0.1.0"
@@ -19,8 +21,10 @@ __all__ = [
     "MXTensor",
     "Rounding",
     "as_bytes",
+    "dequantize_",
     "explain_route",
     "has_nan",
+    "on_fallback",
     "quantize_",
     "raise_if_nan",
     "to_mx",

@@ -10,7 +10,7 @@ def quantized(dense, bias=None, device="cpu", **config):
     layer = torch.nn.Linear(*dense.shape[::-1], bias=False, device="meta")
     layer.weight = torch.nn.Parameter(dense.to(device))
     layer.bias = None if bias is None else torch.nn.Parameter(bias.to(device), requires_grad=False)
-    quantize_(layer, MXInferenceConfig(rounding="rceil", **config))
+    quantize_(layer, MXInferenceConfig(rounding="rceil", **config), lambda module, name: True)
     return layer
 
 

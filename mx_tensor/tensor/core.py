@@ -8,6 +8,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from ..backends import ops
 from ..numerics.formats import Format, FormatLike, as_format, check_block_size, check_dense_dtype
+from .geometry import meta_twin
 from .parts import check_axis, check_parts
 from .spec import Spec, Window
 from .table import ANY_OTHER_OP, ATEN_HANDLERS, SHORTCUTS
@@ -31,21 +32,28 @@ class MXTensor(torch.Tensor):
     def __new__(
         cls: type["MXTensor"],
         data: torch.Tensor,
-        scale: torch.Tensor,
-        spec: Spec,
-        dtype: torch.dtype,
-        shape: Sequence[int],
+        scale: Any = None,
+        spec: Any = None,
+        dtype: Any = None,
+        shape: Sequence[int] = (),
         stride: Sequence[int] | None = None,
         storage_offset: int | None = None,
-    ) -> "MXTensor":
-        return torch.Tensor._make_wrapper_subclass(
+        *,
+        requires_grad: bool = False,
+    ) -> Any:
+        if spec is None:
+            if not isinstance(data, MXTensor) or scale is not None:
+                raise TypeError("make an MXTensor with to_mx(x, format) or MXTensor.from_parts(qdata, scale, format)")
+            # Libraries that move weights, such as accelerate, rebuild each as type(old)(new, requires_grad=...).
+            return torch.nn.Parameter(data, requires_grad)
+        self = torch.Tensor._make_wrapper_subclass(
             cls, shape, strides=stride, storage_offset=storage_offset, dtype=dtype, device=data.device
         )
+        self._data, self._scale, self._spec = data, scale, spec
+        return self
 
-    def __init__(self, data: torch.Tensor, scale: torch.Tensor, spec: Spec, *geometry: Any) -> None:
-        self._data = data
-        self._scale = scale
-        self._spec = spec
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
 
     @staticmethod
     def from_parts(
@@ -111,7 +119,10 @@ class MXTensor(torch.Tensor):
         data, scale = self._data.movedim(spec.axis, -1), self._scale.movedim(spec.axis, -1)
         values = ops.dequantize(data, scale, spec.format, shape[spec.axis], dtype).movedim(-1, spec.axis)
         if spec.window is None:
-            return values.contiguous() if self.is_contiguous() else values
+            if self.is_contiguous():
+                return values.contiguous()
+            stride = torch.empty_like(meta_twin(self)).stride()
+            return values if values.stride() == stride else values.new_empty_strided(shape, stride).copy_(values)
         # An expanded axis holds each value once.
         distinct = values[tuple(slice(None) if step else slice(1) for step in spec.window.base_stride)]
         base = distinct.new_empty_strided(distinct.shape, spec.window.base_stride).copy_(distinct)

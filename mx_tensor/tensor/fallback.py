@@ -7,6 +7,7 @@ from torch.utils._pytree import tree_any_only, tree_map_only
 
 from .core import MXTensor
 from .products import PACKED_PRODUCTS
+from .slow_paths import report_fallback
 from .table import ANY_OTHER_OP, implements
 from .views import view
 
@@ -51,5 +52,10 @@ def _fall_back(op: Any, *args: Any, **kwargs: Any) -> Any:
             f"{op} cannot cast activations to MX, as this weight's config asks; use F.linear or matmul on whole "
             "blocks of a matrix, or weight.dequantize() to do without the cast"
         )
-    args, kwargs = tree_map_only(MXTensor, MXTensor.dequantize, (args, kwargs))
+
+    def dequantized(t: MXTensor) -> torch.Tensor:
+        report_fallback(op, t)
+        return t.dequantize()
+
+    args, kwargs = tree_map_only(MXTensor, dequantized, (args, kwargs))
     return op(*args, **kwargs)

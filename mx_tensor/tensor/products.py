@@ -181,6 +181,8 @@ def _eager_linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = 
         return NotImplemented
     if bias is not None and (type(bias) not in (torch.Tensor, torch.nn.Parameter) or bias.shape != weight.shape[:1]):
         return NotImplemented
+    if (dtype := _autocast_dtype(input) if torch._C._is_any_autocast_enabled() else None) and not weight.requires_grad:
+        return _autocast_linear(input, weight, bias, dtype)
     needs_grad = input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     if needs_grad and torch.is_grad_enabled():
         # A graph that held a view of the parameter itself would make Module.to fail for as long as it lived.
@@ -196,6 +198,22 @@ def _eager_linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = 
     *batch, k = input.shape
     out = routed_linear(input.reshape(math.prod(batch), k), weight._data, weight._scale, bias, *settings)
     return out.view(*batch, out.shape[1])
+
+
+def _autocast_linear(x: torch.Tensor, weight: MXTensor, bias: torch.Tensor | None, dtype: torch.dtype) -> Any:
+    """Autocast itself would copy the packed weight on every call, only to change the dtype that it computes in."""
+    operands = (x, weight) if bias is None else (x, weight, bias)
+    if any(t.dtype == torch.float64 or not t.is_floating_point() for t in operands) or is_in_torch_dispatch_mode():
+        return NotImplemented
+    alias: Any = weight
+    if weight.dtype != dtype:
+        # Detached, it shares the weight's version counter, so backward notices if the weight is overwritten first.
+        alias = weight.detach()
+        alias.data = MXTensor(weight._data, weight._scale, weight._spec, dtype, weight.shape, weight.stride())
+    with torch._C._DisableAutocast():
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+        out = _eager_linear(x, alias, bias)
+        return torch.nn.functional.linear(x, alias, bias) if out is NotImplemented else out
 
 
 def _dispatcher_is_watched() -> bool:

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from ..numerics.formats import stored_lengths
 from .core import MXTensor
+from .geometry import extent
 from .spec import Spec, Window
 from .table import implements
 
@@ -24,7 +25,7 @@ _WHOLE_BLOCK_RULES: dict[Any, Callable[..., Parts | None]] = {}
 
 def view(op: Any, t: MXTensor, *args: Any, **kwargs: Any) -> Any:
     """Any op that returns views of `t`. torch works out their geometry, and checks the arguments, on a meta twin."""
-    twin = torch.empty(t.storage_offset() + _extent(t), dtype=t.dtype, device="meta")
+    twin = torch.empty(t.storage_offset() + extent(t), dtype=t.dtype, device="meta")
     geometry = op(twin.as_strided(t.shape, t.stride(), t.storage_offset()), *args, **kwargs)
     if not isinstance(geometry, torch.Tensor):
         return return_and_correct_aliasing(op, (t, *args), kwargs, [_window(t, piece) for piece in geometry])
@@ -39,10 +40,6 @@ def view(op: Any, t: MXTensor, *args: Any, **kwargs: Any) -> Any:
         spec = t._spec._replace(axis=axis)
         result = _wrap(t, data, scale, spec, geometry)
     return return_and_correct_aliasing(op, (t, *args), kwargs, result)
-
-
-def _extent(t: torch.Tensor) -> int:
-    return 1 + sum((size - 1) * step for size, step in zip(t.shape, t.stride(), strict=True)) if t.numel() else 0
 
 
 def _window(t: MXTensor, geometry: torch.Tensor) -> MXTensor:
@@ -97,8 +94,8 @@ def _as_strided(op: Any, t: MXTensor, shape: list[int], stride: list[int], offse
         box = view(aten.permute.default, box, [t.stride().index(step) for step in stride])
         if list(box.shape) == shape and box.storage_offset() == t.storage_offset() + start:
             return box
-    reach = start + _extent(torch.empty_strided(shape, stride, device="meta"))
-    if t._spec.window is not None or _extent(t) != t.numel() or reach > t.numel():
+    reach = start + extent(torch.empty_strided(shape, stride, device="meta"))
+    if t._spec.window is not None or extent(t) != t.numel() or reach > t.numel():
         raise RuntimeError("as_strided could reach outside this MXTensor; call it on the base, or on a clone")
     return view(op, t, shape, stride, offset)
 
@@ -160,12 +157,18 @@ def _expand(op: Any, t: MXTensor, shape: torch.Size, *_: Any, **__: Any) -> Part
     table=_WHOLE_BLOCK_RULES,
 )
 def _reshape(op: Any, t: MXTensor, shape: torch.Size, *_: Any) -> Parts | None:
-    """Blocks stay whole if the block axis survives, with as many elements before it as there were."""
-    before = math.prod(t.shape[: t.axis])
+    """Blocks stay whole if an axis has as many elements after it as the block axis had, and is that or whole blocks."""
+    after, was = math.prod(t.shape[t.axis + 1 :]), t.shape[t.axis]
     for axis, length in enumerate(shape):
-        if length == t.shape[t.axis] and math.prod(shape[:axis]) == before:
+        is_same = length == was and math.prod(shape[:axis]) == math.prod(t.shape[: t.axis])
+        if math.prod(shape[axis + 1 :]) == after and (is_same or length % t.block_size == was % t.block_size == 0):
             try:
-                data, scale = (p.view(*shape[:axis], p.shape[t.axis], *shape[axis + 1 :]) for p in (t._data, t._scale))
+                data, scale = (
+                    part.view(*shape[:axis], stored, *shape[axis + 1 :])
+                    for part, stored in zip(
+                        (t._data, t._scale), stored_lengths(length, t.format, t.block_size), strict=True
+                    )
+                )
             except (RuntimeError, ValueError):  # The parts are strided so that only a copy has this shape.
                 return None
             return data, scale, axis

@@ -7,49 +7,38 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ..numerics.formats import DENSE_DTYPES
+from ..numerics.formats import DENSE_DTYPES, as_format, stored_lengths
 from ..tensor.core import MXTensor
+from .config import MXInferenceConfig
+from .layers import Holder, block_axis, holders_by_tensor, identity, layers_of, partly_shared
+from .patterns import Patterns, is_exact, matches
 
 FilterFn = Callable[[nn.Module, str], bool]
+NOT_CHOSEN = "not chosen by filter_fn"
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """One weight. It holds no reference to the tensor, which must be freed as soon as it is replaced."""
+    """One weight."""
 
-    layers: list[tuple[str, nn.Module]]
-    """The supported layers that use it, by name."""
-    owners: list[tuple[nn.Module, str]]
-    """Every module and attribute that holds it, so that ties survive."""
-    axis: int
-    skipped: str | None
+    layers: list[Holder]
+    """The supported layers that use it."""
+    holders: list[Holder]
+    """Every place that holds it, so that ties survive."""
+    outcome: MXInferenceConfig | str
+    """Its config, or why it is skipped."""
 
 
-def select(model: nn.Module, filter_fn: FilterFn | None) -> list[Candidate]:
+def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> list[Candidate]:
     """Every weight of a supported layer, in the model's order. Changes nothing."""
-    owners = defaultdict(list)
-    layers = defaultdict(list)
-    for name, module in model.named_modules():
-        for attribute, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-            owners[id(parameter)].append((module, attribute))
-        if _block_axis(module) is not None:
-            weight = module._parameters.get("weight")
-            layers[id(module if weight is None else weight)].append((name, module))
-    heads = _output_heads(model)
+    holders, users = holders_by_tensor(model), defaultdict(list)
+    for layer in layers_of(model):
+        users[(id(layer.module), layer.attribute) if layer.tensor is None else identity(layer.tensor)].append(layer)
+    heads, overlaps = _output_heads(model), partly_shared(holders)
     return [
-        Candidate(users, owners[key], _block_axis(users[0][1]) or 0, _why_skipped(users, heads, filter_fn))
-        for key, users in layers.items()
+        Candidate(layers, holders.get(key, []), _decide(layers, patterns, filter_fn, heads, overlaps.get(key)))
+        for key, layers in users.items()
     ]
-
-
-def _block_axis(module: nn.Module) -> int | None:
-    """The axis of its weight that a supported layer sums along, or looks up whole."""
-    if isinstance(module, nn.Linear | nn.Embedding):
-        return 1
-    is_conv1d = any(
-        cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.") for cls in type(module).mro()
-    )
-    return 0 if is_conv1d else None
 
 
 def _output_heads(model: nn.Module) -> list[nn.Module]:
@@ -58,31 +47,59 @@ def _output_heads(model: nn.Module) -> list[nn.Module]:
     return heads + [getter() for getter in getters if callable(getter)]
 
 
-def _why_skipped(users: list[tuple[str, nn.Module]], heads: list[nn.Module], filter_fn: FilterFn | None) -> str | None:
-    modules = [module for _, module in users]
-    if filter_fn is not None:
-        if not any(filter_fn(module, name) for name, module in users):
-            return "not chosen by filter_fn"
-    elif any(isinstance(module, nn.Embedding) for module in modules):
-        return "an embedding" if len(modules) == 1 else "a tied embedding"
-    elif any(module in heads for module in modules):
-        return "the output head"
+def _decide(
+    layers: list[Holder], patterns: Patterns, filter_fn: FilterFn | None, heads: list[nn.Module], overlap: Holder | None
+) -> MXInferenceConfig | str:
+    if filter_fn is not None and not any(filter_fn(layer.module, layer.module_name) for layer in layers):
+        return NOT_CHOSEN
+    pattern = next((p for p in patterns if any(matches(p, layer.name) for layer in layers)), None)
+    if pattern is None:
+        return "no pattern matches it"
+    config = patterns[pattern]
+    if config is None:
+        return f"the pattern {pattern!r} leaves it"
+    asked_for = filter_fn is not None or any(is_exact(pattern, layer.name) for layer in layers)
+    if not asked_for and (reason := _why_not_by_default(layers, heads)):
+        return reason
+    if reason := _why_impossible(layers, config, overlap):
+        return reason
+    return config if asked_for or _shrinks(layers[0], config) else "too narrow: whole blocks would be no smaller"
 
-    weight = modules[0]._parameters.get("weight")
+
+def _why_not_by_default(layers: list[Holder], heads: list[nn.Module]) -> str | None:
+    modules = {layer.module for layer in layers}
+    if any(isinstance(module, nn.Embedding) for module in modules):
+        return "an embedding" if len(modules) == 1 else "a tied embedding"
+    return "the output head" if any(module in heads for module in modules) else None
+
+
+def _why_impossible(layers: list[Holder], config: MXInferenceConfig, overlap: Holder | None) -> str | None:
+    weight = layers[0].tensor
     if weight is None:
         return "its weight is computed, not a parameter; remove the parametrization first"
     if isinstance(weight, MXTensor):
-        return f"already {weight.format}"
+        has = weight.format, weight.block_size, weight._spec.activation, weight._spec.backend
+        is_as_asked = has == (config.weight, config.block_size, config.activation, config.backend)
+        return f"already {weight.format}" + ("" if is_as_asked else "; call dequantize_ first to change its config")
     if nn.parameter.is_lazy(weight):
         return "not initialised yet; run the model once first"
-    if type(weight) is not nn.Parameter or weight.layout != torch.strided or weight.ndim != 2:
+    if type(weight) not in (nn.Parameter, torch.Tensor) or weight.layout != torch.strided or weight.ndim != 2:
         return f"its weight is a {weight.ndim}-d {weight.layout} {type(weight).__name__}, not a plain matrix"
     if weight.dtype not in DENSE_DTYPES:
         return f"its weight is {weight.dtype}"
-    if len({_block_axis(module) for module in modules}) > 1:
+    if weight.is_meta and any(hasattr(layer.module, "_hf_hook") for layer in layers):
+        return "accelerate has offloaded its weight; quantize before offloading"
+    if len({block_axis(layer) for layer in layers}) > 1:
         return "shared by layers that sum along different axes"
-    if any(getattr(module, "max_norm", None) is not None for module in modules):
+    if overlap is not None:
+        return f"it shares memory with {overlap.name}, in another shape"
+    if any(getattr(layer.module, "max_norm", None) is not None for layer in layers):
         return "max_norm rewrites its weight on every call"
-    if not weight.is_meta and weight.numel() and not torch.stack(weight.detach().aminmax()).float().isfinite().all():
+    if not weight.is_meta and weight.numel() and not torch.stack(weight.detach().aminmax()).isfinite().all():
         return "its weight holds NaN or Inf"
     return None
+
+
+def _shrinks(layer: Holder, config: MXInferenceConfig) -> bool:
+    length = layer.tensor.shape[block_axis(layer)]
+    return sum(stored_lengths(length, as_format(config.weight), config.block_size)) < length * layer.tensor.itemsize

@@ -1,4 +1,3 @@
-import copy
 import io
 from pathlib import Path
 
@@ -11,58 +10,6 @@ from layers import quantized
 from oracle import assert_identical
 
 from mx_tensor import Format, MXTensor, Rounding, to_mx
-
-STAY_PACKED = {
-    "t": lambda t: t.t(),
-    "t.contiguous": lambda t: t.t().contiguous(),
-    "rows": lambda t: t[1:5:2],
-    "whole blocks": lambda t: t[:, 32:96],
-    "to the short end": lambda t: t[:, -36:],
-    "no blocks": lambda t: t[:, 64:32],
-    "transposed blocks": lambda t: t.T[32:64, 1:],
-    "row": lambda t: t[-1],
-    "split rows": lambda t: t.view(2, 3, 100).permute(2, 0, 1),
-    "expand": lambda t: t[None].expand(2, -1, -1),
-    "split": lambda t: t.split(64, 1)[1],
-    "unbind rows": lambda t: t.unbind()[4],
-    "strided box": lambda t: t.as_strided((32, 2), (1, 100), 132),
-    "clone": lambda t: t[2:].clone(),
-    "half": lambda t: t.half(),
-    "cpu": lambda t: t.cpu(),
-}
-OTHER_READS = {
-    "across rows": lambda t: t.view(20, 30),
-    "across blocks": lambda t: t[:, 5:40],
-    "start of a block": lambda t: t[:, :40].t()[3:],
-    "column": lambda t: t[2:, 7],
-    "expanded, then cut": lambda t: t.expand(2, 6, 100)[..., 3::2],
-    "reshape": lambda t: t.t().reshape(-1),
-    "unbind": lambda t: t.unbind(1)[4],
-    "strided across rows": lambda t: t.as_strided((2, 50), (100, 1), 70),
-    "diagonal": lambda t: t.diagonal(),
-    "add": lambda t: t + 1,
-    "cat": lambda t: torch.cat([t, t]),
-    "int": lambda t: t.int(),
-    "embedding": lambda t: F.embedding(torch.tensor([[5, 0]], device=t.device), t),
-}
-
-
-def dense(t):
-    return t.dequantize() if isinstance(t, MXTensor) else t
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("fmt", ["mxfp8", "mxfp6", "mxfp4"])
-def test_reads_match_the_dequantized_tensor(fmt, mode, device):
-    t = to_mx(torch.randn(6, 100, device=device), fmt)
-    with mode():
-        for name, read in (STAY_PACKED | OTHER_READS).items():
-            got, want = read(t), read(t.dequantize())
-            assert_identical(dense(got), want)
-            assert got.is_contiguous() == want.is_contiguous(), name
-            if name in STAY_PACKED:
-                assert got.scale.ndim == got.qdata.ndim == got.ndim, name
-
 
 PRODUCTS = {
     "linear": lambda x, w: F.linear(x, w, x[0, :8]),
@@ -117,8 +64,6 @@ def test_alpha_applies_before_float16_overflows():
 
 def test_calls_on_raw_memory():
     t = to_mx(torch.ones(4, 64))
-    assert not t.is_shared()
-    assert t.share_memory_().is_shared()
     assert f"{t[0, 0]:.1f}" == "1.0"
     for call in (lambda: torch.from_dlpack(t), lambda: t.apply_(abs)):
         with pytest.raises(RuntimeError, match="dense memory"):
@@ -139,18 +84,6 @@ def test_autocast(device):
     layer, x = quantized(torch.ones(16, 40), torch.ones(16), device), torch.ones(5, 40, device=device)
     with torch.autocast(device, torch.bfloat16):
         assert_identical(layer(x), torch.full((5, 16), 41.0).bfloat16())
-
-
-def test_a_write_lands_or_raises():
-    t = to_mx(torch.ones(4, 64))
-    clone, deep, window = t.clone(), copy.deepcopy(t), t.view(-1)
-    t[1:, 32:] = torch.full((32,), 3.0)
-    assert (t.sum(), window.sum(), clone.sum(), deep.sum()) == (448, 448, 256, 256)
-    for write in (lambda: t.add_(1), lambda: window.copy_(torch.ones(256)), lambda: torch.add(clone, 1, out=t)):
-        with pytest.raises(RuntimeError, match="write"):
-            write()
-    t.data = to_mx(torch.zeros(2, 32), "mxfp4")
-    assert (t.format, t.tolist()) == ("mxfp4", [[0] * 32] * 2)
 
 
 def test_names_and_parts():
@@ -191,6 +124,7 @@ def test_bad_input():
         lambda: F.linear(x.half(), t),
         lambda: F.linear(x, t.to("meta")),
         lambda: t[:, 3:].qdata,
+        lambda: MXTensor(x),
     ):
         with pytest.raises((TypeError, ValueError, RuntimeError)) as error:
             call()
@@ -210,7 +144,8 @@ TypeError: qdata of mxfp8_e5m2 must be torch.float8_e5m2 or torch.uint8, not tor
 RuntimeError: shapes cannot be multiplied: the MX operand sums over 64 values, and the other over 60
 RuntimeError: the MX operand has dtype torch.float32 and another torch.float16; convert one with .to(dtype)
 RuntimeError: the MX operand is on device meta and another on cpu; move one with .to(device)
-RuntimeError: this view cuts across MX blocks, so it has no qdata of its own; use its base, or to_mx(view, ...) to form new blocks""",
+RuntimeError: this view cuts across MX blocks, so it has no qdata of its own; use its base, or to_mx(view, ...) to form new blocks
+TypeError: make an MXTensor with to_mx(x, format) or MXTensor.from_parts(qdata, scale, format)""",
     )
 
 

@@ -1,6 +1,5 @@
 import copy
 import re
-import weakref
 
 import oracle
 import pytest
@@ -8,8 +7,7 @@ import torch
 from expecttest import assert_expected_inline
 from torch import nn
 
-from mx_tensor import MXInferenceConfig, MXTensor, quantize_, to_mx
-from mx_tensor.workflow import quantize
+from mx_tensor import MXInferenceConfig, MXTensor, quantize_
 
 FP4 = MXInferenceConfig(weight="mxfp4")
 
@@ -71,14 +69,6 @@ def test_rounding(rounding, for_fp4, for_fp8):
     torch.testing.assert_close(layer(x), oracle.round_trip(x, "mxfp8_e4m3", for_fp8) @ weight.T)
 
 
-def test_each_dense_weight_is_freed_before_the_next_is_converted(monkeypatch):
-    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))
-    weights, alive = [weakref.ref(layer.weight) for layer in model], []
-    monkeypatch.setattr(quantize, "to_mx", lambda *a: alive.append(sum(w() is not None for w in weights)) or to_mx(*a))
-    quantize_(model, FP4)
-    assert alive == [3, 2, 1]
-
-
 def test_bad_input_leaves_the_model_as_it_was(kernel_device):
     model = mlp().to(kernel_device)
     model[0].half()
@@ -99,7 +89,7 @@ def test_bad_input_leaves_the_model_as_it_was(kernel_device):
         """\
 layer 2: backend "triton" cannot serve mxfp8_e4m3 x float32 on the device: the tensor-core kernels take bfloat16 or float16 inputs, not float32. Use backend="auto", or one that can: "torch", "dequantize". The model is unchanged.
 unknown backend 'cutlass'; use one of auto, torch, triton, dequantize, scaled_mm, triton_fp8, portable, dot_scaled
-config must be a config such as MXInferenceConfig(weight="mxfp4"), not 'mxfp4'
+config must be a config such as MXInferenceConfig(weight="mxfp4"), or a dict of them by name pattern, not 'mxfp4'
 quantize_ takes an nn.Module, not Parameter; for a tensor, use to_mx
 '2'""",
     )

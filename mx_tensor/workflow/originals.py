@@ -1,0 +1,47 @@
+"""What quantize_ changes in a module besides its weights, kept on the module so that dequantize_ can put it back."""
+
+from typing import Any
+
+from torch import nn
+
+from ..tensor.core import MXTensor
+from .layers import Holder
+
+_KEPT = "_before_mx_tensor"
+_FUSED_PATH_SWITCHES = {
+    nn.TransformerEncoder: "use_nested_tensor",
+    nn.TransformerEncoderLayer: "activation_relu_or_gelu",
+}
+
+
+def _keep(module: nn.Module, attribute: str, value: Any) -> None:
+    # A new dict, since a shallow copy of the module would share the old one.
+    vars(module)[_KEPT] = vars(module).get(_KEPT, {}) | {attribute: value}
+
+
+def _take(module: nn.Module, attribute: str, default: Any) -> Any:
+    kept = dict(vars(module).pop(_KEPT, {}))
+    value = kept.pop(attribute, default)
+    if kept:
+        vars(module)[_KEPT] = kept
+    return value
+
+
+def keep_requires_grad(holder: Holder) -> None:
+    _keep(holder.module, holder.attribute, holder.tensor.requires_grad)
+
+
+def take_requires_grad(holder: Holder) -> bool:
+    return _take(holder.module, holder.attribute, holder.tensor.requires_grad)
+
+
+def update_fused_paths(model: nn.Module) -> None:
+    """torch's fast path for encoders would read packed weights as dense ones, and feed the layers nested tensors."""
+    for module in model.modules():
+        for kind, switch in _FUSED_PATH_SWITCHES.items():
+            if isinstance(module, kind):
+                original = _take(module, switch, getattr(module, switch, False))
+                is_packed = any(isinstance(p, MXTensor) for p in module.parameters())
+                if is_packed:
+                    _keep(module, switch, original)
+                setattr(module, switch, False if is_packed else original)
