@@ -20,7 +20,7 @@ demo: $(VENV)/.installed-transformers
 	$(VENV)/bin/python tutorials/quantize_a_model.py
 
 test: $(VENV)/.installed-test
-	$(VENV)/bin/python -m pytest -n auto --maxprocesses 8 $(PYTEST_ARGS)
+	$(VENV)/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal $(PYTEST_ARGS)
 
 lint: $(VENV)/.installed-lint
 	$(VENV)/bin/python -m ruff check .

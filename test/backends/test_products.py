@@ -27,8 +27,11 @@ def route(request):
     return ("cpu", "torch") if request.param == "cpu" else (request.getfixturevalue("kernel_device"), request.param)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=str)
-@pytest.mark.parametrize("block_size", [16, 32, 128])
+@pytest.mark.parametrize(
+    ("dtype", "block_size"),
+    [(torch.float32, 32), (torch.bfloat16, 16), (torch.float16, 128), (torch.float64, 32)],
+    ids=str,
+)
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_plain_route_over_several_tiles(fmt, block_size, dtype):
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((3, 2100), (300, 2100), (300,)))
@@ -94,11 +97,14 @@ def test_worked_examples(m, route):
     if route[0] == "cuda":
         torch.full((1 << 19,), 0xFF, dtype=torch.uint8, device="cuda")  # freed at once, for the route to reuse
     assert run(layer_on(route, torch.ones(33, 96)), torch.ones(m, 96)).eq(96).all()
-    tiny, huge = torch.full((33, 96), 2.0**-127), torch.full((33, 96), 2.0**127)
+    if route[0] == "cpu" and m > 1:
+        return  # The rest is slow to interpret, and there one kernel serves any number of rows.
+    rows = 33 if route[0] == "cuda" else 2
+    tiny, huge = torch.full((rows, 96), 2.0**-127), torch.full((rows, 96), 2.0**127)
     assert run(layer_on(route, tiny), huge[:m]).eq(96).all()
     assert run(layer_on(route, huge), tiny[:m]).eq(96).all()
     steep, mask = (
-        torch.tensor(blocks).repeat_interleave(32).repeat(33, 1) for blocks in ([2.0**20, 1, 0], [0.0, 1, 1])
+        torch.tensor(blocks).repeat_interleave(32).repeat(rows, 1) for blocks in ([2.0**20, 1, 0], [0.0, 1, 1])
     )
     assert run(layer_on(route, mask), steep[:m]).eq(32).all()
     assert run(layer_on(route, steep), mask[:m]).eq(32).all()

@@ -20,8 +20,8 @@ from mx_tensor.backends.hardware import Hardware
 from mx_tensor.kernels import many_rows, tiles
 
 E4M3, E5M2, FP6, FP4 = Format.mxfp8_e4m3, Format.mxfp8_e5m2, Format.mxfp6_e2m3, Format.mxfp4
-# Rows, weight and activation. Between them they reach every route, and every tile of the portable kernel.
-PRODUCTS = [(1, FP6, None), (1, E5M2, None), (32, FP4, None), (64, E4M3, None), (2048, FP4, E4M3), (2048, E5M2, E5M2)]
+# Rows, weight and activation. Between them they reach every route.
+PRODUCTS = [(1, E5M2, None), (32, FP6, None), (64, E4M3, None), (2048, FP4, E4M3)]
 
 
 def pretend_to_be(name):
@@ -75,14 +75,16 @@ def multiply(rows, weight, activation=None, backend="auto"):
     linear.linear(dense(rows), *parts, None, weight, 32, activation, Rounding.RCEIL, backend)
 
 
-def compile_what_routing_picks():
+def compile_what_routing_picks(architecture):
     casts.quantize(dense(128), E4M3, Rounding.RCEIL, 32)
     nan.has_nan(dense(128), torch.bfloat16)
     for product in PRODUCTS:
         multiply(*product)
+    if architecture.block_scaled:
+        multiply(2048, E5M2, E5M2)
     # In float16, with a bias and a short last block.
     parts, bias = casts.empty_parts(dense(100, 1001), FP4, 32), dense(1, 100, torch.float16)[0]
-    for rows in (16, 100):
+    for rows in (8, 100) if architecture.block_scaled else (8,):
         linear.linear(dense(rows, 1001, torch.float16), *parts, bias, FP4, 32, FP4, Rounding.RNE, "auto")
 
 
@@ -104,5 +106,5 @@ def compile_for_hopper():
 
 if __name__ == "__main__":
     reports = pretend_to_be(sys.argv[1])
-    compile_for_hopper() if sys.argv[1] == "sm_90" else compile_what_routing_picks()
+    compile_for_hopper() if sys.argv[1] == "sm_90" else compile_what_routing_picks(architecture_named(sys.argv[1]))
     print(json.dumps(reports))

@@ -23,7 +23,8 @@ def check(x, fmt, rounding, block_size=32):
 def test_quantize_and_round_trip(fmt, dtype, kernel_device):
     patterns = oracle.every_pattern(dtype)
     x = torch.cat([patterns[:64], patterns[64::33]]).to(kernel_device)
-    for rounding in Rounding:
+    # A rounding is only a constant in the kernel, so the slow interpreter tries them all in one dtype.
+    for rounding in Rounding if x.is_cuda or dtype == torch.bfloat16 else [Rounding.RCEIL]:
         want = check(x, fmt, rounding)
     assert_identical(kernels.staging.stage(x[::3], fmt, rounding, 32), want[::3])
 

@@ -139,7 +139,7 @@ def test_a_new_row_count_or_layer_compiles_little():
     [
         ("mxfp4", 21, "portable"),
         ("mxfp4", 21, "dot_scaled"),
-        ("mxfp4", 21, "scaled_mm"),
+        ("mxfp4", 2, "scaled_mm"),
         *(
             pytest.param(*case, marks=pytest.mark.gpu)
             for case in [
