@@ -84,8 +84,8 @@ def compile_what_routing_picks(architecture):
         multiply(2048, E5M2, E5M2)
     # In float16, with a bias and a short last block.
     parts, bias = casts.empty_parts(dense(100, 1001), FP4, 32), dense(1, 100, torch.float16)[0]
-    for rows in (8, 100) if architecture.block_scaled else (8,):
-        linear.linear(dense(rows, 1001, torch.float16), *parts, bias, FP4, 32, FP4, Rounding.RNE, "auto")
+    for rows, activation in [(16, None), (100, FP4)] if architecture.block_scaled else [(16, None)]:
+        linear.linear(dense(rows, 1001, torch.float16), *parts, bias, FP4, 32, activation, Rounding.RNE, "auto")
 
 
 def compile_for_hopper():
