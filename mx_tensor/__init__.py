@@ -1,7 +1,12 @@
 """OCP Microscaling (MX) formats for PyTorch."""
 
+from typing import Any
+
 import torch
 
+from .checkpoint.modules import load, save
+from .integrations import lazy as _lazy
+from .integrations.lazy import export, from_pretrained
 from .kernels.arguments import as_bytes
 from .numerics.formats import Format
 from .numerics.rounding import Rounding
@@ -10,6 +15,7 @@ from .tensor.core import MXTensor, _rebuild
 from .tensor.nan import has_nan, raise_if_nan
 from .tensor.products import explain_route
 from .tensor.slow_paths import on_fallback
+from .workflow import originals as _originals
 from .workflow.config import MXInferenceConfig
 from .workflow.dequantize import dequantize_
 from .workflow.quantize import quantize_
@@ -23,11 +29,23 @@ __all__ = [
     "as_bytes",
     "dequantize_",
     "explain_route",
+    "export",
+    "from_pretrained",
     "has_nan",
+    "load",
     "on_fallback",
     "quantize_",
     "raise_if_nan",
+    "save",
     "to_mx",
 ]
 
 torch.serialization.add_safe_globals([_rebuild])
+_originals.LISTENERS.append(_lazy.tell_transformers)
+
+
+def __getattr__(name: str) -> Any:
+    # Not in __all__, so that `from mx_tensor import *` does not need transformers.
+    if name == "MXQuantizationConfig":
+        return _lazy.module_needing_transformers("quantizer").MXQuantizationConfig
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

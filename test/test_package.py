@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["numerics", "kernels", "backends", "tensor", "workflow"]
+LAYERS = ["numerics", "kernels", "backends", "tensor", "workflow", "checkpoint", "integrations"]
 
 
 def imported_packages(path):
@@ -15,9 +15,10 @@ def imported_packages(path):
             yield from [node.module.split(".")[0]] if node.module else (alias.name for alias in node.names)
 
 
-def test_imports_run_downward_and_only_kernels_import_triton():
+def test_imports_run_downward_and_optional_packages_stay_in_their_layers():
     for height, layer in enumerate(LAYERS):
-        forbidden = {"mx_tensor", "transformers", *LAYERS[height + 1 :], *([] if layer == "kernels" else ["triton"])}
+        forbidden = {"mx_tensor", "transformers", "triton", *LAYERS[height + 1 :]}
+        forbidden -= {{"kernels": "triton", "integrations": "transformers"}.get(layer)}
         files = list((ROOT / "mx_tensor" / layer).glob("*.py"))
         assert files
         for path in files:

@@ -1,5 +1,6 @@
 """MXTensor: the storage, and the protocols by which torch takes it apart."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,12 +44,17 @@ class MXTensor(torch.Tensor):
     ) -> Any:
         if spec is None:
             if not isinstance(data, MXTensor) or scale is not None:
-                raise TypeError("make an MXTensor with to_mx(x, format) or MXTensor.from_parts(qdata, scale, format)")
+                raise TypeError(
+                    "make an MXTensor with to_mx or MXTensor.from_parts. If a library is putting a plain value in a "
+                    "packed weight's place, as accelerate's offload to disk does, call dequantize_ first"
+                )
             # Libraries that move weights, such as accelerate, rebuild each as type(old)(new, requires_grad=...).
             return torch.nn.Parameter(data, requires_grad)
         self = torch.Tensor._make_wrapper_subclass(
             cls, shape, strides=stride, storage_offset=storage_offset, dtype=dtype, device=data.device
         )
+        # Code that goes around the dispatcher then gets an error, where it would follow a null pointer.
+        torch._C._set_throw_on_mutable_data_ptr(self)
         self._data, self._scale, self._spec = data, scale, spec
         return self
 
@@ -175,8 +181,14 @@ class MXTensor(torch.Tensor):
         return MXTensor(data, scale, spec or self._spec, self.dtype, self.shape, self.stride())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MXTensor":
-        copy = self._with(self._data.clone(), self._scale.clone()).requires_grad_(self.requires_grad)
-        return torch.nn.Parameter(copy, self.requires_grad) if isinstance(self, torch.nn.Parameter) else copy  # type: ignore[return-value]
+        # As with plain tensors, expanded axes stay so, and views copied together still share their memory.
+        twin: Any = self._with(copy.deepcopy(self._data, memo), copy.deepcopy(self._scale, memo))
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        twin = torch.nn.Parameter(twin, self.requires_grad) if is_parameter else twin.requires_grad_(self.requires_grad)
+        vars(twin).update(
+            copy.deepcopy({key: value for key, value in vars(self).items() if key not in vars(twin)}, memo)
+        )
+        return twin
 
     def __reduce_ex__(self, protocol: object) -> tuple[Callable[..., Any], tuple[Any, ...]]:
         # The backend stays out: it belongs to the machine that runs the tensor, not to the one that saved it.

@@ -33,14 +33,26 @@ def _would_skip_activation_cast(op: Any, t: MXTensor) -> bool:
     return op.overloadpacket in _OTHER_PRODUCTS
 
 
+def _is_training_forward(op: Any, given: dict[str, Any]) -> bool:
+    return bool(given.get("training", True)) and "backward" not in op.name() and "no_" not in op.name()
+
+
+@implements(aten.set_.source_Tensor)
+def _set(op: Any, *_: Any) -> None:
+    raise RuntimeError("set_ cannot share an MXTensor's memory, so a write would be lost; use copy_, or .data")
+
+
 @implements(ANY_OTHER_OP)
 def _fall_back(op: Any, *args: Any, **kwargs: Any) -> Any:
     # Under inference_mode, composite ops such as linear and reshape arrive whole.
-    if op.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
+    # The op's own method would also count decompositions in Python, and calling a kernel that is missing crashes.
+    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
         return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
     given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
     for argument in op._schema.arguments:
         written = argument.alias_info is not None and argument.alias_info.is_write
+        # Batch norm's schema does not say that it writes these.
+        written |= argument.name in ("running_mean", "running_var") and _is_training_forward(op, given)
         if written and tree_any_only(MXTensor, lambda _: True, given.get(argument.name)):
             raise RuntimeError(
                 f"{op} would write to an MXTensor in place; compute on t.dequantize() and store it with t.copy_()"

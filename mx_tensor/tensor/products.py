@@ -96,7 +96,7 @@ def _transposed(t: torch.Tensor) -> torch.Tensor:
 
 @implements(aten.mm.default)
 def _mm(op: Any, a: torch.Tensor, b: torch.Tensor) -> Any:
-    if a.ndim != 2 or b.ndim != 2:
+    if a.ndim != 2 or b.ndim != 2 or not a.layout == b.layout == torch.strided:
         return NotImplemented
     # Of two packed operands, the weight is the one that says how to cast the other, or else the right one.
     left_is_weight = isinstance(a, MXTensor) and (a._spec.activation is not None or not _is_packed_along(b, 0))
@@ -134,6 +134,7 @@ def _add_product(
     op: Any, addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: float = 1, alpha: float = 1
 ) -> Any:
     is_layer = op is aten.addmm.default and not isinstance(a, MXTensor) and a.ndim == b.ndim == 2
+    is_layer = is_layer and a.layout == torch.strided
     if is_layer and _is_packed_along(b, 0) and addend.shape == b.shape[1:] and alpha == beta == 1:
         return _linear(a, _transposed(b), addend)
     if not addend.dtype == a.dtype == b.dtype:
@@ -181,13 +182,22 @@ def _eager_linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = 
         return NotImplemented
     if bias is not None and (type(bias) not in (torch.Tensor, torch.nn.Parameter) or bias.shape != weight.shape[:1]):
         return NotImplemented
+    if input.layout != torch.strided:
+        return NotImplemented
+    if input.is_nested:
+        pieces = input.unbind()
+        rows = torch.nn.functional.linear(
+            torch.cat([piece.reshape(-1, piece.shape[-1]) for piece in pieces]), weight, bias
+        )
+        outputs = zip(rows.split([piece.shape[:-1].numel() for piece in pieces]), pieces, strict=True)
+        return torch.nested.as_nested_tensor([out.view(*piece.shape[:-1], len(weight)) for out, piece in outputs])
     if (dtype := _autocast_dtype(input) if torch._C._is_any_autocast_enabled() else None) and not weight.requires_grad:
         return _autocast_linear(input, weight, bias, dtype)
     needs_grad = input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     if needs_grad and torch.is_grad_enabled():
         # A graph that held a view of the parameter itself would make Module.to fail for as long as it lived.
         return torch.nn.functional.linear(input, weight if weight.requires_grad else weight.detach(), bias)
-    if input.is_meta or input.is_nested or _dispatcher_is_watched():
+    if input.is_meta or _dispatcher_is_watched():
         return NotImplemented
     _check_operands(input, weight, bias)
     spec = weight._spec

@@ -29,6 +29,8 @@ def view(op: Any, t: MXTensor, *args: Any, **kwargs: Any) -> Any:
     geometry = op(twin.as_strided(t.shape, t.stride(), t.storage_offset()), *args, **kwargs)
     if not isinstance(geometry, torch.Tensor):
         return return_and_correct_aliasing(op, (t, *args), kwargs, [_window(t, piece) for piece in geometry])
+    if geometry.is_neg():
+        return -t.dequantize()
     if geometry.dtype != t.dtype:
         raise RuntimeError(f"an MXTensor has no {t.dtype} bits to view as {geometry.dtype}; use .qdata or .to(dtype)")
     rule = _WHOLE_BLOCK_RULES.get(op) if t._spec.window is None else None

@@ -5,7 +5,7 @@ from torch import nn
 
 from ..tensor.core import MXTensor
 from .layers import holders_by_tensor
-from .originals import take_requires_grad, update_fused_paths
+from .originals import after_weights_change, take_requires_grad
 from .progress import progress
 
 
@@ -25,4 +25,4 @@ def dequantize_(model: nn.Module) -> None:
             parameter = nn.Parameter(plain, max(take_requires_grad(holder) for holder in holders))
             for holder in holders:
                 holder.replace(parameter if isinstance(holder.tensor, nn.Parameter) else plain)
-    update_fused_paths(model)
+    after_weights_change(model)

@@ -25,9 +25,15 @@ class Holder(NamedTuple):
         return ".".join(filter(None, (self.module_name, suffix)))
 
     @property
+    def full_name(self) -> str:
+        """As in a state dict."""
+        return f"{self.module_name}.{self.attribute}".lstrip(".")
+
+    @property
     def tensor(self) -> Any:
         """None if the module computes it."""
-        return self._table.get(self.attribute)
+        # A scripted module's tables are not dicts.
+        return self._table[self.attribute] if self.attribute in self._table else None  # noqa: SIM401
 
     def replace(self, tensor: torch.Tensor) -> None:
         """Cannot fail, unlike setattr, which a module or a registration hook may intercept."""

@@ -1,11 +1,15 @@
 """What quantize_ changes in a module besides its weights, kept on the module so that dequantize_ can put it back."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from ..tensor.core import MXTensor
 from .layers import Holder
+
+LISTENERS: list[Callable[[nn.Module], None]] = []
+"""Called when a model's weights have been packed or unpacked. The integrations add theirs."""
 
 _KEPT = "_before_mx_tensor"
 _FUSED_PATH_SWITCHES = {
@@ -35,7 +39,13 @@ def take_requires_grad(holder: Holder) -> bool:
     return _take(holder.module, holder.attribute, holder.tensor.requires_grad)
 
 
-def update_fused_paths(model: nn.Module) -> None:
+def after_weights_change(model: nn.Module) -> None:
+    _update_fused_paths(model)
+    for listener in LISTENERS:
+        listener(model)
+
+
+def _update_fused_paths(model: nn.Module) -> None:
     """torch's fast path for encoders would read packed weights as dense ones, and feed the layers nested tensors."""
     for module in model.modules():
         for kind, switch in _FUSED_PATH_SWITCHES.items():

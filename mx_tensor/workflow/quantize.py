@@ -1,32 +1,28 @@
 """quantize_: converts a model's weights in place."""
 
-import contextlib
 import dataclasses
-import math
-import signal
-import threading
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 from ..backends.hardware import hardware_of
 from ..backends.obstacles import Product
-from ..backends.plain import row_tiles
 from ..backends.routing import choose_route
-from ..numerics.formats import FormatLike, as_format
-from ..numerics.rounding import Rounding, as_rounding
-from ..tensor.convert import to_mx
+from ..numerics.formats import as_format
 from ..tensor.core import MXTensor
 from .config import MXInferenceConfig
+from .interrupts import interrupts_deferred
 from .layers import block_axis, layers_of
-from .originals import keep_requires_grad, update_fused_paths
+from .originals import after_weights_change
 from .patterns import Configs, Patterns, as_patterns, matches
 from .progress import progress
+from .replacement import Replacement
 from .report import LayerReport, QuantizeReport
 from .selection import NOT_CHOSEN, Candidate, FilterFn, select
+from .weights import cast_weight, sqnr_db, stored_bytes
 
 # Packed weights are kept from the first pass up to this size. The others are cast again as they are put in.
 _KEPT_BYTES = 256 * 2**20
@@ -56,22 +52,47 @@ def quantize_(model: nn.Module, config: Configs, filter_fn: FilterFn | None = No
     # Weights made in inference mode could not be used outside it.
     with torch.inference_mode(False), torch.no_grad():
         reports, kept = _rehearse(candidates)
-        report = QuantizeReport(tuple(reports[layer.name] for layer in layers_of(model)))
-        # Each dense weight is released before the next is cast, so this needs no more memory than the first pass did.
-        with _interrupts_deferred():
-            for candidate, its_config in progress(chosen, "replacing weights"):
-                packed = kept.pop(candidate.layers[0].name, None)
-                _replace(candidate, _cast(candidate, its_config) if packed is None else packed)
-            update_fused_paths(model)
+        report = QuantizeReport(tuple(reports[layer.full_name] for layer in layers_of(model)))
+        with interrupts_deferred():
+            _replace_all(model, chosen, kept)
     return report
+
+
+def _replace_all(
+    model: nn.Module, chosen: list[tuple[Candidate, MXInferenceConfig]], kept: dict[str, MXTensor]
+) -> None:
+    """Each dense weight is released before the next is cast."""
+    done: list[Replacement] = []
+    try:
+        for candidate, config in progress(chosen, "replacing weights"):
+            packed = kept.pop(candidate.layers[0].full_name, None)
+            done.append(Replacement(candidate.holders, _cast(candidate, config) if packed is None else packed))
+    except Exception as error:
+        lost = sum(not replacement.undo() for replacement in done)
+        state = (
+            f"{lost} weights were already freed, and stay packed; call it again" if lost else "The model is unchanged"
+        )
+        _annotate(error, chosen[len(done)][0], state)
+        raise
+    finally:
+        after_weights_change(model)
+
+
+def _annotate(error: Exception, candidate: Candidate, state: str) -> None:
+    """The type stays, so that running out of memory can be caught as such."""
+    error.args = (f"{error}\nquantize_ failed at layer {candidate.layers[0].name or '(the model)'}. {state}.",)
 
 
 def _warn_of_what_matches_nothing(candidates: list[Candidate], patterns: Patterns) -> None:
     names = [layer.name for candidate in candidates for layer in candidate.layers]
     hint = f"the layers have names such as {', '.join(map(repr, names[:3]))}" if names else "the model has none"
+    used = {candidate.pattern for candidate in candidates}
     for pattern in patterns:
         if not any(matches(pattern, name) for name in names):
             warnings.warn(f"the pattern {pattern!r} matches no layer; {hint}", stacklevel=3)
+        elif pattern not in used and pattern != "*":
+            cause = "an earlier pattern takes its layers, or they are converted only by their exact names"
+            warnings.warn(f"the pattern {pattern!r} has no effect: {cause}", stacklevel=3)
     if names and all(candidate.outcome == NOT_CHOSEN for candidate in candidates):
         warnings.warn(f"filter_fn chose no layer, so nothing was quantized; {hint}", stacklevel=3)
 
@@ -94,84 +115,41 @@ def _rehearse(candidates: list[Candidate]) -> tuple[dict[str, LayerReport], dict
     """Gives each layer's report, and some of the packed weights. Changes nothing."""
     reports, kept, room = {}, {}, _KEPT_BYTES
     for candidate in progress(candidates, "quantizing"):
-        name, outcome = candidate.layers[0].name, candidate.outcome
+        name, outcome = candidate.layers[0].full_name, candidate.outcome
         try:
             packed = None if isinstance(outcome, str) else _cast(candidate, outcome)
             first = reports[name] = _report(candidate, packed)
         except Exception as error:
-            note = f"quantize_ failed at layer {name or '(the model)'}. The model is unchanged."
-            error.args = (f"{error}\n{note}",)  # The type stays, so that running out of memory can be caught as such.
+            _annotate(error, candidate, "The model is unchanged")
             raise
         if packed is not None and first.bytes_after <= room:
             kept[name], room = packed, room - first.bytes_after
         del packed
         for layer in candidate.layers[1:]:
-            reports[layer.name] = dataclasses.replace(
-                first, name=layer.name, bytes_before=0, bytes_after=0, shares_weight_with=name
+            reports[layer.full_name] = dataclasses.replace(
+                first, name=layer.name, bytes_before=0, bytes_after=0, shares_weight_with=first.name
             )
     return reports, kept
 
 
 def _cast(candidate: Candidate, config: MXInferenceConfig) -> MXTensor:
-    layer, rounding = candidate.layers[0], _rounding_for(config.weight, config)
-    packed = to_mx(layer.tensor, config.weight, rounding, block_axis(layer), config.block_size)
-    spec = packed._spec._replace(backend=config.backend)
-    if config.activation is not None:
-        rounding = _rounding_for(config.activation, config)
-        spec = spec._replace(activation=as_format(config.activation).value, activation_rounding=rounding.value)
-    return packed._with(packed._data, packed._scale, spec)
+    return cast_weight(candidate.layers[0].tensor, block_axis(candidate.layers[0]), config)
 
 
 def _report(candidate: Candidate, packed: MXTensor | None) -> LayerReport:
     name, module, attribute = candidate.layers[0].name, *candidate.layers[0][1:]
-    weight: Any = getattr(module, attribute, None)
+    weight: Any
+    if parametrize.is_parametrized(module, attribute):
+        # Computing the weight could change the module, as spectral_norm does.
+        weight = max(module.get_submodule(f"parametrizations.{attribute}").parameters(), key=torch.numel, default=None)
+    else:
+        weight = getattr(module, attribute, None)
     shape = () if weight is None or nn.parameter.is_lazy(weight) else tuple(weight.shape)
-    before = _stored_bytes(weight) if shape else 0
+    before = stored_bytes(weight) if shape else 0
     if packed is None:
         reason = str(candidate.outcome)
         return LayerReport(name=name, shape=shape, bytes_before=before, bytes_after=before, skipped=reason)
-    after, sqnr_db = _stored_bytes(packed), None if weight.is_meta else _sqnr_db(weight, packed)
+    after, sqnr = stored_bytes(packed), None if weight.is_meta else sqnr_db(weight, packed)
     return LayerReport(
-        name=name, shape=shape, bytes_before=before, bytes_after=after, format=packed.format.value, sqnr_db=sqnr_db
+        name=name, shape=shape, bytes_before=before, bytes_after=after, format=packed.format.value, sqnr_db=sqnr
     )
-
-
-def _replace(candidate: Candidate, packed: MXTensor) -> None:
-    parameter = nn.Parameter(packed, requires_grad=False)
-    for holder in candidate.holders:
-        keep_requires_grad(holder)
-        holder.replace(parameter if isinstance(holder.tensor, nn.Parameter) else packed)
-
-
-@contextlib.contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """Ctrl-C takes effect at the end, so that no model is left half converted."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
-        yield
-        return
-    received = []
-    handler = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if received:
-            signal.raise_signal(signal.SIGINT)
-
-
-def _rounding_for(fmt: FormatLike, config: MXInferenceConfig) -> Rounding:
-    return as_format(fmt).best_rounding if config.rounding is None else as_rounding(config.rounding)
-
-
-def _stored_bytes(t: torch.Tensor) -> int:
-    return t._data.nbytes + t._scale.nbytes if isinstance(t, MXTensor) else t.numel() * t.element_size()
-
-
-def _sqnr_db(weight: torch.Tensor, packed: MXTensor) -> float:
-    dense, blocks = weight.movedim(packed.axis, 1), packed.movedim(packed.axis, 1)
-    squares = []
-    for tile in row_tiles(len(dense), dense.shape[1], dense.device):
-        exact = dense[tile].float()
-        squares.append(torch.stack([exact.norm(), (exact - blocks[tile].dequantize().float()).norm()]))
-    signal, noise = torch.stack(squares).norm(dim=0).tolist() if squares else (0.0, 0.0)
-    return 20 * math.log10(signal / noise) if noise else math.inf

@@ -12,6 +12,7 @@ from ..tensor.core import MXTensor
 from .config import MXInferenceConfig
 from .layers import Holder, block_axis, holders_by_tensor, identity, layers_of, partly_shared
 from .patterns import Patterns, is_exact, matches
+from .weights import is_finite
 
 FilterFn = Callable[[nn.Module, str], bool]
 NOT_CHOSEN = "not chosen by filter_fn"
@@ -27,6 +28,8 @@ class Candidate:
     """Every place that holds it, so that ties survive."""
     outcome: MXInferenceConfig | str
     """Its config, or why it is skipped."""
+    pattern: str | None
+    """The one that decided for it, if any did."""
 
 
 def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> list[Candidate]:
@@ -35,35 +38,40 @@ def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> 
     for layer in layers_of(model):
         users[(id(layer.module), layer.attribute) if layer.tensor is None else identity(layer.tensor)].append(layer)
     heads, overlaps = _output_heads(model), partly_shared(holders)
-    return [
-        Candidate(layers, holders.get(key, []), _decide(layers, patterns, filter_fn, heads, overlaps.get(key)))
-        for key, layers in users.items()
-    ]
+    candidates = []
+    for key, layers in users.items():
+        pattern, places = _pattern_for(layers, patterns), holders.get(key, [])
+        asked_for = filter_fn is not None or any(
+            is_exact(pattern, layer.name) for layer in layers if pattern is not None
+        )
+        outcome: MXInferenceConfig | str
+        if filter_fn is not None and not any(filter_fn(layer.module, layer.module_name) for layer in layers):
+            outcome = NOT_CHOSEN
+        elif pattern is None or (config := patterns[pattern]) is None:
+            outcome = "no pattern matches it" if pattern is None else f"the pattern {pattern!r} leaves it"
+        elif not asked_for and (reason := _why_not_by_default(layers, heads)):
+            outcome, pattern = reason, None
+        elif reason := _why_impossible(layers, places, config, overlaps.get(key)):
+            outcome = reason
+        else:
+            outcome = (
+                config if asked_for or _shrinks(layers[0], config) else "too narrow: whole blocks would be no smaller"
+            )
+        candidates.append(Candidate(layers, places, outcome, pattern))
+    return candidates
+
+
+def _pattern_for(layers: list[Holder], patterns: Patterns) -> str | None:
+    """The first match; but if one of several tied layers is excluded by its very name, they all are."""
+    firsts = [(next((p for p in patterns if matches(p, layer.name)), None), layer) for layer in layers]
+    excluded = [p for p, layer in firsts if p is not None and patterns[p] is None and is_exact(p, layer.name)]
+    return excluded[0] if excluded else next((p for p in patterns if p in dict(firsts)), None)
 
 
 def _output_heads(model: nn.Module) -> list[nn.Module]:
     heads = [module for name, module in model.named_modules() if name.rpartition(".")[2] == "lm_head"]
     getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
     return heads + [getter() for getter in getters if callable(getter)]
-
-
-def _decide(
-    layers: list[Holder], patterns: Patterns, filter_fn: FilterFn | None, heads: list[nn.Module], overlap: Holder | None
-) -> MXInferenceConfig | str:
-    if filter_fn is not None and not any(filter_fn(layer.module, layer.module_name) for layer in layers):
-        return NOT_CHOSEN
-    pattern = next((p for p in patterns if any(matches(p, layer.name) for layer in layers)), None)
-    if pattern is None:
-        return "no pattern matches it"
-    config = patterns[pattern]
-    if config is None:
-        return f"the pattern {pattern!r} leaves it"
-    asked_for = filter_fn is not None or any(is_exact(pattern, layer.name) for layer in layers)
-    if not asked_for and (reason := _why_not_by_default(layers, heads)):
-        return reason
-    if reason := _why_impossible(layers, config, overlap):
-        return reason
-    return config if asked_for or _shrinks(layers[0], config) else "too narrow: whole blocks would be no smaller"
 
 
 def _why_not_by_default(layers: list[Holder], heads: list[nn.Module]) -> str | None:
@@ -73,7 +81,9 @@ def _why_not_by_default(layers: list[Holder], heads: list[nn.Module]) -> str | N
     return "the output head" if any(module in heads for module in modules) else None
 
 
-def _why_impossible(layers: list[Holder], config: MXInferenceConfig, overlap: Holder | None) -> str | None:
+def _why_impossible(
+    layers: list[Holder], holders: list[Holder], config: MXInferenceConfig, overlap: Holder | None
+) -> str | None:
     weight = layers[0].tensor
     if weight is None:
         return "its weight is computed, not a parameter; remove the parametrization first"
@@ -91,11 +101,13 @@ def _why_impossible(layers: list[Holder], config: MXInferenceConfig, overlap: Ho
         return "accelerate has offloaded its weight; quantize before offloading"
     if len({block_axis(layer) for layer in layers}) > 1:
         return "shared by layers that sum along different axes"
+    if any(isinstance(holder.module, torch.jit.ScriptModule) for holder in holders):
+        return "a scripted module holds its weight too"
     if overlap is not None:
         return f"it shares memory with {overlap.name}, in another shape"
     if any(getattr(layer.module, "max_norm", None) is not None for layer in layers):
         return "max_norm rewrites its weight on every call"
-    if not weight.is_meta and weight.numel() and not torch.stack(weight.detach().aminmax()).isfinite().all():
+    if not is_finite(weight):
         return "its weight holds NaN or Inf"
     return None
 

@@ -107,6 +107,9 @@ FALLBACKS = {
     "softmax": lambda t: t.softmax(-1),
     "gelu": F.gelu,
     "layer_norm": lambda t: F.layer_norm(t, t.shape[1:], t[0], t[1]),
+    "batch_norm": lambda t: F.batch_norm(t, t[0], t[1].abs()),
+    "interpolate": lambda t: F.interpolate(t[None, None], scale_factor=2),
+    "times a sparse matrix": lambda t: F.linear(torch.eye(2, t.shape[1], device=t.device).to_sparse(), t),
     "conv1d": lambda t: F.conv1d(torch.ones(1, 1, 200, device=t.device), t[:, None]),
     "attention": lambda t: F.scaled_dot_product_attention(t[None], t[None], t[None]),
     "cat with a plain tensor": lambda t: torch.cat([t, torch.ones(t.shape, device=t.device)]),
@@ -198,7 +201,7 @@ def random_step(generator, t):
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_random_chains(fmt, mode, device):
-    generator, landed = random.Random(f"{fmt}{mode.__name__}"), 0
+    generator, packed, reached_base = random.Random(f"{fmt}{mode.__name__}"), 0, 0
     for _ in range(120):
         shape = [generator.choice([1, 2, 3, 6]) for _ in range(generator.randint(1, 3))]
         axis = generator.randrange(len(shape))
@@ -212,6 +215,7 @@ def test_random_chains(fmt, mode, device):
                 assert torch.equal(dense(got), want), history
                 assert (got.dtype, strides(got)) == (want.dtype, strides(want)), history
             assert not has_nan(got)
+            packed += isinstance(got, MXTensor) and got._spec.window is None
             if want.ndim and want.numel():
                 vector = torch.randn(want.shape[-1], dtype=want.dtype, device=device)
                 torch.testing.assert_close(got @ vector, want @ vector, rtol=1e-4, atol=1e-4)
@@ -219,10 +223,11 @@ def test_random_chains(fmt, mode, device):
             with contextlib.suppress(RuntimeError):
                 got.zero_()
                 want.zero_()
-                landed += 1
+                reached_base += want.untyped_storage() is bases[1].untyped_storage()
         assert torch.equal(dense(got), want), history
         assert torch.equal(dense(bases[0]), bases[1]), history
-    assert landed > 40
+    assert packed > 20
+    assert reached_base > 3
 
 
 def test_writes_land():
@@ -250,6 +255,8 @@ def test_writes_that_would_be_rounded_away_or_cut_blocks_raise():
         lambda: torch.add(t, 1, out=t),
         lambda: torch._foreach_add_([t], 1),
         lambda: torch.nn.init.normal_(t),
+        lambda: F.batch_norm(torch.randn(8, 64), t[0], t[1], training=True),
+        lambda: torch.empty(0).set_(t),
     ):
         with pytest.raises(RuntimeError, match="write"):
             write()

@@ -140,6 +140,22 @@ def test_copies_are_independent_and_shared_memory_is_shared():
     assert [other.unique().tolist() for other in (t, *copies)] == [[2], *[[1]] * 5]
 
 
+def test_a_deep_copy_keeps_aliasing_and_attributes():
+    t = to_mx(torch.ones(2, 64))
+    t.label = "mine"
+    base, row, expanded = copy.deepcopy([t, t[1], t[0].expand(3, 64)])
+    base.zero_()
+    assert (row.sum(), expanded.sum(), t.sum(), base.label) == (0, 0, 128, "mine")
+    assert expanded.stride(0) == expanded.qdata.stride(0) == 0
+
+
+def test_a_nested_input():
+    layer, pieces = quantized(torch.ones(3, 40), torch.ones(3), activation="mxfp8"), [torch.ones(n, 40) for n in (2, 5)]
+    assert [out.tolist() for out in layer(torch.nested.nested_tensor(pieces)).unbind()] == [
+        [[41] * 3] * n for n in (2, 5)
+    ]
+
+
 @pytest.mark.gpu
 def test_pinning_and_moves_that_do_not_block():
     t = to_mx(torch.randn(64, 100), "mxfp6", axis=0)

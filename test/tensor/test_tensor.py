@@ -145,7 +145,7 @@ RuntimeError: shapes cannot be multiplied: the MX operand sums over 64 values, a
 RuntimeError: the MX operand has dtype torch.float32 and another torch.float16; convert one with .to(dtype)
 RuntimeError: the MX operand is on device meta and another on cpu; move one with .to(device)
 RuntimeError: this view cuts across MX blocks, so it has no qdata of its own; use its base, or to_mx(view, ...) to form new blocks
-TypeError: make an MXTensor with to_mx(x, format) or MXTensor.from_parts(qdata, scale, format)""",
+TypeError: make an MXTensor with to_mx or MXTensor.from_parts. If a library is putting a plain value in a packed weight's place, as accelerate's offload to disk does, call dequantize_ first""",
     )
 
 

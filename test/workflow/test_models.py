@@ -14,6 +14,7 @@ from torch import nn
 
 from mx_tensor import MXInferenceConfig, MXTensor, dequantize_, on_fallback, quantize_, to_mx
 from mx_tensor.workflow import progress, quantize
+from mx_tensor.workflow import weights as weights_module
 
 FP4, FP6, FP8 = (MXInferenceConfig(weight=name) for name in ("mxfp4", "mxfp6", "mxfp8"))
 
@@ -159,7 +160,7 @@ other: mxfp4""",
 def test_what_matches_nothing_says_so():
     with pytest.warns(UserWarning) as caught:
         quantize_(three_layers(), FP4, lambda module, name: "mlp" in name)
-        quantize_(three_layers(), {"*.mpl": FP4, "*": FP8})
+        quantize_(three_layers(), {"*.mpl": FP4, "*": FP8, "1": FP4})
     assert {warning.filename for warning in caught} == {__file__}
     messages = [str(warning.message) for warning in caught]
     for config in ({}, {"*": "mxfp4"}, {nn.Linear: FP4}):
@@ -171,6 +172,7 @@ def test_what_matches_nothing_says_so():
         """\
 filter_fn chose no layer, so nothing was quantized; the layers have names such as '0', '1', '2'
 the pattern '*.mpl' matches no layer; the layers have names such as '0', '1', '2'
+the pattern '1' has no effect: an earlier pattern takes its layers, or they are converted only by their exact names
 config must be a config such as MXInferenceConfig(weight="mxfp4"), or a dict of them by name pattern, not {}
 the value for '*' must be a config such as MXInferenceConfig(weight="mxfp4"), or None, not 'mxfp4'
 the keys of config are name patterns, such as "*.mlp.*", not <class 'torch.nn.modules.linear.Linear'>""",
@@ -179,25 +181,60 @@ the keys of config are name patterns, such as "*.mlp.*", not <class 'torch.nn.mo
 
 def on_each_cast(monkeypatch, action):
     calls = []
-    monkeypatch.setattr(quantize, "to_mx", lambda *args: calls.append(action(len(calls))) or to_mx(*args))
+    monkeypatch.setattr(weights_module, "to_mx", lambda *args: calls.append(action(len(calls))) or to_mx(*args))
     return calls
 
 
-@pytest.mark.parametrize("kept_bytes", [0, 2**20])
-@pytest.mark.parametrize("failure", [torch.OutOfMemoryError("out of memory"), KeyboardInterrupt()], ids=repr)
-def test_a_failure_at_the_last_layer_leaves_the_model_unchanged(failure, kept_bytes, monkeypatch):
+@pytest.mark.parametrize(
+    ("failure", "at_cast"),
+    [
+        (torch.OutOfMemoryError("out of memory"), 2),
+        (KeyboardInterrupt(), 2),
+        (torch.OutOfMemoryError("out of memory"), 5),
+    ],
+    ids=repr,
+)
+def test_a_failure_at_the_last_layer_leaves_the_model_unchanged(failure, at_cast, monkeypatch):
     def fail(count):
-        if count == 2:
+        if count == at_cast:
             raise copy.copy(failure)
 
     model = three_layers()
     before = list(model.parameters())
-    monkeypatch.setattr(quantize, "_KEPT_BYTES", kept_bytes)
+    monkeypatch.setattr(quantize, "_KEPT_BYTES", 0)
     on_each_cast(monkeypatch, fail)
     with pytest.raises(type(failure)) as error:
         quantize_(model, FP4)
     assert all(now is then for now, then in zip(model.parameters(), before, strict=True))
     assert isinstance(failure, KeyboardInterrupt) or "out of memory\nquantize_ failed at layer 2" in str(error.value)
+
+
+@pytest.mark.parametrize("is_held", [True, False])
+def test_a_late_failure_puts_back_the_weights_that_are_still_in_memory(is_held, monkeypatch):
+    model = three_layers()
+    held = model.state_dict() if is_held else {}
+    monkeypatch.setattr(quantize, "_KEPT_BYTES", 0)
+    on_each_cast(monkeypatch, lambda count: 1 / (count - 5))
+    with pytest.raises(ZeroDivisionError, match="unchanged" if is_held else "2 weights were already freed"):
+        quantize_(model, FP4)
+    assert len(formats(model)) == (0 if is_held else 2)
+    assert all(
+        model.get_parameter(name).is_set_to(t) and model.get_parameter(name).requires_grad for name, t in held.items()
+    )
+
+
+def test_what_is_skipped_is_not_touched():
+    layers = (
+        nn.Linear(64, 64),
+        torch.jit.script(nn.LayerNorm(64)),
+        nn.utils.parametrizations.spectral_norm(nn.Linear(64, 64)),
+    )
+    model = nn.Sequential(*layers, *three_layers())
+    model[4].weight = model[3].weight
+    before = copy.deepcopy(model[1:].state_dict())
+    quantize_(model, {"3": FP4, "4": None, "5": None, "*": FP4})
+    assert formats(model) == {"0.weight": "mxfp4"}
+    torch.testing.assert_close(model[1:].state_dict(), before, rtol=0, atol=0)
 
 
 def test_a_large_model_frees_each_dense_weight_as_it_goes_and_is_never_half_converted(monkeypatch):

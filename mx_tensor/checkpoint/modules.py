@@ -1,0 +1,157 @@
+"""save and load, for any nn.Module."""
+
+import os
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..tensor.core import MXTensor
+from ..workflow.interrupts import interrupts_deferred
+from ..workflow.layers import Holder, identity
+from ..workflow.originals import after_weights_change, keep_requires_grad, take_requires_grad
+from . import native
+from .reading import Checkpoint
+from .writing import staged_file, write_file
+
+# A model on the meta device has no values for these either, so they are saved too, under this prefix.
+_NOT_PERSISTENT = "not_persistent:"
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Writes `model`'s tensors to one safetensors file, with their formats, activation settings and ties.
+
+    The file is replaced whole, or not at all.
+    """
+    model = unwrapped(model, "save")
+    state = model.state_dict(keep_vars=True)
+    state |= {_NOT_PERSISTENT + name: holder.tensor for name, holder in _not_persistent(model).items()}
+    tensors, ties = without_ties(state)
+    with staged_file(Path(path)) as staged:
+        write_file(staged, tensors, native.NAME, ties)
+
+
+def load(model: nn.Module, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> None:
+    """Fills `model` from a checkpoint file or folder. What is packed there becomes packed here, and the reverse.
+
+    Tensors keep the model's device and dtype. Those on the meta device go to `device`, with the checkpoint's dtype.
+    Everything is checked and read before the first change, so an error leaves the model as it was.
+    """
+    model, checkpoint = unwrapped(model, "load"), Checkpoint(path)
+    sources = {name: name for name in checkpoint.names} | checkpoint.ties
+    targets, holders = model.state_dict(keep_vars=True), _holders(model)
+    for name, holder in _not_persistent(model).items():
+        if holder.tensor.is_meta:
+            targets[_NOT_PERSISTENT + name], holders[_NOT_PERSISTENT + name] = holder.tensor, holder
+    tied: dict[Hashable, list[str]] = defaultdict(list)
+    for name, target in targets.items():
+        tied[identity(target) if isinstance(target, torch.Tensor) else name].append(name)
+    for names in tied.values():
+        # Other writers store a tied tensor once, and say nothing of its other names.
+        if stored := [sources[name] for name in names if name in sources]:
+            sources = dict.fromkeys(names, stored[0]) | sources
+    _check_fit(checkpoint, sources, targets)
+
+    groups = defaultdict(list)
+    for name in targets:
+        groups[sources[name]].append(name)
+    with torch.inference_mode(False), torch.no_grad():
+        values = {
+            source: _placed(checkpoint.read(source), targets[names[0]], device) for source, names in groups.items()
+        }
+        by_hooks = {name: values[sources[name]] for name in targets if name not in holders}
+        with interrupts_deferred():
+            if by_hooks:
+                model.load_state_dict(by_hooks, strict=False)
+            for source, names in groups.items():
+                is_tied_alike = tied[identity(targets[names[0]])] == names
+                _put(values.pop(source), [holders[name] for name in names if name in holders], is_tied_alike)
+    after_weights_change(model)
+
+
+def unwrapped(model: Any, caller: str) -> Any:
+    """Without the wrapper from torch.compile, whose names have a prefix."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{caller} takes the model first, as an nn.Module, not {type(model).__name__}")
+    return model._modules.get("_orig_mod") or model
+
+
+def without_ties(state: dict[str, Any], allow_meta: bool = False) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    """Each tensor under its first name, ready to write; and for each later name, that first one."""
+    tensors, ties = {}, {}
+    first_names: dict[Hashable, str] = {}
+    for name, t in state.items():
+        if type(t) not in (torch.Tensor, nn.Parameter, MXTensor) or t.layout != torch.strided:
+            raise TypeError(f"{name} is a {type(t).__name__}, and safetensors holds only dense tensors; use torch.save")
+        if t.is_meta and not allow_meta:
+            raise ValueError(f"{name} is on the meta device and has no values; load or un-offload the model first")
+        first = first_names.setdefault(identity(t), name)
+        if first != name:
+            ties[name] = first
+        else:
+            tensors[name] = t.dequantize() if isinstance(t, MXTensor) and t._spec.window is not None else t.detach()
+    return tensors, ties
+
+
+def _holders(model: nn.Module) -> dict[str, Holder]:
+    holders = (
+        Holder(prefix, module, attribute)
+        for prefix, module in model.named_modules(remove_duplicate=False)
+        for attribute, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None
+    )
+    return {holder.full_name: holder for holder in holders}
+
+
+def _not_persistent(model: nn.Module) -> dict[str, Holder]:
+    return {
+        name: holder
+        for name, holder in _holders(model).items()
+        if holder.attribute in holder.module._non_persistent_buffers_set and holder.tensor.layout == torch.strided
+    }
+
+
+def listed(names: Iterable[str]) -> str:
+    names = sorted(names)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _check_fit(checkpoint: Checkpoint, sources: dict[str, str], targets: dict[str, Any]) -> None:
+    def refuse(problem: str) -> ValueError:
+        return ValueError(f"{checkpoint.path} does not fit this model, which is unchanged: {problem}")
+
+    if missing := targets.keys() - sources.keys():
+        raise refuse(f"it lacks {listed(missing)}")
+    if unexpected := {name for name in sources.keys() - targets.keys() if not name.startswith(_NOT_PERSISTENT)}:
+        raise refuse(f"the model has no {listed(unexpected)}")
+    for name, target in targets.items():
+        if not isinstance(target, torch.Tensor) or nn.parameter.is_lazy(target):
+            raise refuse(f"the model's {name} is not an initialised tensor")
+        if (shape := checkpoint.shape(sources[name])) != target.shape:
+            raise refuse(f"its {name} has shape {shape}, and the model's {tuple(target.shape)}")
+
+
+def _placed(value: torch.Tensor, target: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    if isinstance(value, MXTensor) and isinstance(target, MXTensor):
+        value = value._with(value._data, value._scale, value._spec._replace(backend=target._spec.backend))
+    return value.to(device) if target.is_meta else value.to(target.device, target.dtype)
+
+
+def _put(value: torch.Tensor, holders: list[Holder], is_tied_alike: bool) -> None:
+    if not holders:
+        return
+    old, is_packed = holders[0].tensor, isinstance(value, MXTensor)
+    is_writable = not (old.is_meta or old.is_inference() or isinstance(old, MXTensor)) and old.is_contiguous()
+    if is_tied_alike and is_writable and not is_packed:
+        # In place, so that an optimizer's references stay good.
+        for holder in holders:
+            holder.tensor.copy_(value)
+        return
+    parameter = nn.Parameter(value, not is_packed and max(take_requires_grad(holder) for holder in holders))
+    for holder in holders:
+        if is_packed and not isinstance(holder.tensor, MXTensor):
+            keep_requires_grad(holder)
+        holder.replace(parameter if isinstance(holder.tensor, nn.Parameter) else value)

@@ -1,0 +1,61 @@
+"""A checkpoint in any layout, as tensors by name."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..numerics.formats import DENSE_DTYPES
+from . import compressed_tensors, native
+from .packed import Packed
+from .shards import Shards, read_json
+
+CONFIG_FILE = "config.json"
+
+
+class Checkpoint:
+    """Opening one reads only headers, and checks all that can be checked without a model."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self.shards = Shards(self.path)
+        folder = self.path if self.path.is_dir() else self.path.parent
+        # A file of ours stands alone. Another may be the only shard of a model, whose config is beside it.
+        is_ours = any(native.NAME in fields for fields in self.shards.metadata.values())
+        has_config = (folder / CONFIG_FILE).is_file() and (self.path.is_dir() or not is_ours)
+        self.config: dict[str, Any] = read_json(folder / CONFIG_FILE) if has_config else {}
+        quantization = self.config.get("quantization_config") or {}
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+
+        self.packed: dict[str, Packed]
+        self.ties: dict[str, str] = {}
+        if method == compressed_tensors.NAME:
+            self.packed = compressed_tensors.read(self.shards, quantization, self.dtype)
+        elif method in (None, native.NAME):
+            native.check_version(quantization.get("version", native.VERSION), folder / CONFIG_FILE)
+            self.packed, self.ties = native.read(self.shards)
+        else:
+            raise ValueError(
+                f"{self.path} is quantized by {method!r}; mx_tensor reads its own layout and compressed-tensors"
+            )
+        self.layout = (method or native.NAME) if self.packed else None
+        parts = {part: name for name, packed in self.packed.items() for part in (packed.data_name, packed.scale_name)}
+        self.names = list(dict.fromkeys(parts.get(name, name) for name in self.shards.tensors))
+        """In the order of the files, and without those that are tied to another."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The one that the config names."""
+        named = f"torch.{self.config.get('dtype') or self.config.get('torch_dtype')}"
+        return next((dtype for dtype in DENSE_DTYPES if str(dtype) == named), torch.bfloat16)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.packed[name].shape if name in self.packed else self.shards.tensors[name].shape
+
+    def read(self, name: str) -> torch.Tensor:
+        """An MXTensor if it is packed."""
+        if name not in self.packed:
+            return self.shards.read(name)
+        packed = self.packed[name]
+        return packed.assemble(self.shards.read(packed.data_name), self.shards.read(packed.scale_name))

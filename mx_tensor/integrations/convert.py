@@ -1,0 +1,125 @@
+"""Converts a transformers checkpoint to another, a tensor at a time, without ever holding the model."""
+
+import shutil
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from ..checkpoint import native
+from ..checkpoint.modules import without_ties
+from ..checkpoint.reading import CONFIG_FILE, Checkpoint
+from ..checkpoint.writing import check_layout, staged_folder, write_json, write_shards
+from ..numerics.formats import DENSE_DTYPES
+from ..tensor.core import MXTensor
+from ..workflow.layers import layers_of
+from ..workflow.patterns import Configs
+from ..workflow.progress import progress
+from ..workflow.quantize import quantize_
+from ..workflow.weights import cast_like, is_finite
+from .pretrained import COMPANIONS, class_and_config, quantization_config
+
+_MOST_SHARD_BYTES = 5 * 10**9
+
+
+def quantize_checkpoint(source: Checkpoint, out: Path, configs: Configs, layout: str) -> tuple[int, int]:
+    """Chooses layers as quantize_ does, on a model without data. Gives the weights packed and the bytes written."""
+    check_layout(layout)
+    if source.packed:
+        raise ValueError(f"{source.path} is already quantized; start from the original, or dequantize it first")
+    model_class, config = class_and_config(source)
+    with torch.device("meta"):
+        model = model_class(config).to(source.dtype)
+    quantize_(model, configs)
+    tensors, ties = without_ties(model.state_dict(keep_vars=True), allow_meta=True)
+
+    plan, stored = {}, {}
+    for name, (model_name, is_reshaped) in _model_names(model, source.names).items():
+        like = tensors.get(ties.get(model_name, model_name))
+        if like is not None and not is_reshaped:
+            stored[name] = like
+            if isinstance(like, MXTensor):
+                plan[name] = like
+                if source.shape(name) != like.shape:
+                    raise ValueError(
+                        f"{name} has shape {source.shape(name)}, but {CONFIG_FILE} gives {tuple(like.shape)}"
+                    )
+    planned = {id(like) for like in plan.values()}
+    for layer in layers_of(model):
+        if isinstance(like := tensors.get(layer.full_name), MXTensor) and id(like) not in planned:
+            warnings.warn(
+                f"{layer.name} stays dense: the checkpoint lacks it, or stores it in another shape", stacklevel=2
+            )
+            tensors[layer.full_name] = like.dequantize()
+    if not plan:
+        raise ValueError(f"no layer of {source.path} is left to quantize")
+    fields = source.config | {"quantization_config": quantization_config(model, layout, tensors, stored, ties)}
+
+    def convert(name: str, t: torch.Tensor) -> torch.Tensor:
+        if name not in plan:
+            return t
+        if t.dtype not in DENSE_DTYPES or not is_finite(t):
+            problem = "holds NaN or Inf" if t.dtype in DENSE_DTYPES else f"is {t.dtype}"
+            raise ValueError(f"{name} {problem}; leave it out with --skip")
+        return cast_like(plan[name], t)
+
+    return len(plan), _rewrite(source, out, layout, fields, convert, "quantizing")
+
+
+def dequantize_checkpoint(source: Checkpoint, out: Path) -> int:
+    """Gives the bytes written."""
+    if not source.packed:
+        raise ValueError(f"{source.path} has no packed weights")
+    fields = {key: value for key, value in source.config.items() if key != "quantization_config"}
+    return _rewrite(
+        source, out, native.NAME, fields, lambda _, t: t.dequantize() if isinstance(t, MXTensor) else t, "dequantizing"
+    )
+
+
+def _model_names(model: Any, names: list[str]) -> dict[str, tuple[str, bool]]:
+    """For each name in the checkpoint, the model's, and whether transformers reshapes that tensor as it loads."""
+    conversions, state = get_model_conversion_mapping(model), model.state_dict()
+    renamings, converters = (
+        [c for c in conversions if isinstance(c, kind)] for kind in (WeightRenaming, WeightConverter)
+    )
+    found = {}
+    for name in names:
+        renamed, converter = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        found[name] = (name, False) if renamed not in state and name in state else (renamed, converter is not None)
+    return found
+
+
+def _rewrite(
+    source: Checkpoint,
+    out: Path,
+    layout: str,
+    config: dict[str, Any],
+    convert: Callable[[str, torch.Tensor], torch.Tensor],
+    doing: str,
+) -> int:
+    shard_bytes = min(max(file.stat().st_size for file in source.shards.metadata), _MOST_SHARD_BYTES)
+    if not config:
+        shard_bytes = _MOST_SHARD_BYTES  # Only a transformers model is likely to have a reader for shards.
+    # A plain checkpoint cannot name its ties, so each tied name gets its own copy.
+    sources = {name: name for name in source.names} | source.ties
+    tensors = ((name, convert(name, source.read(sources[name]))) for name in progress(list(sources), doing))
+    with staged_folder(out) as staged:
+        written = write_shards(staged, tensors, layout, shard_bytes)
+        if config:
+            write_json(staged / CONFIG_FILE, config)
+        if source.path.is_dir():
+            _copy_companions(source.path, staged)
+    return written
+
+
+def _copy_companions(source: Path, out: Path) -> None:
+    patterns = (*COMPANIONS, "additional_chat_templates/*.jinja")
+    for file in {file for pattern in patterns for file in source.glob(pattern)}:
+        target = out / file.relative_to(source)
+        if file.is_file() and not file.name.endswith(".index.json") and not target.exists():
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, target)

@@ -1,0 +1,40 @@
+"""The entry points that need transformers, which is imported on their first use."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+
+def module_needing_transformers(name: str) -> ModuleType:
+    if importlib.util.find_spec("transformers") is None:
+        raise ImportError("this needs transformers: pip install 'mx_tensor[transformers]'")
+    return importlib.import_module(f"{__package__}.{name}")
+
+
+def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> Any:
+    """A transformers model from a folder or the Hub, in our layout or compressed-tensors, with its weights packed.
+
+    A dense checkpoint loads dense, or is quantized a tensor at a time if `quantization_config` is a config for
+    `quantize_`. Other options, such as `dtype` and `device_map`, go to transformers. No code from the folder is run.
+    """
+    return module_needing_transformers("pretrained").from_pretrained(folder_or_name, **options)
+
+
+def export(model: nn.Module, folder: str | os.PathLike[str], layout: str = "compressed-tensors") -> None:
+    """Writes a quantized transformers model in `layout`, with its bytes unchanged.
+
+    What the layout cannot express is refused before anything is written. Save the tokenizer there yourself.
+    """
+    module_needing_transformers("pretrained").export(model, folder, layout)
+
+
+def tell_transformers(model: nn.Module) -> None:
+    # A model of theirs cannot exist unless that module is loaded.
+    modeling = sys.modules.get("transformers.modeling_utils")
+    if modeling is not None and any(isinstance(module, modeling.PreTrainedModel) for module in model.modules()):
+        module_needing_transformers("quantizer").update_quantizers(model)

@@ -1,0 +1,169 @@
+"""Whole transformers models, to and from checkpoint folders."""
+
+import os
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from torch import nn
+from transformers.core_model_loading import revert_weight_conversion
+
+from ..checkpoint import compressed_tensors, native
+from ..checkpoint.modules import listed, unwrapped, without_ties
+from ..checkpoint.reading import CONFIG_FILE, Checkpoint
+from ..checkpoint.shards import SINGLE_FILE, read_json
+from ..checkpoint.writing import check_layout, staged_folder, write_json, write_shards
+from ..numerics.formats import as_format
+from ..tensor.core import MXTensor
+from ..workflow.originals import after_weights_change
+from .quantizer import MXQuantizationConfig, MXQuantizer, freeze_packed
+
+_SHARD_BYTES = 5 * 10**9
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+COMPANIONS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.spm", "*.codes", "LICENSE*", "NOTICE*")
+"""The files besides weights that make up a model: configs, tokenizers, chat templates and licences."""
+
+
+def local_folder(folder_or_name: str | os.PathLike[str], **hub_options: Any) -> Path:
+    if (path := Path(folder_or_name).expanduser()).is_dir():
+        return path
+    if path.exists():
+        raise NotADirectoryError(f"{path} is a file; give the model's folder")
+    wanted = [*COMPANIONS, SINGLE_FILE, "model*-of-*.safetensors"]
+    try:
+        return Path(huggingface_hub.snapshot_download(str(folder_or_name), allow_patterns=wanted, **hub_options))
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise FileNotFoundError(
+            f"{folder_or_name} is not a folder, and could not be fetched from the Hub: {cause}"
+        ) from None
+
+
+def class_and_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
+    """Of the dense model. Only transformers' own classes are used, so no code comes from the folder."""
+    if not checkpoint.config:
+        raise FileNotFoundError(f"{checkpoint.path} has no {CONFIG_FILE}, so it is not a transformers model; use load")
+    fields = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
+    kind, names = fields.get("model_type"), fields.get("architectures") or [None]
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise ValueError(f"transformers has no model type {kind!r}, and code in a checkpoint is never run; upgrade it")
+    config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
+    found = getattr(transformers, str(names[0]), None) if names[0] else transformers.MODEL_MAPPING[type(config)]
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        raise ValueError(f"transformers has no model class {names[0]!r}; correct the architectures in {CONFIG_FILE}")
+    return found, config
+
+
+def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> Any:
+    folder = local_folder(folder_or_name, **{key: options.pop(key) for key in _HUB_OPTIONS if key in options})
+    checkpoint = Checkpoint(folder)
+    model_class, config = class_and_config(checkpoint)
+    if options.pop("trust_remote_code", False):
+        raise ValueError("mx_tensor never runs code from a checkpoint; build the model yourself, and use load")
+    if (wanted := options.get("quantization_config")) is not None:
+        if checkpoint.packed:
+            raise ValueError(f"{folder_or_name} is already quantized; leave quantization_config out")
+        is_ours = not isinstance(wanted, transformers.utils.quantization_config.QuantizationConfigMixin)
+        options["quantization_config"] = MXQuantizationConfig(wanted) if is_ours else wanted
+    # Settings of the config may come as options too, as in transformers.
+    for key in [key for key in options if key in vars(config) and key != "dtype"]:
+        setattr(config, key, options.pop(key))
+    if not checkpoint.packed:
+        return model_class.from_pretrained(folder, config=config, use_safetensors=True, **options)
+
+    if (folder / "generation_config.json").is_file():
+        fields = read_json(folder / "generation_config.json")
+        options.setdefault("generation_config", transformers.GenerationConfig.from_dict(fields))
+    # transformers renames, joins and moves MXTensors as it would plain ones, and they stay packed.
+    state = {name: checkpoint.read(name) for name in checkpoint.names}
+    wants_info = options.pop("output_loading_info", False)
+    options |= {"config": config, "state_dict": state, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    model, info = model_class.from_pretrained(None, **options)
+    if info["missing_keys"]:
+        raise ValueError(f"{folder} lacks {listed(info['missing_keys'])}; fetch or save it again")
+    if info["mismatched_keys"]:
+        raise ValueError(
+            f"in {folder}, the shape of {listed(name for name, *_ in info['mismatched_keys'])} does not fit the config"
+        )
+    model.config.name_or_path = model.name_or_path = str(folder_or_name)
+    freeze_packed(model)
+    after_weights_change(model)
+    return (model, info) if wants_info else model
+
+
+def export(model: Any, folder: str | os.PathLike[str], layout: str) -> None:
+    model = unwrapped(model, "export")
+    check_layout(layout)
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise TypeError(f"export takes a transformers model, not {type(model).__name__}; for any module, use save")
+    tensors, ties = without_ties(model.state_dict())
+    if not any(isinstance(t, MXTensor) for t in tensors.values()):
+        raise ValueError("this model has no packed weights; call quantize_ first")
+    quantizer = getattr(model, "hf_quantizer", None)
+    rename = quantizer.with_checkpoint_names if isinstance(quantizer, MXQuantizer) else revert_weight_conversion
+    stored = rename(model, dict(tensors))
+    config = model.config.to_diff_dict() | {"architectures": [type(model).__name__]}
+    config |= {"dtype": str(model.dtype).removeprefix("torch.")}
+    config["quantization_config"] = quantization_config(model, layout, tensors, stored, ties)
+    with staged_folder(Path(folder)) as staged:
+        write_shards(staged, stored.items(), layout, _SHARD_BYTES)
+        write_json(staged / CONFIG_FILE, config)
+        if model.can_generate():
+            model.generation_config.to_json_file(staged / "generation_config.json")
+
+
+def quantization_config(
+    model: nn.Module,
+    layout: str,
+    tensors: dict[str, torch.Tensor],
+    stored: dict[str, torch.Tensor],
+    ties: dict[str, str],
+) -> dict[str, Any]:
+    """Raises for what `layout` cannot express. `tensors` go by the model's names, and `stored` by the checkpoint's."""
+    if layout == native.NAME:
+        return native.quantization_config()
+    linears = [name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, nn.Linear)]
+    for name, t in tensors.items():
+        if isinstance(t, MXTensor):
+            layer = name.removesuffix(".weight")
+            if layer not in linears:
+                reason: str | None = "it has only the weights of nn.Linear"
+            else:
+                reason = (
+                    "it has no tied packed weights"
+                    if name in ties.values()
+                    else compressed_tensors.why_inexpressible(t)
+                )
+            if reason:
+                raise ValueError(
+                    f"compressed-tensors cannot hold {layer}: {reason}. Leave it dense, or use the layout mx_tensor"
+                )
+
+    # transformers matches the model's names, and vLLM the checkpoint's.
+    renamed = [
+        name.removesuffix(".weight") for name, t in stored.items() if name not in tensors and _is_matrix(name, t)
+    ]
+    weights = {layer: (tensors | stored).get(f"{layer}.weight") for layer in (*linears, *renamed)}
+    schemes = {
+        layer: compressed_tensors.scheme_of(t) if isinstance(t, MXTensor) else None for layer, t in weights.items()
+    }
+    for caveat in (*compressed_tensors.vllm_caveats(schemes), *_rounding_caveat(weights.values())):
+        warnings.warn(caveat, stacklevel=4)
+    return compressed_tensors.quantization_config(schemes)
+
+
+def _is_matrix(name: str, t: torch.Tensor) -> bool:
+    return name.endswith(".weight") and t.ndim == 2
+
+
+def _rounding_caveat(weights: Iterable[torch.Tensor | None]) -> list[str]:
+    specs = (t._spec for t in weights if isinstance(t, MXTensor))
+    if any(
+        spec.activation and spec.activation_rounding != as_format(spec.activation).best_rounding.value for spec in specs
+    ):
+        return ["compressed-tensors does not record how activations are rounded, so each reader will use its default"]
+    return []

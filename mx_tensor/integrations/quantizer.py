@@ -1,0 +1,185 @@
+"""Our entry in transformers' registry of quantizers. Importing this module registers it."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.core_model_loading import ConversionOps, revert_weight_conversion
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ..checkpoint import native
+from ..checkpoint.modules import without_ties
+from ..checkpoint.reading import Checkpoint
+from ..checkpoint.writing import flattened
+from ..numerics.formats import as_format
+from ..tensor.core import MXTensor
+from ..workflow.config import MXInferenceConfig
+from ..workflow.layers import block_axis
+from ..workflow.patterns import Configs, as_patterns
+from ..workflow.quantize import quantize_
+from ..workflow.selection import select
+from ..workflow.weights import cast_weight, is_finite
+
+
+@register_quantization_config(native.NAME)
+class MXQuantizationConfig(QuantizationConfigMixin):
+    """A `quantization_config` that makes transformers' `from_pretrained` quantize each weight as it loads.
+
+    It takes what `quantize_` takes as its config, or the fields of an MXInferenceConfig. None of that is saved: a
+    checkpoint has each tensor's settings in its own files.
+    """
+
+    def __init__(self, config: Configs | None = None, **fields: Any) -> None:
+        if config is not None and fields:
+            raise TypeError("give MXQuantizationConfig a config or the fields of one, not both")
+        self.quant_method = native.NAME  # type: ignore[assignment]
+        self.patterns = as_patterns(MXInferenceConfig(**fields) if config is None else config)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        native.check_version(config_dict.get("version"), "the quantization_config")
+        return (cls(), kwargs) if return_unused_kwargs else cls()
+
+    def to_dict(self) -> dict[str, Any]:
+        return native.quantization_config()
+
+
+@dataclasses.dataclass(repr=False)
+class _Pack(ConversionOps):
+    """Turns each matrix that transformers has read into the parameter that it should set."""
+
+    plan: dict[str, tuple[int, MXInferenceConfig]]
+    checkpoint: Checkpoint | None
+
+    def convert(self, input_dict: dict[str, Any], source_patterns: list[str], *_: Any, **context: Any) -> Any:
+        results = {}
+        for name, value in input_dict.items():
+            value, wanted = value[0] if isinstance(value, list) else value, context["model"].get_parameter(name)
+            if self.checkpoint is not None and source_patterns[0] in self.checkpoint.packed:
+                value = self.checkpoint.read(source_patterns[0]).to(value.device, wanted.dtype)
+            # transformers leaves this check to the quantizer.
+            if value.shape != wanted.shape:
+                raise ValueError(
+                    f"{name} has shape {tuple(value.shape)} in the checkpoint, and {tuple(wanted.shape)} in the model. "
+                    "If it is packed, load it with mx_tensor.from_pretrained"
+                )
+            if name in self.plan and is_finite(value):
+                value = cast_weight(value, *self.plan[name])
+            results[name] = nn.Parameter(value, requires_grad=not isinstance(value, MXTensor))
+        return results
+
+
+@register_quantizer(native.NAME)
+class MXQuantizer(HfQuantizer):
+    quantization_config: MXQuantizationConfig
+    pre_quantized: bool
+
+    def __init__(self, quantization_config: MXQuantizationConfig, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        # transformers passes tensors through our operation only if it takes them for dense.
+        self._reads_packed, self.pre_quantized = self.pre_quantized, False
+        self._pack = _Pack({}, None)
+        self._matrices: set[str] = set()
+        self._conversions: list[Any] = []
+        """Holds the model's `_weight_conversions`, once a save has taken them over."""
+
+    def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
+        if isinstance(device_map, Mapping) and "disk" in device_map.values():
+            raise ValueError("packed weights cannot be offloaded to disk; give a device_map of GPUs and the CPU")
+
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
+        if not self._reads_packed:
+            chosen = [
+                c for c in select(model, self.quantization_config.patterns, None) if not isinstance(c.outcome, str)
+            ]
+            self._pack.plan = {
+                layer.full_name: (block_axis(layer), c.outcome)  # type: ignore[misc]
+                for c in chosen
+                for layer in c.layers
+            }
+            self._matrices = set(self._pack.plan)
+            return
+        if not checkpoint_files:
+            raise ValueError("this config is that of a packed model; load it with mx_tensor.from_pretrained")
+        self._pack.checkpoint = Checkpoint(Path(checkpoint_files[0]).parent)
+        self._matrices = {name for name, p in model.named_parameters(remove_duplicate=False) if p.ndim >= 2}
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), r"\.scale$"}
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return param_name in self._matrices
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        if param_name not in self._pack.plan:
+            return param.element_size()
+        config = self._pack.plan[param_name][1]
+        return (as_format(config.weight).bits + 8 / config.block_size) / 8
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return self._pack
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        self._pack, self._matrices = _Pack({}, None), set()
+        # With these, transformers would refuse to change the model's dtype or to train adapters, both of which work.
+        model.is_quantized = False
+        del model.quantization_method
+        if not self._reads_packed:
+            # For the layers that were not in the checkpoint.
+            quantize_(model, self.quantization_config.patterns)
+        freeze_packed(model)
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+        state = model.state_dict()
+        packed, tied = without_ties({name: t for name, t in state.items() if isinstance(t, MXTensor)})
+        tensors = self.with_checkpoint_names(
+            model, {name: packed.get(name, t) for name, t in state.items() if name not in tied}
+        )
+        # save_pretrained would convert them a second time, and now they are bytes.
+        self._conversions = self._conversions or [getattr(model, "_weight_conversions", None)]
+        model._weight_conversions = []
+        model.config.quantization_config = self.quantization_config
+        return flattened(tensors, native.NAME), native.metadata(tensors)
+
+    def with_checkpoint_names(self, model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """In the names and shapes of the model's original checkpoint, which outlast versions of transformers."""
+        self.give_conversions_back(model)
+        return revert_weight_conversion(model, tensors)
+
+    def give_conversions_back(self, model: Any) -> None:
+        if self._conversions:
+            model._weight_conversions = self._conversions.pop()
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def freeze_packed(model: nn.Module) -> None:
+    for parameter in model.parameters():
+        if isinstance(parameter, MXTensor):
+            parameter.requires_grad_(False)
+
+
+def update_quantizers(model: nn.Module) -> None:
+    """Makes `save_pretrained` write packed weights while there are any, and plain checkpoints otherwise."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            quantizer = getattr(module, "hf_quantizer", None)
+            is_packed = any(isinstance(t, MXTensor) for t in (*module.parameters(), *module.buffers()))
+            if is_packed and quantizer is None:
+                module.hf_quantizer = MXQuantizer(MXQuantizationConfig())
+            elif not is_packed and isinstance(quantizer, MXQuantizer):
+                quantizer.give_conversions_back(module)
+                del module.hf_quantizer
+                vars(module.config).pop("quantization_config", None)

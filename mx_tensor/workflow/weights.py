@@ -1,0 +1,48 @@
+"""One weight: its cast by a config, its size, and what the cast cost."""
+
+import math
+
+import torch
+
+from ..backends.plain import row_tiles
+from ..numerics.formats import FormatLike, as_format
+from ..numerics.rounding import Rounding, as_rounding
+from ..tensor.convert import to_mx
+from ..tensor.core import MXTensor
+from .config import MXInferenceConfig
+
+
+def cast_weight(weight: torch.Tensor, axis: int, config: MXInferenceConfig) -> MXTensor:
+    packed = to_mx(weight, config.weight, _rounding_for(config.weight, config), axis, config.block_size)
+    spec = packed._spec._replace(backend=config.backend)
+    if config.activation is not None:
+        rounding = _rounding_for(config.activation, config)
+        spec = spec._replace(activation=as_format(config.activation).value, activation_rounding=rounding.value)
+    return packed._with(packed._data, packed._scale, spec)
+
+
+def cast_like(like: MXTensor, weight: torch.Tensor) -> MXTensor:
+    packed = to_mx(weight, like.format, like._spec.rounding, like.axis, like.block_size)
+    return packed._with(packed._data, packed._scale, like._spec)
+
+
+def is_finite(weight: torch.Tensor) -> bool:
+    return weight.is_meta or weight.numel() == 0 or bool(torch.stack(weight.detach().aminmax()).isfinite().all())
+
+
+def _rounding_for(fmt: FormatLike, config: MXInferenceConfig) -> Rounding:
+    return as_format(fmt).best_rounding if config.rounding is None else as_rounding(config.rounding)
+
+
+def stored_bytes(t: torch.Tensor) -> int:
+    return t._data.nbytes + t._scale.nbytes if isinstance(t, MXTensor) else t.numel() * t.element_size()
+
+
+def sqnr_db(weight: torch.Tensor, packed: MXTensor) -> float:
+    dense, blocks = weight.movedim(packed.axis, 1), packed.movedim(packed.axis, 1)
+    squares = []
+    for tile in row_tiles(len(dense), dense.shape[1], dense.device):
+        exact = dense[tile].float()
+        squares.append(torch.stack([exact.norm(), (exact - blocks[tile].dequantize().float()).norm()]))
+    signal, noise = torch.stack(squares).norm(dim=0).tolist() if squares else (0.0, 0.0)
+    return 20 * math.log10(signal / noise) if noise else math.inf
