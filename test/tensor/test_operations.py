@@ -163,7 +163,10 @@ def test_a_table_of_reads(fmt, length, mode, device):
                 read(t)
 
 
-def random_step(generator, t):
+COPYING_STEPS = {"contiguous", "clone", "double", "stack", "cat", "index_select", "index"}
+
+
+def random_step(generator, t, may_copy):
     """A view or a copy that suits a tensor of this shape, as a name and a function."""
     dim = generator.randrange(t.ndim) if t.ndim else 0
     size, other = (t.shape[dim], generator.randrange(t.ndim)) if t.ndim else (0, 0)
@@ -195,14 +198,14 @@ def random_step(generator, t):
         }
     if size and size % factor == 0:
         steps["unflatten"] = lambda t: t.unflatten(dim, (-1, factor))
-    return generator.choice(list(steps.items()))
+    return generator.choice([step for step in steps.items() if may_copy or step[0] not in COPYING_STEPS])
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_random_chains(fmt, mode, device):
     generator, packed, reached_base = random.Random(f"{fmt}{mode.__name__}"), 0, 0
-    for _ in range(120):
+    for chain in range(120):
         shape = [generator.choice([1, 2, 3, 6]) for _ in range(generator.randint(1, 3))]
         axis = generator.randrange(len(shape))
         shape[axis] = generator.choice([1, 7, 32, 70, 96, 128])
@@ -210,7 +213,7 @@ def test_random_chains(fmt, mode, device):
         history = [shape, axis]
         with mode():
             for _ in range(5):
-                name, step = random_step(generator, want)
+                name, step = random_step(generator, want, may_copy=chain % 2)
                 got, want, history = step(got), step(want), [*history, name]
                 assert torch.equal(dense(got), want), history
                 assert (got.dtype, strides(got)) == (want.dtype, strides(want)), history
@@ -227,7 +230,7 @@ def test_random_chains(fmt, mode, device):
         assert torch.equal(dense(got), want), history
         assert torch.equal(dense(bases[0]), bases[1]), history
     assert packed > 20
-    assert reached_base > 3
+    assert reached_base > 10
 
 
 def test_writes_land():
