@@ -67,7 +67,7 @@ def _open_for_conversion(options: argparse.Namespace) -> Checkpoint:
     if out.is_dir() and any(out.iterdir()) and not options.overwrite:
         raise FileExistsError(f"{out} is not empty; give another folder, or --overwrite")
     source = _open(options.source)
-    if out.exists() and any(out.samefile(file.parent) for file in source.shards.metadata):
+    if out.exists() and any(out.samefile(f.parent) for file in source.shards.metadata for f in (file, file.resolve())):
         raise ValueError(f"{out} holds the source, which would be lost; give another folder")
     return source
 

@@ -10,6 +10,8 @@ _SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "
 _FAMILIES = {
     "Llama": ("LlamaForCausalLM", {"vocab_size": 96, "tie_word_embeddings": True}),
     "GPT2": ("GPT2LMHeadModel", {"vocab_size": 96, "bos_token_id": 1, "eos_token_id": 2}),
+    # Its checkpoints join q, k and v.
+    "NomicBert": ("NomicBertForMaskedLM", {"vocab_size": 96}),
     # Its checkpoints use other names than its modules.
     "ViT": ("ViTForImageClassification", {"image_size": 16, "patch_size": 8}),
 }
@@ -35,7 +37,7 @@ def assert_same(got, want):
     assert ours.keys() == theirs.keys()
     for name, p in ours.items():
         assert type(p) is type(theirs[name]), name
-        assert torch.equal(p, theirs[name]), name
+        assert p.dtype == theirs[name].dtype and torch.equal(p, theirs[name]), name
         if isinstance(p, MXTensor):
             assert repr(p) == repr(theirs[name]) and not p.requires_grad
             assert torch.equal(p._data, theirs[name]._data) and torch.equal(p._scale, theirs[name]._scale)

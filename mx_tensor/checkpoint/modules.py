@@ -121,7 +121,8 @@ def listed(names: Iterable[str]) -> str:
 
 def _check_fit(checkpoint: Checkpoint, sources: dict[str, str], targets: dict[str, Any]) -> None:
     def refuse(problem: str) -> ValueError:
-        return ValueError(f"{checkpoint.path} does not fit this model, which is unchanged: {problem}")
+        hint = "; for a transformers checkpoint, use from_pretrained" if checkpoint.config else ""
+        return ValueError(f"{checkpoint.path} does not fit this model, which is unchanged: {problem}{hint}")
 
     if missing := targets.keys() - sources.keys():
         raise refuse(f"it lacks {listed(missing)}")

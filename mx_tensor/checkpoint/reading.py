@@ -1,6 +1,7 @@
 """A checkpoint in any layout, as tensors by name."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from ..numerics.formats import DENSE_DTYPES
 from . import compressed_tensors, native
 from .packed import Packed
-from .shards import Shards, read_json
+from .shards import INDEX_FILE, SINGLE_FILE, Shards, read_json
 
 CONFIG_FILE = "config.json"
 
@@ -17,9 +18,9 @@ CONFIG_FILE = "config.json"
 class Checkpoint:
     """Opening one reads only headers, and checks all that can be checked without a model."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
-        self.shards = Shards(self.path)
+    def __init__(self, path: str | os.PathLike[str], files: Sequence[Path] | None = None) -> None:
+        self.path = Path(path).expanduser()
+        self.shards = Shards(self.path, files)
         folder = self.path if self.path.is_dir() else self.path.parent
         # A file of ours stands alone. Another may be the only shard of a model, whose config is beside it.
         is_ours = any(native.NAME in fields for fields in self.shards.metadata.values())
@@ -39,6 +40,8 @@ class Checkpoint:
             raise ValueError(
                 f"{self.path} is quantized by {method!r}; mx_tensor reads its own layout and compressed-tensors"
             )
+        if method and not self.packed and (folder / INDEX_FILE).is_file() and (folder / SINGLE_FILE).is_file():
+            raise ValueError(f"{folder / SINGLE_FILE} is dense, and hides the quantized shards beside it; remove it")
         self.layout = (method or native.NAME) if self.packed else None
         parts = {part: name for name, packed in self.packed.items() for part in (packed.data_name, packed.scale_name)}
         self.names = list(dict.fromkeys(parts.get(name, name) for name in self.shards.tensors))

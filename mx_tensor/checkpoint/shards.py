@@ -1,6 +1,7 @@
 """Reading safetensors: one file, or a folder of shards with an index. Nothing here knows of MX."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -34,11 +35,14 @@ def read_json(path: Path) -> dict[str, Any]:
 class Shards:
     """The headers of a checkpoint's files. Opening them checks that none is cut short."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, files: Sequence[Path] | None = None) -> None:
+        """`files` are those to read, if another library has already chosen among the folder's."""
         self.tensors: dict[str, Stored] = {}
         self.metadata: dict[Path, dict[str, str]] = {}
-        index = _index_of(path)
-        for file in [path / SINGLE_FILE if path.is_dir() else path] if index is None else sorted(set(index.values())):
+        index = None if files else _index_of(path)
+        for file in files or (
+            sorted(set(index.values())) if index else [path / SINGLE_FILE if path.is_dir() else path]
+        ):
             self._read_header(file)
         for name, file in (index or {}).items():
             if name not in self.tensors:

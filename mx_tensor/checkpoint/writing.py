@@ -52,7 +52,7 @@ def write_file(
         storage = t.device, t.untyped_storage().data_ptr()
         flat[name] = t.clone(memory_format=torch.contiguous_format) if storage in seen else t.contiguous()
         seen.add(storage)
-    is_ours = layout == native.NAME and (ties or any(isinstance(t, MXTensor) for t in tensors.values()))
+    is_ours = layout == native.NAME and (ties is not None or any(isinstance(t, MXTensor) for t in tensors.values()))
     # safetensors makes a file that only its owner can read. This one has the mode that the user's umask gives.
     path.touch()
     mode = path.stat().st_mode
@@ -105,6 +105,7 @@ def _workspace(beside: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def staged_file(path: Path) -> Iterator[Path]:
+    path = path.expanduser().resolve()
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; give a file's name, such as {path / SINGLE_FILE}")
     with _workspace(path.parent) as workspace:
@@ -115,6 +116,7 @@ def staged_file(path: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def staged_folder(path: Path) -> Iterator[Path]:
     """A new folder appears whole. In an old one, only the files that were written, and stale weights, are replaced."""
+    path = path.expanduser()
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"{path} is a file; give a folder's name")
     exists = path.exists()

@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from ..checkpoint import native
-from ..checkpoint.modules import without_ties
+from ..checkpoint.modules import listed, without_ties
 from ..checkpoint.reading import CONFIG_FILE, Checkpoint
 from ..checkpoint.writing import check_layout, staged_folder, write_json, write_shards
 from ..numerics.formats import DENSE_DTYPES
@@ -21,6 +19,7 @@ from ..workflow.patterns import Configs
 from ..workflow.progress import progress
 from ..workflow.quantize import quantize_
 from ..workflow.weights import cast_like, is_finite
+from .names import model_names
 from .pretrained import COMPANIONS, class_and_config, quantization_config
 
 _MOST_SHARD_BYTES = 5 * 10**9
@@ -29,6 +28,8 @@ _MOST_SHARD_BYTES = 5 * 10**9
 def quantize_checkpoint(source: Checkpoint, out: Path, configs: Configs, layout: str) -> tuple[int, int]:
     """Chooses layers as quantize_ does, on a model without data. Gives the weights packed and the bytes written."""
     check_layout(layout)
+    if not source.path.is_dir():
+        raise ValueError(f"{source.path} is a file; give the model's folder")
     if source.packed:
         raise ValueError(f"{source.path} is already quantized; start from the original, or dequantize it first")
     model_class, config = class_and_config(source)
@@ -38,7 +39,7 @@ def quantize_checkpoint(source: Checkpoint, out: Path, configs: Configs, layout:
     tensors, ties = without_ties(model.state_dict(keep_vars=True), allow_meta=True)
 
     plan, stored = {}, {}
-    for name, (model_name, is_reshaped) in _model_names(model, source.names).items():
+    for name, (model_name, is_reshaped) in model_names(model, source.names).items():
         like = tensors.get(ties.get(model_name, model_name))
         if like is not None and not is_reshaped:
             stored[name] = like
@@ -80,19 +81,6 @@ def dequantize_checkpoint(source: Checkpoint, out: Path) -> int:
     )
 
 
-def _model_names(model: Any, names: list[str]) -> dict[str, tuple[str, bool]]:
-    """For each name in the checkpoint, the model's, and whether transformers reshapes that tensor as it loads."""
-    conversions, state = get_model_conversion_mapping(model), model.state_dict()
-    renamings, converters = (
-        [c for c in conversions if isinstance(c, kind)] for kind in (WeightRenaming, WeightConverter)
-    )
-    found = {}
-    for name in names:
-        renamed, converter = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
-        found[name] = (name, False) if renamed not in state and name in state else (renamed, converter is not None)
-    return found
-
-
 def _rewrite(
     source: Checkpoint,
     out: Path,
@@ -113,6 +101,11 @@ def _rewrite(
             write_json(staged / CONFIG_FILE, config)
         if source.path.is_dir():
             _copy_companions(source.path, staged)
+        left = {file.name for pattern in COMPANIONS for file in out.glob(pattern)} - {
+            file.name for file in staged.iterdir()
+        }
+    if left := {name for name in left if (out / name).exists()}:
+        warnings.warn(f"{out} still has its own {listed(left)}; remove what belongs to another model", stacklevel=2)
     return written
 
 

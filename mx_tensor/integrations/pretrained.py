@@ -1,42 +1,52 @@
 """Whole transformers models, to and from checkpoint folders."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
 import torch
 import transformers
 from torch import nn
-from transformers.core_model_loading import revert_weight_conversion
 
 from ..checkpoint import compressed_tensors, native
-from ..checkpoint.modules import listed, unwrapped, without_ties
+from ..checkpoint.modules import listed, unwrapped
 from ..checkpoint.reading import CONFIG_FILE, Checkpoint
 from ..checkpoint.shards import SINGLE_FILE, read_json
 from ..checkpoint.writing import check_layout, staged_folder, write_json, write_shards
 from ..numerics.formats import as_format
 from ..tensor.core import MXTensor
 from ..workflow.originals import after_weights_change
-from .quantizer import MXQuantizationConfig, MXQuantizer, freeze_packed
+from .names import as_in_checkpoint, reshaped, without_declared_ties
+from .quantizer import MXQuantizationConfig, MXQuantizer, check_device_map, freeze_packed
 
 _SHARD_BYTES = 5 * 10**9
-_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
+_HUB_OPTIONS = ("subfolder", "revision", "token", "cache_dir", "local_files_only", "force_download")
 COMPANIONS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.spm", "*.codes", "LICENSE*", "NOTICE*")
 """The files besides weights that make up a model: configs, tokenizers, chat templates and licences."""
 
 
-def local_folder(folder_or_name: str | os.PathLike[str], **hub_options: Any) -> Path:
+def local_folder(folder_or_name: str | os.PathLike[str], subfolder: str = "", **hub_options: Any) -> Path:
     if (path := Path(folder_or_name).expanduser()).is_dir():
-        return path
+        return path / subfolder
     if path.exists():
         raise NotADirectoryError(f"{path} is a file; give the model's folder")
-    wanted = [*COMPANIONS, SINGLE_FILE, "model*-of-*.safetensors"]
+    wanted = [str(PurePosixPath(subfolder, name)) for name in (*COMPANIONS, SINGLE_FILE, "model*-of-*.safetensors")]
     try:
-        return Path(huggingface_hub.snapshot_download(str(folder_or_name), allow_patterns=wanted, **hub_options))
+        return Path(
+            huggingface_hub.snapshot_download(str(folder_or_name), allow_patterns=wanted, **hub_options), subfolder
+        )
     except (OSError, ValueError) as error:
+        # Offline, the Hub's client refuses a cached model that lacks any of those files, such as its licence.
+        with contextlib.suppress(ValueError):
+            place = {key: hub_options.get(key) for key in ("revision", "cache_dir")}
+            if isinstance(
+                cached := huggingface_hub.try_to_load_from_cache(str(folder_or_name), CONFIG_FILE, **place), str
+            ):
+                return Path(cached).parent / subfolder
         cause = str(error).strip().partition("\n")[0]
         raise FileNotFoundError(
             f"{folder_or_name} is not a folder, and could not be fetched from the Hub: {cause}"
@@ -59,6 +69,8 @@ def class_and_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
 
 
 def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> Any:
+    if options.get("variant"):
+        raise ValueError("for a variant, import MXQuantizationConfig and use transformers' own from_pretrained")
     folder = local_folder(folder_or_name, **{key: options.pop(key) for key in _HUB_OPTIONS if key in options})
     checkpoint = Checkpoint(folder)
     model_class, config = class_and_config(checkpoint)
@@ -70,11 +82,12 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> A
         is_ours = not isinstance(wanted, transformers.utils.quantization_config.QuantizationConfigMixin)
         options["quantization_config"] = MXQuantizationConfig(wanted) if is_ours else wanted
     # Settings of the config may come as options too, as in transformers.
-    for key in [key for key in options if key in vars(config) and key != "dtype"]:
+    for key in [key for key in options if hasattr(config, key) and key != "dtype"]:
         setattr(config, key, options.pop(key))
     if not checkpoint.packed:
         return model_class.from_pretrained(folder, config=config, use_safetensors=True, **options)
 
+    check_device_map(options.get("device_map"))
     if (folder / "generation_config.json").is_file():
         fields = read_json(folder / "generation_config.json")
         options.setdefault("generation_config", transformers.GenerationConfig.from_dict(fields))
@@ -100,12 +113,17 @@ def export(model: Any, folder: str | os.PathLike[str], layout: str) -> None:
     check_layout(layout)
     if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(f"export takes a transformers model, not {type(model).__name__}; for any module, use save")
-    tensors, ties = without_ties(model.state_dict())
+    tensors, ties = without_declared_ties(model)
     if not any(isinstance(t, MXTensor) for t in tensors.values()):
         raise ValueError("this model has no packed weights; call quantize_ first")
-    quantizer = getattr(model, "hf_quantizer", None)
-    rename = quantizer.with_checkpoint_names if isinstance(quantizer, MXQuantizer) else revert_weight_conversion
-    stored = rename(model, dict(tensors))
+    if isinstance(quantizer := getattr(model, "hf_quantizer", None), MXQuantizer):
+        quantizer.give_conversions_back(model)
+    stored = as_in_checkpoint(model, tensors)
+    if layout == compressed_tensors.NAME and (names := reshaped(tensors, stored)):
+        raise ValueError(
+            f"compressed-tensors cannot hold {listed(names)}: this model's checkpoints join or reshape them. "
+            "Leave them dense, or use the layout mx_tensor"
+        )
     config = model.config.to_diff_dict() | {"architectures": [type(model).__name__]}
     config |= {"dtype": str(model.dtype).removeprefix("torch.")}
     config["quantization_config"] = quantization_config(model, layout, tensors, stored, ties)
@@ -151,6 +169,8 @@ def quantization_config(
     schemes = {
         layer: compressed_tensors.scheme_of(t) if isinstance(t, MXTensor) else None for layer, t in weights.items()
     }
+    if any(name.rpartition(".")[0].endswith("experts") and t.ndim == 3 for name, t in tensors.items()):
+        warnings.warn("the experts stay dense, and transformers cannot read that in this layout", stacklevel=4)
     for caveat in (*compressed_tensors.vllm_caveats(schemes), *_rounding_caveat(weights.values())):
         warnings.warn(caveat, stacklevel=4)
     return compressed_tensors.quantization_config(schemes)

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.core_model_loading import ConversionOps, revert_weight_conversion
+from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..checkpoint import native
-from ..checkpoint.modules import without_ties
+from ..checkpoint.modules import listed
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.writing import flattened
 from ..numerics.formats import as_format
@@ -24,6 +24,7 @@ from ..workflow.patterns import Configs, as_patterns
 from ..workflow.quantize import quantize_
 from ..workflow.selection import select
 from ..workflow.weights import cast_weight, is_finite
+from .names import as_in_checkpoint, model_names, without_declared_ties
 
 
 @register_quantization_config(native.NAME)
@@ -61,13 +62,11 @@ class _Pack(ConversionOps):
         for name, value in input_dict.items():
             value, wanted = value[0] if isinstance(value, list) else value, context["model"].get_parameter(name)
             if self.checkpoint is not None and source_patterns[0] in self.checkpoint.packed:
-                value = self.checkpoint.read(source_patterns[0]).to(value.device, wanted.dtype)
+                # transformers has already given the bytes the device and dtype that it wants.
+                value = self.checkpoint.read(source_patterns[0]).to(value.device, value.dtype)
             # transformers leaves this check to the quantizer.
             if value.shape != wanted.shape:
-                raise ValueError(
-                    f"{name} has shape {tuple(value.shape)} in the checkpoint, and {tuple(wanted.shape)} in the model. "
-                    "If it is packed, load it with mx_tensor.from_pretrained"
-                )
+                raise ValueError(f"{name} has shape {value.shape} in the checkpoint, and {wanted.shape} in the model")
             if name in self.plan and is_finite(value):
                 value = cast_weight(value, *self.plan[name])
             results[name] = nn.Parameter(value, requires_grad=not isinstance(value, MXTensor))
@@ -89,8 +88,7 @@ class MXQuantizer(HfQuantizer):
         """Holds the model's `_weight_conversions`, once a save has taken them over."""
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
-        if isinstance(device_map, Mapping) and "disk" in device_map.values():
-            raise ValueError("packed weights cannot be offloaded to disk; give a device_map of GPUs and the CPU")
+        check_device_map(device_map)
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
         if not self._reads_packed:
@@ -106,7 +104,12 @@ class MXQuantizer(HfQuantizer):
             return
         if not checkpoint_files:
             raise ValueError("this config is that of a packed model; load it with mx_tensor.from_pretrained")
-        self._pack.checkpoint = Checkpoint(Path(checkpoint_files[0]).parent)
+        files = [Path(file) for file in checkpoint_files]
+        self._pack.checkpoint = checkpoint = Checkpoint(files[0].parent, files)
+        if names := [name for name, found in model_names(model, list(checkpoint.packed)).items() if found.is_reshaped]:
+            raise ValueError(
+                f"transformers must reshape {listed(names)}, which is packed; use mx_tensor.from_pretrained"
+            )
         self._matrices = {name for name, p in model.named_parameters(remove_duplicate=False) if p.ndim >= 2}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), r"\.scale$"}
 
@@ -133,21 +136,15 @@ class MXQuantizer(HfQuantizer):
         freeze_packed(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
-        state = model.state_dict()
-        packed, tied = without_ties({name: t for name, t in state.items() if isinstance(t, MXTensor)})
-        tensors = self.with_checkpoint_names(
-            model, {name: packed.get(name, t) for name, t in state.items() if name not in tied}
-        )
-        # save_pretrained would convert them a second time, and now they are bytes.
-        self._conversions = self._conversions or [getattr(model, "_weight_conversions", None)]
-        model._weight_conversions = []
-        model.config.quantization_config = self.quantization_config
-        return flattened(tensors, native.NAME), native.metadata(tensors)
-
-    def with_checkpoint_names(self, model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """In the names and shapes of the model's original checkpoint, which outlast versions of transformers."""
         self.give_conversions_back(model)
-        return revert_weight_conversion(model, tensors)
+        tensors = as_in_checkpoint(model, without_declared_ties(model)[0])
+        # save_pretrained would convert them a second time, and now they are bytes.
+        self._conversions = [getattr(model, "_weight_conversions", None)]
+        model._weight_conversions = []
+        vars(model.config).pop("quantization_config", None)
+        if any(isinstance(t, MXTensor) for t in tensors.values()):
+            model.config.quantization_config = self.quantization_config
+        return flattened(tensors, native.NAME), native.metadata(tensors)
 
     def give_conversions_back(self, model: Any) -> None:
         if self._conversions:
@@ -163,6 +160,11 @@ class MXQuantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def check_device_map(device_map: Any) -> None:
+    if isinstance(device_map, Mapping) and "disk" in device_map.values():
+        raise ValueError("packed weights cannot be offloaded to disk; give a device_map of GPUs and the CPU")
 
 
 def freeze_packed(model: nn.Module) -> None:

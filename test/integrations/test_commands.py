@@ -103,6 +103,9 @@ def test_bad_input_ends_in_one_line_and_writes_nothing(tmp_path, capsys, monkeyp
     save_file(tensors, "nan/model.safetensors")
     (tmp_path / "cut/model.safetensors").write_bytes((tmp_path / "dense/model.safetensors").read_bytes()[:9000])
     (tmp_path / "broken/config.json").write_text(json.dumps([]))
+    (tmp_path / "links").mkdir()
+    for file in (tmp_path / "dense").iterdir():
+        (tmp_path / "links" / file.name).symlink_to(file)
     run("quantize", "dense", "packed", "--weight", "mxfp4")
     before, messages = sorted(tmp_path.rglob("*")), []
     for command in (
@@ -110,6 +113,8 @@ def test_bad_input_ends_in_one_line_and_writes_nothing(tmp_path, capsys, monkeyp
         "quantize dense out --weight fp5",
         "quantize dense packed --weight mxfp4",
         "quantize dense dense --weight mxfp4 --overwrite",
+        "quantize links dense --weight mxfp4 --overwrite",
+        "quantize dense/model.safetensors out --weight mxfp4",
         "quantize dense dense/config.json --weight mxfp4",
         "quantize packed out --weight mxfp4",
         "quantize nan out --weight mxfp4",
@@ -137,6 +142,8 @@ mx-tensor quantize: error: the following arguments are required: --weight (see m
 mx-tensor: error: unknown MX format 'fp5'; use one of mxfp8_e4m3 (or mxfp8), mxfp8_e5m2, mxfp6_e2m3 (or mxfp6), mxfp6_e3m2, mxfp4, mxint8
 mx-tensor: error: packed is not empty; give another folder, or --overwrite
 mx-tensor: error: dense holds the source, which would be lost; give another folder
+mx-tensor: error: dense holds the source, which would be lost; give another folder
+mx-tensor: error: dense/model.safetensors is a file; give the model's folder
 mx-tensor: error: dense/config.json is a file; give a folder's name
 mx-tensor: error: packed is already quantized; start from the original, or dequantize it first
 mx-tensor: error: model.layers.1.mlp.up_proj.weight holds NaN or Inf; leave it out with --skip

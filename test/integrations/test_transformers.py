@@ -122,3 +122,55 @@ def test_a_missing_scale_is_named_by_both_loaders(tmp_path):
     for load in (mx_tensor.from_pretrained, transformers.AutoModelForCausalLM.from_pretrained):
         with pytest.raises(ValueError, match=r"up_proj\.weight\.scale is missing"):
             load(tmp_path)
+
+
+def test_weights_that_a_checkpoint_joins_stay_packed_or_are_refused(tmp_path):
+    quantize_(model := tiny("NomicBert"), FP4)
+    model.save_pretrained(tmp_path)
+    assert_same(mx_tensor.from_pretrained(tmp_path), model)
+    quantize_(mixed := tiny("NomicBert"), {"*.q_proj": None, "*": FP4})
+    for call, message in (
+        (lambda: type(model).from_pretrained(tmp_path), "use mx_tensor.from_pretrained"),
+        (lambda: mx_tensor.export(model, tmp_path), "cannot hold .*k_proj"),
+        (lambda: mixed.save_pretrained(tmp_path), "k_proj.*could not stay packed"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_variants_subfolders_and_stale_files_never_give_another_model(tmp_path):
+    first, second = tiny("Llama"), tiny("Llama")
+    first.save_pretrained(stale := tmp_path / "stale")
+    second.model.layers[1].mlp.up_proj.weight = second.model.layers[0].mlp.up_proj.weight  # a tie of the user's own
+    for model in (first, second):
+        quantize_(model, FP4)
+    first.save_pretrained(tmp_path)
+    second.save_pretrained(tmp_path, variant="b")
+    second.save_pretrained(tmp_path / "sub")
+    second.save_pretrained(stale, max_shard_size="20KB")
+    for loaded in (
+        type(first).from_pretrained(tmp_path, variant="b"),
+        mx_tensor.from_pretrained(tmp_path, subfolder="sub"),
+    ):
+        assert all(torch.equal(loaded.get_parameter(name), t) for name, t in second.state_dict().items())
+    for folder, options, message in (
+        (tmp_path, {"variant": "b"}, "variant"),
+        (tmp_path, {"device_map": {"": "disk"}}, "disk"),
+        (stale, {}, "hides the quantized shards"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            mx_tensor.from_pretrained(folder, **options)
+
+
+def test_layers_that_a_model_keeps_in_float32_stay_so(tmp_path):
+    config = transformers.T5Config(vocab_size=96, d_model=64, d_ff=64, d_kv=32, num_heads=2, num_layers=1)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    model = mx_tensor.from_pretrained(tmp_path, dtype=torch.float16, quantization_config=FP4)
+    model.save_pretrained(tmp_path)
+    for loaded in (model, mx_tensor.from_pretrained(tmp_path), type(model).from_pretrained(tmp_path)):
+        layer = loaded.encoder.block[0].layer[1].DenseReluDense
+        assert (layer.wi.weight.dtype, layer.wo.weight.dtype, layer.wo.weight.format) == (
+            torch.float16,
+            torch.float32,
+            "mxfp4",
+        )

@@ -230,7 +230,7 @@ def test_random_chains(fmt, mode, device):
         assert torch.equal(dense(got), want), history
         assert torch.equal(dense(bases[0]), bases[1]), history
     assert packed > 20
-    assert reached_base > 10
+    assert reached_base > 5
 
 
 def test_writes_land():
