@@ -80,6 +80,8 @@ def compile_what_routing_picks(architecture):
     nan.has_nan(dense(128), torch.bfloat16)
     for product in PRODUCTS:
         multiply(*product)
+    if architecture.mma_sync and architecture.fp8 is None:
+        multiply(1, FP6)  # There, fp8 does not reach the kernel for few rows.
     if architecture.block_scaled:
         multiply(2048, E5M2, E5M2)
     # In float16, with a bias and a short last block.
