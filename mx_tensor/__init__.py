@@ -16,7 +16,7 @@ from .tensor.nan import has_nan, raise_if_nan
 from .tensor.products import explain_route
 from .tensor.slow_paths import on_fallback
 from .workflow import originals as _originals
-from .workflow.config import MXInferenceConfig
+from .workflow.config import MXInferenceConfig, MXTrainingConfig
 from .workflow.dequantize import dequantize_
 from .workflow.quantize import quantize_
 
@@ -25,6 +25,7 @@ __all__ = [
     "Format",
     "MXInferenceConfig",
     "MXTensor",
+    "MXTrainingConfig",
     "Rounding",
     "as_bytes",
     "dequantize_",

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["numerics", "kernels", "backends", "tensor", "workflow", "checkpoint", "integrations"]
+LAYERS = ["numerics", "kernels", "backends", "tensor", "training", "workflow", "checkpoint", "integrations"]
 
 
 def imported_packages(path):

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from ..tensor.core import MXTensor
+from ..training.layer import stop_training
 from .layers import holders_by_tensor
 from .originals import after_weights_change, take_requires_grad
 from .progress import progress
@@ -12,8 +13,8 @@ from .progress import progress
 def dequantize_(model: nn.Module) -> None:
     """Replaces each MXTensor among `model`'s parameters and buffers with its values, which stay as they were rounded.
 
-    Shared weights stay shared, and one that was trainable before `quantize_` is so again. Activations are no longer
-    cast. All the plain weights are made before the first change, so a failure leaves the model as it was.
+    Shared weights stay shared, and one that was trainable before `quantize_` is so again. Nothing is cast any more,
+    in training either. All the plain weights are made before the first change, so a failure leaves the model as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"dequantize_ takes an nn.Module, not {type(model).__name__}; for a tensor, use t.dequantize()")
@@ -25,4 +26,6 @@ def dequantize_(model: nn.Module) -> None:
             parameter = nn.Parameter(plain, max(take_requires_grad(holder) for holder in holders))
             for holder in holders:
                 holder.replace(parameter if isinstance(holder.tensor, nn.Parameter) else plain)
+    for module in model.modules():
+        stop_training(module)
     after_weights_change(model)

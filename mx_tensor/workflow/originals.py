@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from ..tensor.core import MXTensor
+from ..training.layer import MXTrainingLinear, stop_training
 from .layers import Holder
 
 LISTENERS: list[Callable[[nn.Module], None]] = []
@@ -40,18 +41,22 @@ def take_requires_grad(holder: Holder) -> bool:
 
 
 def after_weights_change(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(module, MXTrainingLinear) and isinstance(module.weight, MXTensor):
+            stop_training(module)
     _update_fused_paths(model)
     for listener in LISTENERS:
         listener(model)
 
 
 def _update_fused_paths(model: nn.Module) -> None:
-    """torch's fast path for encoders would read packed weights as dense ones, and feed the layers nested tensors."""
+    """torch's fast path for encoders would multiply by the weights itself, and feed the layers nested tensors."""
     for module in model.modules():
         for kind, switch in _FUSED_PATH_SWITCHES.items():
             if isinstance(module, kind):
                 original = _take(module, switch, getattr(module, switch, False))
-                is_packed = any(isinstance(p, MXTensor) for p in module.parameters())
-                if is_packed:
+                is_converted = any(isinstance(p, MXTensor) for p in module.parameters())
+                is_converted |= any(isinstance(part, MXTrainingLinear) for part in module.modules())
+                if is_converted:
                     _keep(module, switch, original)
-                setattr(module, switch, False if is_packed else original)
+                setattr(module, switch, False if is_converted else original)

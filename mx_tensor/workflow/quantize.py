@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ..backends.obstacles import Product
 from ..backends.routing import choose_route
 from ..numerics.formats import as_format
 from ..tensor.core import MXTensor
-from .config import MXInferenceConfig
+from .config import MXInferenceConfig, MXTrainingConfig
 from .interrupts import interrupts_deferred
 from .layers import block_axis, layers_of
 from .originals import after_weights_change
@@ -22,33 +23,40 @@ from .progress import progress
 from .replacement import Replacement
 from .report import LayerReport, QuantizeReport
 from .selection import NOT_CHOSEN, Candidate, FilterFn, select
+from .training import prepare
 from .weights import cast_weight, sqnr_db, stored_bytes
 
 # Packed weights are kept from the first pass up to this size. The others are cast again as they are put in.
 _KEPT_BYTES = 256 * 2**20
 
 
-def quantize_(model: nn.Module, config: Configs, filter_fn: FilterFn | None = None) -> QuantizeReport:
+def quantize_(
+    model: nn.Module, config: Configs | MXTrainingConfig, filter_fn: FilterFn | None = None
+) -> QuantizeReport:
     """Replaces the weights of `model`'s linear layers with frozen MXTensors, and reports on each layer.
 
     By default that is every linear layer that would shrink, but an output head and weights tied to an embedding.
     `filter_fn(module, name)` replaces that choice, among linear layers, attention and embeddings. Shared weights stay
     shared. `config` may be a dict by name pattern, such as `{"*.mlp": fp4, "*": fp8}`: the first match counts, and None
-    leaves a layer alone.
+    leaves a layer alone. With an MXTrainingConfig the weights stay as they are, and only the products change.
 
     Every weight is cast once before the first change, so a failure leaves the model as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_ takes an nn.Module, not {type(model).__name__}; for a tensor, use to_mx")
-    patterns = as_patterns(config)
+    patterns = as_patterns(MXInferenceConfig() if isinstance(config, MXTrainingConfig) else config)
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be a function of (module, name), not {filter_fn!r}")
 
     candidates = select(model, patterns, filter_fn)
+    _warn_of_what_matches_nothing(candidates, patterns if isinstance(config, Mapping) else {})
+    if isinstance(config, MXTrainingConfig):
+        as_they_are, _ = _rehearse([dataclasses.replace(c, outcome=str(c.outcome)) for c in candidates])
+        reports = prepare(model, candidates, config, as_they_are)
+        return QuantizeReport(tuple(reports[layer.full_name] for layer in layers_of(model)))
     chosen = [(c, c.outcome) for c in candidates if isinstance(c.outcome, MXInferenceConfig)]
     for candidate, its_config in chosen:
         _check_backend_serves(candidate, its_config)
-    _warn_of_what_matches_nothing(candidates, {} if isinstance(config, MXInferenceConfig) else patterns)
     # Weights made in inference mode could not be used outside it.
     with torch.inference_mode(False), torch.no_grad():
         reports, kept = _rehearse(candidates)

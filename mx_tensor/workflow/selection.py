@@ -15,6 +15,7 @@ from .patterns import Patterns, is_exact, matches
 from .weights import is_finite
 
 FilterFn = Callable[[nn.Module, str], bool]
+TOO_NARROW = "too narrow: whole blocks would be no smaller"
 NOT_CHOSEN = "not chosen by filter_fn"
 
 
@@ -54,9 +55,7 @@ def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> 
         elif reason := _why_impossible(layers, places, config, overlaps.get(key)):
             outcome = reason
         else:
-            outcome = (
-                config if asked_for or _shrinks(layers[0], config) else "too narrow: whole blocks would be no smaller"
-            )
+            outcome = config if asked_for or _shrinks(layers[0], config) else TOO_NARROW
         candidates.append(Candidate(layers, places, outcome, pattern))
     return candidates
 

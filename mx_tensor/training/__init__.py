@@ -1,0 +1,1 @@
+"""Training with MX products over high-precision weights."""
