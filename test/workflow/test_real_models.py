@@ -1,4 +1,4 @@
-"""Pretrained models of four families. MX_TEST_LARGE=1 adds the larger ones, and compiles with Inductor."""
+"""Pretrained models of four families. MX_TEST_LARGE=1 adds the larger ones, and compiles all with Inductor."""
 
 import copy
 import math
@@ -68,9 +68,11 @@ def test_it_shrinks_and_runs_eager_compiled_and_offloaded(name, kind, make_input
 
     with on_fallback("raise"):
         eager = model(**inputs)[0]
-        compiled = torch.compile(model, backend="inductor" if IN_FULL else "aot_eager")(**inputs)[0]
+        # Tracing is most of this test's time, so by default only the smallest model is compiled.
+        if IN_FULL or kind == "AutoModel":
+            compiled = torch.compile(model, backend="inductor" if IN_FULL else "aot_eager")(**inputs)[0]
+            torch.testing.assert_close(compiled, eager, rtol=1e-3, atol=1e-3)
     assert similarity(eager, original) > 0.98
-    torch.testing.assert_close(compiled, eager, rtol=1e-3, atol=1e-3)
 
     offloaded = accelerate.cpu_offload(copy.deepcopy(model), torch.device("cpu"))
     assert torch.equal(offloaded(**inputs)[0], eager)
