@@ -11,7 +11,7 @@ from torch import nn
 
 from ..tensor.core import MXTensor
 from ..workflow.interrupts import interrupts_deferred
-from ..workflow.layers import Holder, identity
+from ..workflow.layers import Holder, holders_of, identity
 from ..workflow.originals import after_weights_change, keep_requires_grad, take_requires_grad
 from . import native
 from .reading import Checkpoint
@@ -41,7 +41,7 @@ def load(model: nn.Module, path: str | os.PathLike[str], device: torch.device | 
     Everything is checked and read before the first change, so an error leaves the model as it was.
     """
     model, checkpoint = unwrapped(model, "load"), Checkpoint(path)
-    sources = {name: name for name in checkpoint.names} | checkpoint.ties
+    sources = checkpoint.sources()
     targets, holders = model.state_dict(keep_vars=True), _holders(model)
     for name, holder in _not_persistent(model).items():
         if holder.tensor.is_meta:
@@ -97,13 +97,7 @@ def without_ties(state: dict[str, Any], allow_meta: bool = False) -> tuple[dict[
 
 
 def _holders(model: nn.Module) -> dict[str, Holder]:
-    holders = (
-        Holder(prefix, module, attribute)
-        for prefix, module in model.named_modules(remove_duplicate=False)
-        for attribute, tensor in (*module._parameters.items(), *module._buffers.items())
-        if tensor is not None
-    )
-    return {holder.full_name: holder for holder in holders}
+    return {holder.full_name: holder for holder in holders_of(model, remove_duplicate=False)}
 
 
 def _not_persistent(model: nn.Module) -> dict[str, Holder]:
@@ -155,4 +149,4 @@ def _put(value: torch.Tensor, holders: list[Holder], is_tied_alike: bool) -> Non
     for holder in holders:
         if is_packed and not isinstance(holder.tensor, MXTensor):
             keep_requires_grad(holder)
-        holder.replace(parameter if isinstance(holder.tensor, nn.Parameter) else value)
+        holder.replace(parameter, value)

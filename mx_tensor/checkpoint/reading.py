@@ -53,6 +53,13 @@ class Checkpoint:
         named = f"torch.{self.config.get('dtype') or self.config.get('torch_dtype')}"
         return next((dtype for dtype in DENSE_DTYPES if str(dtype) == named), torch.bfloat16)
 
+    def sources(self) -> dict[str, str]:
+        """For every name, tied ones too, the name to read."""
+        return {name: name for name in self.names} | self.ties
+
+    def dense_config(self) -> dict[str, Any]:
+        return {key: value for key, value in self.config.items() if key != "quantization_config"}
+
     def shape(self, name: str) -> tuple[int, ...]:
         return self.packed[name].shape if name in self.packed else self.shards.tensors[name].shape
 

@@ -24,6 +24,7 @@ LAYOUTS: dict[str, Callable[[str, MXTensor], dict[str, torch.Tensor]]] = {
     native.NAME: native.flatten,
     compressed_tensors.NAME: compressed_tensors.flatten,
 }
+MOST_SHARD_BYTES = 5 * 10**9
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 

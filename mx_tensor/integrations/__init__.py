@@ -1,1 +1,1 @@
-"""Glue for transformers. Only these modules import it, and `import mx_tensor` imports none of them."""
+"""Glue for transformers. Only these modules import it, and `import mx_tensor` imports only `lazy`."""

@@ -11,7 +11,7 @@ import torch
 from ..checkpoint import native
 from ..checkpoint.modules import listed, without_ties
 from ..checkpoint.reading import CONFIG_FILE, Checkpoint
-from ..checkpoint.writing import check_layout, staged_folder, write_json, write_shards
+from ..checkpoint.writing import MOST_SHARD_BYTES, check_layout, staged_folder, write_json, write_shards
 from ..numerics.formats import DENSE_DTYPES
 from ..tensor.core import MXTensor
 from ..workflow.layers import layers_of
@@ -21,8 +21,6 @@ from ..workflow.quantize import quantize_
 from ..workflow.weights import cast_like, is_finite
 from .names import model_names
 from .pretrained import COMPANIONS, class_and_config, quantization_config
-
-_MOST_SHARD_BYTES = 5 * 10**9
 
 
 def quantize_checkpoint(source: Checkpoint, out: Path, configs: Configs, layout: str) -> tuple[int, int]:
@@ -75,7 +73,7 @@ def dequantize_checkpoint(source: Checkpoint, out: Path) -> int:
     """Gives the bytes written."""
     if not source.packed:
         raise ValueError(f"{source.path} has no packed weights")
-    fields = {key: value for key, value in source.config.items() if key != "quantization_config"}
+    fields = source.dense_config()
     return _rewrite(
         source, out, native.NAME, fields, lambda _, t: t.dequantize() if isinstance(t, MXTensor) else t, "dequantizing"
     )
@@ -89,11 +87,11 @@ def _rewrite(
     convert: Callable[[str, torch.Tensor], torch.Tensor],
     doing: str,
 ) -> int:
-    shard_bytes = min(max(file.stat().st_size for file in source.shards.metadata), _MOST_SHARD_BYTES)
+    shard_bytes = min(max(file.stat().st_size for file in source.shards.metadata), MOST_SHARD_BYTES)
     if not config:
-        shard_bytes = _MOST_SHARD_BYTES  # Only a transformers model is likely to have a reader for shards.
+        shard_bytes = MOST_SHARD_BYTES  # Only a transformers model is likely to have a reader for shards.
     # A plain checkpoint cannot name its ties, so each tied name gets its own copy.
-    sources = {name: name for name in source.names} | source.ties
+    sources = source.sources()
     tensors = ((name, convert(name, source.read(sources[name]))) for name in progress(list(sources), doing))
     with staged_folder(out) as staged:
         written = write_shards(staged, tensors, layout, shard_bytes)

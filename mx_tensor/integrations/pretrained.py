@@ -16,14 +16,13 @@ from ..checkpoint import compressed_tensors, native
 from ..checkpoint.modules import listed, unwrapped
 from ..checkpoint.reading import CONFIG_FILE, Checkpoint
 from ..checkpoint.shards import SINGLE_FILE, read_json
-from ..checkpoint.writing import check_layout, staged_folder, write_json, write_shards
+from ..checkpoint.writing import MOST_SHARD_BYTES, check_layout, staged_folder, write_json, write_shards
 from ..numerics.formats import as_format
 from ..tensor.core import MXTensor
 from ..workflow.originals import after_weights_change
 from .names import as_in_checkpoint, reshaped, without_declared_ties
 from .quantizer import MXQuantizationConfig, MXQuantizer, check_device_map, freeze_packed
 
-_SHARD_BYTES = 5 * 10**9
 _HUB_OPTIONS = ("subfolder", "revision", "token", "cache_dir", "local_files_only", "force_download")
 COMPANIONS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.spm", "*.codes", "LICENSE*", "NOTICE*")
 """The files besides weights that make up a model: configs, tokenizers, chat templates and licences."""
@@ -57,7 +56,7 @@ def class_and_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
     """Of the dense model. Only transformers' own classes are used, so no code comes from the folder."""
     if not checkpoint.config:
         raise FileNotFoundError(f"{checkpoint.path} has no {CONFIG_FILE}, so it is not a transformers model; use load")
-    fields = {key: value for key, value in checkpoint.config.items() if key != "quantization_config"}
+    fields = checkpoint.dense_config()
     kind, names = fields.get("model_type"), fields.get("architectures") or [None]
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise ValueError(f"transformers has no model type {kind!r}, and code in a checkpoint is never run; upgrade it")
@@ -128,7 +127,7 @@ def export(model: Any, folder: str | os.PathLike[str], layout: str) -> None:
     config |= {"dtype": str(model.dtype).removeprefix("torch.")}
     config["quantization_config"] = quantization_config(model, layout, tensors, stored, ties)
     with staged_folder(Path(folder)) as staged:
-        write_shards(staged, stored.items(), layout, _SHARD_BYTES)
+        write_shards(staged, stored.items(), layout, MOST_SHARD_BYTES)
         write_json(staged / CONFIG_FILE, config)
         if model.can_generate():
             model.generation_config.to_json_file(staged / "generation_config.json")
@@ -165,7 +164,8 @@ def quantization_config(
     renamed = [
         name.removesuffix(".weight") for name, t in stored.items() if name not in tensors and _is_matrix(name, t)
     ]
-    weights = {layer: (tensors | stored).get(f"{layer}.weight") for layer in (*linears, *renamed)}
+    by_either_name = tensors | stored
+    weights = {layer: by_either_name.get(f"{layer}.weight") for layer in (*linears, *renamed)}
     schemes = {
         layer: compressed_tensors.scheme_of(t) if isinstance(t, MXTensor) else None for layer, t in weights.items()
     }

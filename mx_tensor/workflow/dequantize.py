@@ -25,7 +25,7 @@ def dequantize_(model: nn.Module) -> None:
         for holders, plain in zip(groups, values, strict=True):
             parameter = nn.Parameter(plain, max(take_requires_grad(holder) for holder in holders))
             for holder in holders:
-                holder.replace(parameter if isinstance(holder.tensor, nn.Parameter) else plain)
+                holder.replace(parameter, plain)
     for module in model.modules():
         stop_training(module)
     after_weights_change(model)

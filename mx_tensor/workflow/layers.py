@@ -35,9 +35,9 @@ class Holder(NamedTuple):
         # A scripted module's tables are not dicts.
         return self._table[self.attribute] if self.attribute in self._table else None  # noqa: SIM401
 
-    def replace(self, tensor: torch.Tensor) -> None:
+    def replace(self, as_parameter: torch.Tensor, as_buffer: torch.Tensor) -> None:
         """Cannot fail, unlike setattr, which a module or a registration hook may intercept."""
-        self._table[self.attribute] = tensor
+        self._table[self.attribute] = as_parameter if isinstance(self.tensor, nn.Parameter) else as_buffer
 
     @property
     def _table(self) -> dict[str, Any]:
@@ -63,13 +63,19 @@ def _is_conv1d(module: nn.Module) -> bool:
     return any(cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.") for cls in type(module).mro())
 
 
-def holders_by_tensor(model: nn.Module) -> dict[Hashable, list[Holder]]:
-    """Every parameter and buffer, grouped so that tied ones are together."""
-    groups = defaultdict(list)
-    for name, module in model.named_modules():
+def holders_of(model: nn.Module, remove_duplicate: bool) -> Iterator[Holder]:
+    """Every parameter and buffer. Unless `remove_duplicate`, a shared module's come once for each of its names."""
+    for name, module in model.named_modules(remove_duplicate=remove_duplicate):
         for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None:
-                groups[identity(tensor)].append(Holder(name, module, attribute))
+                yield Holder(name, module, attribute)
+
+
+def holders_by_tensor(model: nn.Module) -> dict[Hashable, list[Holder]]:
+    """Grouped so that tied ones are together."""
+    groups = defaultdict(list)
+    for holder in holders_of(model, remove_duplicate=True):
+        groups[identity(holder.tensor)].append(holder)
     return dict(groups)
 
 

@@ -24,7 +24,7 @@ class Replacement:
         parameter = nn.Parameter(packed, requires_grad=False)
         for holder in holders:
             keep_requires_grad(holder)
-            holder.replace(parameter if isinstance(holder.tensor, nn.Parameter) else packed)
+            holder.replace(parameter, packed)
 
     def undo(self) -> bool:
         """Gives whether it could."""
@@ -36,5 +36,5 @@ class Replacement:
         if not isinstance(dense, nn.Parameter):
             dense = nn.Parameter(self._empty.set_(storage, *self._geometry), requires_grad)
         for holder in self._holders:
-            holder.replace(dense if isinstance(holder.tensor, nn.Parameter) else torch.detach(dense))
+            holder.replace(dense, torch.detach(dense))
         return True

@@ -16,13 +16,14 @@ def prepare(
     model: nn.Module, candidates: list[Candidate], config: MXTrainingConfig, reports: dict[str, LayerReport]
 ) -> dict[str, LayerReport]:
     """Takes the layers that would be converted for inference, and their reports as skipped ones."""
+    recipe = config._recipe
     for candidate in candidates:
         is_chosen = not isinstance(candidate.outcome, str) or candidate.outcome == TOO_NARROW
         for layer in candidate.layers if is_chosen else ():
             reason = _why_not(layer)
             if reason is None:
-                start_training(layer.module, config._recipe)
-            fmt = None if reason else config._recipe.weight.format
+                start_training(layer.module, recipe)
+            fmt = None if reason else recipe.weight.format
             reports[layer.full_name] = dataclasses.replace(reports[layer.full_name], format=fmt, skipped=reason)
     after_weights_change(model)
     return reports
