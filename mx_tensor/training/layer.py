@@ -4,20 +4,21 @@ import torch
 from torch import nn
 
 from ..tensor.core import MXTensor
-from .products import Recipe, linear
+from . import products
+from .parallel import on_shards
+from .recipe import OPERANDS, Recipe
 
 
 class MXTrainingLinear(nn.Linear):
     mx_recipe: Recipe
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return linear(
-            input.dequantize() if isinstance(input, MXTensor) else input, self.weight, self.bias, self.mx_recipe
-        )
+        x = input.dequantize() if isinstance(input, MXTensor) else input
+        return on_shards(lambda *operands: products.linear(*operands, self.mx_recipe), x, self.weight, self.bias)
 
     def extra_repr(self) -> str:
         recipe = self.mx_recipe
-        casts = (f"{name}={'/'.join(getattr(recipe, name))}" for name in ("activation", "weight", "gradient"))
+        casts = (f"{name}={getattr(recipe, name)}" for name in OPERANDS)
         kept = [f"high_precision={recipe.high_precision}"] if recipe.high_precision else []
         return ", ".join([super().extra_repr(), *casts, *kept])
 

@@ -1,28 +1,13 @@
 """The three products of a linear layer, each with its operands cast along the axis that it sums."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from ..backends import ops
-
-PRODUCTS = ("output", "input_gradient", "weight_gradient")
-
-
-class Cast(NamedTuple):
-    format: str
-    rounding: str
-
-
-class Recipe(NamedTuple):
-    """Holds only strings and numbers, because compiled graphs guard on it."""
-
-    activation: Cast
-    weight: Cast
-    gradient: Cast
-    high_precision: tuple[str, ...]
-    block_size: int
+from .gathered import values_for
+from .recipe import Cast, Recipe
 
 
 def _packed(rows: torch.Tensor, cast: Cast, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
@@ -38,7 +23,7 @@ def _product(
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`dense @ packed.T + bias`. The route casts `dense`."""
-    return ops.linear(dense, *packed, bias, packed_cast.format, recipe.block_size, *dense_cast, "auto")
+    return ops.linear(dense, *packed, bias, packed_cast.format, recipe.block_size, *dense_cast[:2], "auto")
 
 
 class _Linear(torch.autograd.Function):
@@ -55,17 +40,23 @@ class _Linear(torch.autograd.Function):
 
         ctx.recipe, ctx.weight_dtype = recipe, weight.dtype
         ctx.save_for_backward(
-            *for_backward(weight, recipe.weight, "input_gradient", ctx.needs_input_grad[0]),
+            weight if ctx.needs_input_grad[0] else None,
             *for_backward(x, recipe.activation, "weight_gradient", ctx.needs_input_grad[1]),
         )
+        weight, cast = values_for(weight, "output", recipe.weight)
         if "output" in recipe.high_precision:
             return F.linear(x, weight.to(x.dtype), bias)
-        return _product(x, recipe.activation, _packed(weight, recipe.weight, recipe), recipe.weight, recipe, bias)
+        return _product(x, recipe.activation, _packed(weight, cast, recipe), recipe.weight, recipe, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        recipe, (weight, weight_scale, x, x_scale) = ctx.recipe, ctx.saved_tensors
+        recipe, (weight, x, x_scale) = ctx.recipe, ctx.saved_tensors
+        weight_scale = None
+        if weight is not None:
+            weight, cast = values_for(weight, "input_gradient", recipe.weight)
+            if "input_gradient" not in recipe.high_precision:
+                weight, weight_scale = _packed(weight.t(), cast, recipe)
 
         def times(left: torch.Tensor, saved: Any, scale: Any, cast: Cast) -> Any:
             if saved is None:

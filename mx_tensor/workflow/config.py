@@ -1,12 +1,12 @@
 """What quantize_ is asked to do."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..backends.routing import check_backend
 from ..numerics.formats import FormatLike, as_format, check_block_size
 from ..numerics.rounding import Rounding, as_rounding
-from ..training.products import PRODUCTS, Cast, Recipe
+from ..training.recipe import OPERANDS, PRODUCTS, Cast, Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,26 +45,37 @@ class MXTrainingConfig:
     activation_rounding: Rounding | str | None = None
     weight_rounding: Rounding | str | None = None
     gradient_rounding: Rounding | str | None = None
+    stochastic: bool | Sequence[str] = False
+    """Which of "activation", "weight" and "gradient" have their elements rounded at random. True is all three."""
     high_precision: Sequence[str] = ()
     """Which of "output", "input_gradient" and "weight_gradient" are not in MX."""
     block_size: int = 32
 
     def __post_init__(self) -> None:
-        for name in ("activation", "weight", "gradient"):
+        for name in OPERANDS:
             object.__setattr__(self, name, as_format(getattr(self, name)).value)
         for name in ("rounding", "activation_rounding", "weight_rounding", "gradient_rounding"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, as_rounding(getattr(self, name)).value)
-        kept = [self.high_precision] if isinstance(self.high_precision, str) else list(self.high_precision)
-        if unknown := [name for name in kept if name not in PRODUCTS]:
-            raise ValueError(f"unknown product {unknown[0]!r} in high_precision; use {', '.join(PRODUCTS)}")
-        object.__setattr__(self, "high_precision", tuple(name for name in PRODUCTS if name in kept))
+        object.__setattr__(self, "stochastic", _names_among(OPERANDS, self.stochastic, "operand", "stochastic"))
+        kept = _names_among(PRODUCTS, self.high_precision, "product", "high_precision")
+        object.__setattr__(self, "high_precision", kept)
         check_block_size(self.block_size)
 
     @property
     def _recipe(self) -> Recipe:
         def cast(operand: str) -> Cast:
             fmt = as_format(getattr(self, operand))
-            return Cast(fmt.value, getattr(self, f"{operand}_rounding") or self.rounding or fmt.best_rounding.value)
+            rounding = getattr(self, f"{operand}_rounding") or self.rounding or fmt.best_rounding.value
+            return Cast(fmt.value, rounding, not isinstance(self.stochastic, bool) and operand in self.stochastic)
 
         return Recipe(cast("activation"), cast("weight"), cast("gradient"), tuple(self.high_precision), self.block_size)
+
+
+def _names_among(known: tuple[str, ...], given: bool | Sequence[str], kind: str, field: str) -> tuple[str, ...]:
+    if isinstance(given, bool):
+        return known if given else ()
+    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"unknown {kind} {unknown[0]!r} in {field}; use {', '.join(known)}")
+    return tuple(name for name in known if name in names)

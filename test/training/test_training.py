@@ -82,7 +82,7 @@ def test_autocast_saves_only_packed_operands(device):
     with hooks:
         got = three_products(layer, x, grad, torch.autocast(device, torch.bfloat16)(layer.forward))
     assert [t.dtype for t in got] == [torch.bfloat16, *[torch.float32] * 3]
-    assert sum(saved) == (x.numel() + layer.weight.numel()) * 8.25 / 8
+    assert sum(saved) == x.numel() * 8.25 / 8 + layer.weight.nbytes
     check([t.bfloat16() for t in got], expected(layer, x.bfloat16(), grad))
 
 
