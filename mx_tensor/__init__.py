@@ -5,6 +5,8 @@ from typing import Any
 import torch
 
 from .checkpoint.modules import load, save
+from .integrations import adapters as _adapters
+from .distributed.configure import configure_fsdp_
 from .integrations import lazy as _lazy
 from .integrations.lazy import export, from_pretrained
 from .kernels.arguments import as_bytes
@@ -16,7 +18,7 @@ from .tensor.nan import has_nan, raise_if_nan
 from .tensor.products import explain_route
 from .tensor.slow_paths import on_fallback
 from .workflow import originals as _originals
-from .workflow.config import MXInferenceConfig, MXTrainingConfig
+from .workflow.config import MXInferenceConfig, MXQATConfig, MXTrainingConfig
 from .workflow.dequantize import dequantize_
 from .workflow.quantize import quantize_
 
@@ -24,10 +26,12 @@ __version__ = "0.1.0"
 __all__ = [
     "Format",
     "MXInferenceConfig",
+    "MXQATConfig",
     "MXTensor",
     "MXTrainingConfig",
     "Rounding",
     "as_bytes",
+    "configure_fsdp_",
     "dequantize_",
     "explain_route",
     "export",
@@ -43,6 +47,8 @@ __all__ = [
 
 torch.serialization.add_safe_globals([_rebuild])
 _originals.LISTENERS.append(_lazy.tell_transformers)
+_originals.LISTENERS.append(_adapters.adapt_wrappers)
+torch.nn.modules.module.register_module_module_registration_hook(_adapters.adapt_wrapper)
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,17 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["numerics", "kernels", "backends", "tensor", "training", "workflow", "checkpoint", "integrations"]
+LAYERS = [
+    "numerics",
+    "kernels",
+    "backends",
+    "tensor",
+    "training",
+    "distributed",
+    "workflow",
+    "checkpoint",
+    "integrations",
+]
 
 
 def imported_packages(path):

@@ -1,6 +1,6 @@
 """MXTensor and its operations."""
 
 # Importing a family of operations registers its handlers.
-from . import copies, fallback, gathers, memory, products, views, writes
+from . import collectives, copies, fallback, gathers, memory, products, sharding, views, writes
 
-__all__ = ["copies", "fallback", "gathers", "memory", "products", "views", "writes"]
+__all__ = ["collectives", "copies", "fallback", "gathers", "memory", "products", "sharding", "views", "writes"]

@@ -8,7 +8,8 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 
 from ..backends import ops
-from ..numerics.formats import Format, FormatLike, as_format, check_block_size, check_dense_dtype
+from ..numerics.formats import Format, FormatLike, as_format, check_block_size, check_dense_dtype, stored_lengths
+from . import parcels
 from .geometry import meta_twin
 from .parts import check_axis, check_parts
 from .spec import Spec, Window
@@ -179,6 +180,44 @@ class MXTensor(torch.Tensor):
     def _with(self, data: torch.Tensor, scale: torch.Tensor, spec: Spec | None = None) -> "MXTensor":
         """A tensor like this one, on other parts."""
         return MXTensor(data, scale, spec or self._spec, self.dtype, self.shape, self.stride())
+
+    def _zeros(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "MXTensor":
+        """Zeros with this tensor's settings."""
+        axis = self.axis
+        data, scale = (
+            torch.zeros(*shape[:axis], *shape[axis + 1 :], length, dtype=torch.uint8, device=device).movedim(-1, axis)
+            for length in stored_lengths(shape[axis], self.format, self.block_size)
+        )
+        return MXTensor(data, scale, self._spec, dtype, shape)
+
+    def fsdp_pre_all_gather(
+        self, mesh: Any, outer_size: torch.Size, outer_stride: Sequence[int], module: Any, mp_policy: Any
+    ) -> tuple[tuple[parcels.Parcel], Any]:
+        """FSDP2's hook: the bytes of this shard, padded to those of the first."""
+        if self.shape[1:] != outer_size[1:]:
+            raise ValueError(
+                "fully_shard gathers packed weights only along axis 0; give Shard(0) in shard_placement_fn"
+            )
+        ranks, shard = mesh.size(), self
+        shape = (-(-outer_size[0] // ranks), *outer_size[1:])
+        if shape != self.shape:
+            shard = self._zeros(shape, self.dtype, self.device)
+            shard._data[: len(self._data)], shard._scale[: len(self._scale)] = self._data, self._scale
+        parts = shard._data, shard._scale
+        return (parcels.wrap(parts, shape),), (outer_size, ranks, [part.shape for part in parts])
+
+    def fsdp_post_all_gather(
+        self, outputs: Sequence[torch.Tensor], metadata: Any, dtype: torch.dtype, *, out: torch.Tensor | None = None
+    ) -> tuple["MXTensor", tuple[torch.Tensor, torch.Tensor]]:
+        """FSDP2's hook: the whole weight, still packed, and the memory to free when it reshards."""
+        (gathered,), (shape, ranks, part_shapes) = outputs, metadata
+        whole: Any = self._zeros(shape, dtype, gathered.device) if out is None else parcels.local_part(out)
+        parts = whole._data, whole._scale
+        for part, pieces in zip(parts, parcels.unwrap(gathered, ranks, part_shapes), strict=True):
+            # Through .data, or autograd would take a saved weight for overwritten.
+            part.data.copy_(pieces.flatten(0, 1)[: len(part)])
+        parcels.release(gathered)
+        return whole, parts
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MXTensor":
         # As with plain tensors, expanded axes stay so, and views copied together still share their memory.

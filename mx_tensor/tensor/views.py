@@ -44,6 +44,11 @@ def view(op: Any, t: MXTensor, *args: Any, **kwargs: Any) -> Any:
     return return_and_correct_aliasing(op, (t, *args), kwargs, result)
 
 
+def view_on(op: Any, t: MXTensor, data: torch.Tensor, scale: torch.Tensor, geometry: torch.Tensor) -> MXTensor:
+    """A view of `t` whose parts are already known."""
+    return return_and_correct_aliasing(op, (t,), {}, _wrap(t, data, scale, t._spec, geometry))
+
+
 def _window(t: MXTensor, geometry: torch.Tensor) -> MXTensor:
     window = t._spec.window or Window(tuple(map(int, t.shape)), tuple(map(int, t.stride())), 0)
     window = window._replace(offset=window.offset + int(geometry.storage_offset() - t.storage_offset()))
@@ -60,8 +65,7 @@ def _wrap(base: MXTensor, data: torch.Tensor, scale: torch.Tensor, spec: Spec, g
 
 @implements(aten.detach.default, aten.alias.default)
 def _alias(op: Any, t: MXTensor) -> MXTensor:
-    result = _wrap(t, op(t._data), op(t._scale), t._spec, t)
-    return return_and_correct_aliasing(op, (t,), {}, result)
+    return view_on(op, t, op(t._data), op(t._scale), t)
 
 
 @implements(aten.split.Tensor, aten.split_with_sizes.default)
@@ -88,6 +92,8 @@ def _as_strided(op: Any, t: MXTensor, shape: list[int], stride: list[int], offse
             "returns a view do; pass the base, or a clone of the slice"
         )
     start = offset or 0
+    if (tuple(shape), tuple(stride), start) == (t.shape, t.stride(), 0):
+        return _alias(aten.alias.default, t)
     if sorted(stride) == sorted(set(t.stride()) - {0}) and len(stride) == t.ndim:
         box, remainder = t, int(start)
         for step in sorted(stride, reverse=True):

@@ -1,0 +1,96 @@
+"""Keeps a tensor packed while FSDP2 or DTensor cuts it into shards, pads them and joins them.
+
+Both make a shard by writing into `new_zeros` or `empty_like`, which for anyone else are plain, and neither has a hook
+there. A plain shard would be four times the size and drop the activation cast, with no error. So these handlers ask
+who is calling.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+
+from ..numerics.formats import stored_lengths
+from . import copies, views  # noqa: F401  (Their handlers must be in the table before these wrap them.)
+from .core import MXTensor
+from .table import ATEN_HANDLERS, Handler
+
+aten = torch.ops.aten
+
+_SHARDING_MODULES = {
+    "torch.distributed.fsdp._fully_shard._fsdp_common",
+    "torch.distributed.fsdp._fully_shard._fsdp_param",
+    "torch.distributed.tensor._collective_utils",
+    "torch.distributed.tensor.placement_types",
+}
+
+
+def _torch_is_sharding() -> bool:
+    if "torch.distributed.tensor" not in sys.modules:
+        return False
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and (module := frame.f_globals.get("__name__", "")).startswith(("torch.", "mx_tensor.")):
+        if module in _SHARDING_MODULES:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def while_sharding(*ops: Any) -> Callable[[Handler], Handler]:
+    """Like `implements`, for calls from torch's sharding code. Other calls, and those it declines, go on as before."""
+
+    def register(handler: Handler) -> Handler:
+        usual = {op: ATEN_HANDLERS.get(op) for op in ops}
+
+        def choose(op: Any, *args: Any, **kwargs: Any) -> Any:
+            result = handler(op, *args, **kwargs) if _torch_is_sharding() else NotImplemented
+            return other(op, *args, **kwargs) if result is NotImplemented and (other := usual[op]) else result
+
+        ATEN_HANDLERS.update(dict.fromkeys(ops, choose))
+        return handler
+
+    return register
+
+
+@while_sharding(aten.split.Tensor)
+def _refuse_to_cut_blocks(op: Any, t: MXTensor, size: int, dim: int = 0) -> Any:
+    """Every rank splits the whole tensor, before any of them communicates, so all raise or none does."""
+    if dim % t.ndim == t.axis and size < t.shape[dim] and size % t.block_size:
+        raise ValueError(
+            f"cannot shard {t.format} of shape {tuple(t.shape)} into pieces of {size} along axis {t.axis}: that would "
+            f"cut its blocks of {t.block_size}. Use a number of ranks or a block_size that keeps blocks whole, shard "
+            "the other axis, or leave this layer unsharded"
+        )
+    return NotImplemented
+
+
+@while_sharding(aten.new_zeros.default, aten.empty_like.default)
+def _packed_zeros(op: Any, t: MXTensor, shape: Sequence[int] | None = None, **options: Any) -> Any:
+    shape = t.shape if shape is None else shape
+    if t._spec.window is not None or len(shape) != t.ndim or options.get("dtype") not in (None, t.dtype):
+        return NotImplemented
+    return t._zeros(shape, t.dtype, options.get("device") or t.device)
+
+
+@while_sharding(aten.constant_pad_nd.default)
+def _pad(op: Any, t: MXTensor, pad: Sequence[int], value: float = 0) -> Any:
+    if t._spec.window is not None or value != 0 or any(pad[::2]):
+        return NotImplemented
+    padded = t._zeros(op(torch.empty(t.shape, device="meta"), pad).shape, t.dtype, t.device)
+    for target, part in ((padded._data, t._data), (padded._scale, t._scale)):
+        target[tuple(slice(size) for size in part.shape)] = part
+    return padded
+
+
+@while_sharding(aten.slice.Tensor)
+def _drop_padding(op: Any, t: MXTensor, dim: int = 0, start: int = 0, end: int | None = None, step: int = 1) -> Any:
+    """What is cut from the last block is the zeros that `_pad` added, so it becomes a short block, not a lazy view."""
+    if t._spec.window is not None or dim % t.ndim != t.axis or start or step != 1 or end is None:
+        return NotImplemented
+    if not 0 < end < t.shape[dim] or end % t.block_size == 0:
+        return NotImplemented
+    data_end, scale_end = stored_lengths(end, t.format, t.block_size)
+    data, scale = op(t._data, dim, 0, data_end), op(t._scale, dim, 0, scale_end)
+    return views.view_on(op, t, data, scale, op(torch.empty_strided(t.shape, t.stride(), device="meta"), dim, 0, end))
