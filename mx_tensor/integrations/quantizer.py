@@ -40,6 +40,8 @@ class MXQuantizationConfig(QuantizationConfigMixin):
             raise TypeError("give MXQuantizationConfig a config or the fields of one, not both")
         self.quant_method = native.NAME  # type: ignore[assignment]
         self.patterns = as_patterns(MXInferenceConfig(**fields) if config is None else config)
+        if not all(isinstance(value, MXInferenceConfig | None) for value in self.patterns.values()):
+            raise TypeError("MXQuantizationConfig packs weights; to train them, load the model and then call quantize_")
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
@@ -135,15 +137,19 @@ class MXQuantizer(HfQuantizer):
             quantize_(model, self.quantization_config.patterns)
         freeze_packed(model)
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
         self.give_conversions_back(model)
+        # transformers saves only the adapters, if it has added any; and a merge may have left nothing packed.
+        if getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}
+        if not _has_packed(model):
+            vars(model.config).pop("quantization_config", None)
+            return None, {}
         tensors = as_in_checkpoint(model, without_declared_ties(model)[0])
         # save_pretrained would convert them a second time, and now they are bytes.
         self._conversions = [getattr(model, "_weight_conversions", None)]
         model._weight_conversions = []
-        vars(model.config).pop("quantization_config", None)
-        if any(isinstance(t, MXTensor) for t in tensors.values()):
-            model.config.quantization_config = self.quantization_config
+        model.config.quantization_config = self.quantization_config
         return flattened(tensors, native.NAME), native.metadata(tensors)
 
     def give_conversions_back(self, model: Any) -> None:
@@ -173,12 +179,16 @@ def freeze_packed(model: nn.Module) -> None:
             parameter.requires_grad_(False)
 
 
+def _has_packed(model: nn.Module) -> bool:
+    return any(isinstance(t, MXTensor) for t in (*model.parameters(), *model.buffers()))
+
+
 def update_quantizers(model: nn.Module) -> None:
     """Makes `save_pretrained` write packed weights while there are any, and plain checkpoints otherwise."""
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             quantizer = getattr(module, "hf_quantizer", None)
-            is_packed = any(isinstance(t, MXTensor) for t in (*module.parameters(), *module.buffers()))
+            is_packed = _has_packed(module)
             if is_packed and quantizer is None:
                 module.hf_quantizer = MXQuantizer(MXQuantizationConfig())
             elif not is_packed and isinstance(quantizer, MXQuantizer):

@@ -1,34 +1,68 @@
-"""The layer that an nn.Linear becomes for training. Only its class changes, so its parameters are the same objects."""
+"""What a layer becomes for training. Only its class changes, so its parameters are the same objects."""
+
+from typing import Any
 
 import torch
 from torch import nn
 
 from ..tensor.core import MXTensor
-from . import products
+from . import products, qat
+from .mixins import Mixin, with_mixin
 from .parallel import on_shards
+from .qat import QATRecipe
 from .recipe import OPERANDS, Recipe
 
+AnyRecipe = Recipe | QATRecipe
 
-class MXTrainingLinear(nn.Linear):
+
+def multiply(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: AnyRecipe, dtype: Any = None
+) -> torch.Tensor:
+    """`F.linear(x, weight.to(dtype), bias)` by the recipe."""
+    x = x.dequantize() if isinstance(x, MXTensor) else x
+    if isinstance(recipe, QATRecipe):
+        return on_shards(lambda x, w, b: qat.linear(x, w, b, recipe, dtype or w.dtype), x, weight, bias)
+    weight = weight if dtype in (None, weight.dtype) else weight.to(dtype)
+    return on_shards(lambda *operands: products.linear(*operands, recipe), x, weight, bias)
+
+
+def describe(recipe: AnyRecipe) -> str:
+    if isinstance(recipe, QATRecipe):
+        return f"qat, weight={recipe.weight}" + (f", activation={recipe.activation}" if recipe.activation else "")
+    casts = (f"{name}={getattr(recipe, name)}" for name in OPERANDS)
+    kept = [f"high_precision={recipe.high_precision}"] if recipe.high_precision else []
+    return ", ".join([*casts, *kept])
+
+
+class TrainingLayer(Mixin):
+    """Has `mx_recipe` or, for quantization-aware training, `mx_qat_recipe`."""
+
+    _prefix = "MXTraining"
+    weight: torch.Tensor
+    bias: torch.Tensor | None
     mx_recipe: Recipe
+    mx_qat_recipe: QATRecipe | None = None
 
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        x = input.dequantize() if isinstance(input, MXTensor) else input
-        return on_shards(lambda *operands: products.linear(*operands, self.mx_recipe), x, self.weight, self.bias)
+    def _recipe_in_use(self) -> AnyRecipe:
+        return self.mx_recipe if self.mx_qat_recipe is None else self.mx_qat_recipe
 
     def extra_repr(self) -> str:
-        recipe = self.mx_recipe
-        casts = (f"{name}={getattr(recipe, name)}" for name in OPERANDS)
-        kept = [f"high_precision={recipe.high_precision}"] if recipe.high_precision else []
-        return ", ".join([super().extra_repr(), *casts, *kept])
+        return ", ".join(filter(None, [super().extra_repr(), describe(self._recipe_in_use())]))
 
 
-def start_training(layer: nn.Module, recipe: Recipe) -> None:
-    layer.__class__ = MXTrainingLinear
-    vars(layer)["mx_recipe"] = recipe
+class LinearForward(TrainingLayer):
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return multiply(input, self.weight, self.bias, self._recipe_in_use())
 
 
-def stop_training(layer: nn.Module) -> None:
-    if type(layer) is MXTrainingLinear:
-        layer.__class__ = nn.Linear  # type: ignore[assignment]
-        del layer.mx_recipe
+class Conv1DForward(TrainingLayer):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return multiply(x, self.weight.t(), self.bias, self._recipe_in_use())
+
+    def __repr__(self) -> str:
+        nx, nf = self.weight.shape
+        return f"{type(self).__name__}(nf={nf}, nx={nx}, {describe(self._recipe_in_use())})"
+
+
+# Pickled models may name this class.
+MXTrainingLinear = with_mixin(LinearForward, nn.Linear)

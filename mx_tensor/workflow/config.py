@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from ..backends.routing import check_backend
 from ..numerics.formats import FormatLike, as_format, check_block_size
 from ..numerics.rounding import Rounding, as_rounding
+from ..training.qat import QATRecipe
 from ..training.recipe import OPERANDS, PRODUCTS, Cast, Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
-class MXInferenceConfig:
-    """Frozen MX weights, and optionally activations cast to MX on every call."""
-
+class _InferenceFields:
     weight: FormatLike = "mxfp8"
     activation: FormatLike | None = None
     """None leaves activations in the model's dtype."""
@@ -31,6 +30,25 @@ class MXInferenceConfig:
             object.__setattr__(self, "rounding", as_rounding(self.rounding).value)
         check_block_size(self.block_size)
         check_backend(self.backend)
+
+    def _cast_to(self, fmt: FormatLike) -> Cast:
+        rounding = as_format(fmt).best_rounding if self.rounding is None else as_rounding(self.rounding)
+        return Cast(as_format(fmt).value, rounding.value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MXInferenceConfig(_InferenceFields):
+    """Frozen MX weights, and optionally activations cast to MX on every call."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class MXQATConfig(_InferenceFields):
+    """High-precision weights that train, in layers with the outputs of an MXInferenceConfig with the same fields."""
+
+    @property
+    def _recipe(self) -> QATRecipe:
+        activation = None if self.activation is None else self._cast_to(self.activation)
+        return QATRecipe(self._cast_to(self.weight), activation, self.block_size, self.backend)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +88,9 @@ class MXTrainingConfig:
             return Cast(fmt.value, rounding, not isinstance(self.stochastic, bool) and operand in self.stochastic)
 
         return Recipe(cast("activation"), cast("weight"), cast("gradient"), tuple(self.high_precision), self.block_size)
+
+
+Config = MXInferenceConfig | MXQATConfig | MXTrainingConfig
 
 
 def _names_among(known: tuple[str, ...], given: bool | Sequence[str], kind: str, field: str) -> tuple[str, ...]:

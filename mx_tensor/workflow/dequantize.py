@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from ..tensor.core import MXTensor
-from ..training.layer import stop_training
+from ..training.switching import stop_training
 from .layers import holders_by_tensor
 from .originals import after_weights_change, take_requires_grad
 from .progress import progress

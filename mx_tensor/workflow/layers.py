@@ -9,6 +9,7 @@ from torch import nn
 
 from ..tensor.core import MXTensor
 from ..tensor.geometry import extent
+from ..training.mixins import class_from
 
 
 class Holder(NamedTuple):
@@ -60,7 +61,7 @@ def block_axis(layer: Holder) -> int:
 
 
 def _is_conv1d(module: nn.Module) -> bool:
-    return any(cls.__name__ == "Conv1D" and cls.__module__.startswith("transformers.") for cls in type(module).mro())
+    return class_from(module, "transformers", "Conv1D") is not None
 
 
 def holders_of(model: nn.Module, remove_duplicate: bool) -> Iterator[Holder]:

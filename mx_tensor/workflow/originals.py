@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from ..tensor.core import MXTensor
-from ..training.layer import MXTrainingLinear, stop_training
+from ..training.switching import is_training, stop_training_where_packed
 from .layers import Holder
 
 LISTENERS: list[Callable[[nn.Module], None]] = []
@@ -41,9 +41,7 @@ def take_requires_grad(holder: Holder) -> bool:
 
 
 def after_weights_change(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, MXTrainingLinear) and isinstance(module.weight, MXTensor):
-            stop_training(module)
+    stop_training_where_packed(model)
     _update_fused_paths(model)
     for listener in LISTENERS:
         listener(model)
@@ -56,7 +54,7 @@ def _update_fused_paths(model: nn.Module) -> None:
             if isinstance(module, kind):
                 original = _take(module, switch, getattr(module, switch, False))
                 is_converted = any(isinstance(p, MXTensor) for p in module.parameters())
-                is_converted |= any(isinstance(part, MXTrainingLinear) for part in module.modules())
+                is_converted |= any(map(is_training, module.modules()))
                 if is_converted:
                     _keep(module, switch, original)
                 setattr(module, switch, False if is_converted else original)

@@ -3,16 +3,16 @@
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
-from .config import MXInferenceConfig
+from .config import Config
 
-Configs = MXInferenceConfig | Mapping[str, MXInferenceConfig | None]
-Patterns = dict[str, MXInferenceConfig | None]
+Configs = Config | Mapping[str, Config | None]
+Patterns = dict[str, Config | None]
 
 _EXAMPLE = 'MXInferenceConfig(weight="mxfp4")'
 
 
 def as_patterns(config: Configs) -> Patterns:
-    if isinstance(config, MXInferenceConfig):
+    if isinstance(config, Config):
         return {"*": config}
     if not isinstance(config, Mapping) or not config:
         raise TypeError(
@@ -21,7 +21,7 @@ def as_patterns(config: Configs) -> Patterns:
     for pattern, value in config.items():
         if not isinstance(pattern, str):
             raise TypeError(f'the keys of config are name patterns, such as "*.mlp.*", not {pattern!r}')
-        if value is not None and not isinstance(value, MXInferenceConfig):
+        if value is not None and not isinstance(value, Config):
             raise TypeError(f"the value for {pattern!r} must be a config such as {_EXAMPLE}, or None, not {value!r}")
     return dict(config)
 

@@ -14,7 +14,7 @@ from ..backends.obstacles import Product
 from ..backends.routing import choose_route
 from ..numerics.formats import as_format
 from ..tensor.core import MXTensor
-from .config import MXInferenceConfig, MXTrainingConfig
+from .config import MXInferenceConfig, MXQATConfig
 from .interrupts import interrupts_deferred
 from .layers import block_axis, layers_of
 from .originals import after_weights_change
@@ -23,52 +23,55 @@ from .progress import progress
 from .replacement import Replacement
 from .report import LayerReport, QuantizeReport
 from .selection import NOT_CHOSEN, Candidate, FilterFn, select
-from .training import prepare
+from .training import switches_for
 from .weights import cast_weight, sqnr_db, stored_bytes
 
 # Packed weights are kept from the first pass up to this size. The others are cast again as they are put in.
 _KEPT_BYTES = 256 * 2**20
 
 
-def quantize_(
-    model: nn.Module, config: Configs | MXTrainingConfig, filter_fn: FilterFn | None = None
-) -> QuantizeReport:
+def quantize_(model: nn.Module, config: Configs, filter_fn: FilterFn | None = None) -> QuantizeReport:
     """Replaces the weights of `model`'s linear layers with frozen MXTensors, and reports on each layer.
 
     By default that is every linear layer that would shrink, but an output head and weights tied to an embedding.
     `filter_fn(module, name)` replaces that choice, among linear layers, attention and embeddings. Shared weights stay
     shared. `config` may be a dict by name pattern, such as `{"*.mlp": fp4, "*": fp8}`: the first match counts, and None
-    leaves a layer alone. With an MXTrainingConfig the weights stay as they are, and only the products change.
+    leaves a layer alone. With an MXTrainingConfig or an MXQATConfig the weights stay as they are, and only the
+    products change.
 
     Every weight is cast once before the first change, so a failure leaves the model as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_ takes an nn.Module, not {type(model).__name__}; for a tensor, use to_mx")
-    patterns = as_patterns(MXInferenceConfig() if isinstance(config, MXTrainingConfig) else config)
+    patterns = as_patterns(config)
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be a function of (module, name), not {filter_fn!r}")
 
     candidates = select(model, patterns, filter_fn)
     _warn_of_what_matches_nothing(candidates, patterns if isinstance(config, Mapping) else {})
-    if isinstance(config, MXTrainingConfig):
-        as_they_are, _ = _rehearse([dataclasses.replace(c, outcome=str(c.outcome)) for c in candidates])
-        reports = prepare(model, candidates, config, as_they_are)
-        return QuantizeReport(tuple(reports[layer.full_name] for layer in layers_of(model)))
     chosen = [(c, c.outcome) for c in candidates if isinstance(c.outcome, MXInferenceConfig)]
-    for candidate, its_config in chosen:
-        _check_backend_serves(candidate, its_config)
+    switches = switches_for(model, candidates)
+    for candidate in candidates:
+        if isinstance(candidate.outcome, MXInferenceConfig | MXQATConfig):
+            _check_backend_serves(candidate, candidate.outcome)
     # Weights made in inference mode could not be used outside it.
     with torch.inference_mode(False), torch.no_grad():
         reports, kept = _rehearse(candidates)
+        for switch in switches:
+            name = switch.layer.full_name
+            reports[name] = switch.reported(reports[name])
         report = QuantizeReport(tuple(reports[layer.full_name] for layer in layers_of(model)))
         with interrupts_deferred():
-            _replace_all(model, chosen, kept)
+            try:
+                _replace_all(chosen, kept)
+                for switch in switches:
+                    switch.apply()
+            finally:
+                after_weights_change(model)
     return report
 
 
-def _replace_all(
-    model: nn.Module, chosen: list[tuple[Candidate, MXInferenceConfig]], kept: dict[str, MXTensor]
-) -> None:
+def _replace_all(chosen: list[tuple[Candidate, MXInferenceConfig]], kept: dict[str, MXTensor]) -> None:
     """Each dense weight is released before the next is cast."""
     done: list[Replacement] = []
     try:
@@ -82,8 +85,6 @@ def _replace_all(
         )
         _annotate(error, chosen[len(done)][0], state)
         raise
-    finally:
-        after_weights_change(model)
 
 
 def _annotate(error: Exception, candidate: Candidate, state: str) -> None:
@@ -105,10 +106,10 @@ def _warn_of_what_matches_nothing(candidates: list[Candidate], patterns: Pattern
         warnings.warn(f"filter_fn chose no layer, so nothing was quantized; {hint}", stacklevel=3)
 
 
-def _check_backend_serves(candidate: Candidate, config: MXInferenceConfig) -> None:
+def _check_backend_serves(candidate: Candidate, config: MXInferenceConfig | MXQATConfig) -> None:
     layer = candidate.layers[0]
     weight = layer.tensor
-    n, k = weight.movedim(block_axis(layer), 1).shape
+    n, k = weight.shape[1 - block_axis(layer)], weight.shape[block_axis(layer)]
     activation = None if config.activation is None else as_format(config.activation)
     biases = (getattr(user.module, name, None) for user in candidate.layers for name in ("bias", "in_proj_bias"))
     has_bias = any(bias is not None for bias in biases)
@@ -125,7 +126,7 @@ def _rehearse(candidates: list[Candidate]) -> tuple[dict[str, LayerReport], dict
     for candidate in progress(candidates, "quantizing"):
         name, outcome = candidate.layers[0].full_name, candidate.outcome
         try:
-            packed = None if isinstance(outcome, str) else _cast(candidate, outcome)
+            packed = _cast(candidate, outcome) if isinstance(outcome, MXInferenceConfig) else None
             first = reports[name] = _report(candidate, packed)
         except Exception as error:
             _annotate(error, candidate, "The model is unchanged")
@@ -155,7 +156,7 @@ def _report(candidate: Candidate, packed: MXTensor | None) -> LayerReport:
     shape = () if weight is None or nn.parameter.is_lazy(weight) else tuple(weight.shape)
     before = stored_bytes(weight) if shape else 0
     if packed is None:
-        reason = str(candidate.outcome)
+        reason = candidate.outcome if isinstance(candidate.outcome, str) else None
         return LayerReport(name=name, shape=shape, bytes_before=before, bytes_after=before, skipped=reason)
     after, sqnr = stored_bytes(packed), None if weight.is_meta else sqnr_db(weight, packed)
     return LayerReport(

@@ -1,5 +1,6 @@
 """What quantize_ did, layer by layer."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 
@@ -18,6 +19,8 @@ class LayerReport:
     skipped: str | None = None
     """Why the layer was left as it was."""
     shares_weight_with: str | None = None
+    prepared_for: str | None = None
+    """Is "training" or "QAT" if the weight stays in high precision and is cast to `format` on every call."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,13 +46,21 @@ class QuantizeReport:
             "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<>><", widths, strict=True)).rstrip()
             for row in rows
         ]
-        converted = sum(layer.skipped is None for layer in self.layers)
+        prepared = Counter(layer.prepared_for for layer in self.layers if layer.skipped is None)
+        packed, count = prepared.pop(None, 0), len(self.layers)
         total = f"{self.bytes_before:,} -> {self.bytes_after:,} bytes"
-        return "\n".join([*lines, f"Quantized {converted} of {len(self.layers)} layers: {total}."])
+        if packed or not prepared:
+            lines.append(f"Quantized {packed} of {count} layers: {total}.")
+        lines += [
+            f"Prepared {n} of {count} layers for {kind}; their weights stay as they are."
+            for kind, n in prepared.items()
+        ]
+        return "\n".join(lines)
 
 
 def _cells(layer: LayerReport) -> tuple[str, ...]:
     notes = [f"skipped: {layer.skipped}"] if layer.skipped else []
+    notes += [f"for {layer.prepared_for}"] if layer.prepared_for else []
     notes += [f"same weight as {layer.shares_weight_with}"] if layer.shares_weight_with else []
     return (
         layer.name or "(the model)",

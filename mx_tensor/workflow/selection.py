@@ -9,13 +9,15 @@ from torch import nn
 
 from ..numerics.formats import DENSE_DTYPES, as_format, stored_lengths
 from ..tensor.core import MXTensor
-from .config import MXInferenceConfig
+from ..training.mixins import class_from
+from ..training.switching import is_training
+from .adapters import adapter_modules, without_adapters
+from .config import Config, MXInferenceConfig, MXTrainingConfig
 from .layers import Holder, block_axis, holders_by_tensor, identity, layers_of, partly_shared
 from .patterns import Patterns, is_exact, matches
 from .weights import is_finite
 
 FilterFn = Callable[[nn.Module, str], bool]
-TOO_NARROW = "too narrow: whole blocks would be no smaller"
 NOT_CHOSEN = "not chosen by filter_fn"
 
 
@@ -27,7 +29,7 @@ class Candidate:
     """The supported layers that use it."""
     holders: list[Holder]
     """Every place that holds it, so that ties survive."""
-    outcome: MXInferenceConfig | str
+    outcome: Config | str
     """Its config, or why it is skipped."""
     pattern: str | None
     """The one that decided for it, if any did."""
@@ -38,24 +40,28 @@ def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> 
     holders, users = holders_by_tensor(model), defaultdict(list)
     for layer in layers_of(model):
         users[(id(layer.module), layer.attribute) if layer.tensor is None else identity(layer.tensor)].append(layer)
-    heads, overlaps = _output_heads(model), partly_shared(holders)
+    heads, overlaps, adapters = _output_heads(model), partly_shared(holders), adapter_modules(model)
     candidates = []
     for key, layers in users.items():
         pattern, places = _pattern_for(layers, patterns), holders.get(key, [])
         asked_for = filter_fn is not None or any(
             is_exact(pattern, layer.name) for layer in layers if pattern is not None
         )
-        outcome: MXInferenceConfig | str
+        outcome: Config | str
         if filter_fn is not None and not any(filter_fn(layer.module, layer.module_name) for layer in layers):
             outcome = NOT_CHOSEN
         elif pattern is None or (config := patterns[pattern]) is None:
             outcome = "no pattern matches it" if pattern is None else f"the pattern {pattern!r} leaves it"
+        elif layers[0].module in adapters:
+            outcome, pattern = "part of an adapter", None
         elif not asked_for and (reason := _why_not_by_default(layers, heads)):
             outcome, pattern = reason, None
         elif reason := _why_impossible(layers, places, config, overlaps.get(key)):
             outcome = reason
+        elif asked_for or isinstance(config, MXTrainingConfig) or _shrinks(layers[0], config):
+            outcome = config
         else:
-            outcome = config if asked_for or _shrinks(layers[0], config) else TOO_NARROW
+            outcome = "too narrow: whole blocks would be no smaller"
         candidates.append(Candidate(layers, places, outcome, pattern))
     return candidates
 
@@ -70,7 +76,7 @@ def _pattern_for(layers: list[Holder], patterns: Patterns) -> str | None:
 def _output_heads(model: nn.Module) -> list[nn.Module]:
     heads = [module for name, module in model.named_modules() if name.rpartition(".")[2] == "lm_head"]
     getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
-    return heads + [getter() for getter in getters if callable(getter)]
+    return [without_adapters(head) for head in heads + [getter() for getter in getters if callable(getter)]]
 
 
 def _why_not_by_default(layers: list[Holder], heads: list[nn.Module]) -> str | None:
@@ -80,24 +86,30 @@ def _why_not_by_default(layers: list[Holder], heads: list[nn.Module]) -> str | N
     return "the output head" if any(module in heads for module in modules) else None
 
 
-def _why_impossible(
-    layers: list[Holder], holders: list[Holder], config: MXInferenceConfig, overlap: Holder | None
-) -> str | None:
-    weight = layers[0].tensor
+def _why_impossible(layers: list[Holder], holders: list[Holder], config: Config, overlap: Holder | None) -> str | None:
+    weight, packs = layers[0].tensor, isinstance(config, MXInferenceConfig)
+    is_sharded = class_from(weight, "torch", "DTensor") is not None
     if weight is None:
         return "its weight is computed, not a parameter; remove the parametrization first"
-    if isinstance(weight, MXTensor):
-        has = weight.format, weight.block_size, weight._spec.activation, weight._spec.backend
+    if isinstance(packed := weight._local_tensor if is_sharded else weight, MXTensor):
+        if not isinstance(config, MXInferenceConfig):
+            return f"already {packed.format}, and so frozen; call dequantize_ first to train it"
+        has = packed.format, packed.block_size, packed._spec.activation, packed._spec.backend
         is_as_asked = has == (config.weight, config.block_size, config.activation, config.backend)
-        return f"already {weight.format}" + ("" if is_as_asked else "; call dequantize_ first to change its config")
+        return f"already {packed.format}" + ("" if is_as_asked else "; call dequantize_ first to change its config")
     if nn.parameter.is_lazy(weight):
         return "not initialised yet; run the model once first"
-    if type(weight) not in (nn.Parameter, torch.Tensor) or weight.layout != torch.strided or weight.ndim != 2:
+    is_known = type(weight) in (nn.Parameter, torch.Tensor)
+    is_known |= not packs and (is_sharded or is_training(layers[0].module))
+    if not is_known or weight.layout != torch.strided or weight.ndim != 2:
         return f"its weight is a {weight.ndim}-d {weight.layout} {type(weight).__name__}, not a plain matrix"
     if weight.dtype not in DENSE_DTYPES:
         return f"its weight is {weight.dtype}"
     if weight.is_meta and any(hasattr(layer.module, "_hf_hook") for layer in layers):
         return "accelerate has offloaded its weight; quantize before offloading"
+    if isinstance(config, MXTrainingConfig):
+        return None
+    # QAT leaves alone what could not be packed after it.
     if len({block_axis(layer) for layer in layers}) > 1:
         return "shared by layers that sum along different axes"
     if any(isinstance(holder.module, torch.jit.ScriptModule) for holder in holders):
@@ -106,11 +118,11 @@ def _why_impossible(
         return f"it shares memory with {overlap.name}, in another shape"
     if any(getattr(layer.module, "max_norm", None) is not None for layer in layers):
         return "max_norm rewrites its weight on every call"
-    if not is_finite(weight):
+    if packs and not is_finite(weight):
         return "its weight holds NaN or Inf"
     return None
 
 
-def _shrinks(layer: Holder, config: MXInferenceConfig) -> bool:
+def _shrinks(layer: Holder, config: Config) -> bool:
     length = layer.tensor.shape[block_axis(layer)]
     return sum(stored_lengths(length, as_format(config.weight), config.block_size)) < length * layer.tensor.itemsize

@@ -1,35 +1,50 @@
-"""quantize_ with an MXTrainingConfig: changes how layers multiply, and no weight."""
+"""quantize_ with an MXTrainingConfig or an MXQATConfig: changes how layers multiply, and no weight."""
 
 import dataclasses
+from typing import NamedTuple
 
 from torch import nn
 
-from ..training.layer import MXTrainingLinear, start_training
-from .config import MXTrainingConfig
+from ..training.switching import start_training, why_not_trainable
+from .config import MXQATConfig, MXTrainingConfig
 from .layers import Holder
-from .originals import after_weights_change
 from .report import LayerReport
-from .selection import TOO_NARROW, Candidate
+from .selection import Candidate
 
 
-def prepare(
-    model: nn.Module, candidates: list[Candidate], config: MXTrainingConfig, reports: dict[str, LayerReport]
-) -> dict[str, LayerReport]:
-    """Takes the layers that would be converted for inference, and their reports as skipped ones."""
-    recipe = config._recipe
+class Switch(NamedTuple):
+    layer: Holder
+    config: MXTrainingConfig | MXQATConfig
+    attention: nn.Module | None
+    skipped: str | None
+
+    def reported(self, report: LayerReport) -> LayerReport:
+        if self.skipped is not None:
+            return dataclasses.replace(report, skipped=self.skipped)
+        kind = "QAT" if isinstance(self.config, MXQATConfig) else "training"
+        return dataclasses.replace(report, format=self.config._recipe.weight.format, prepared_for=kind)
+
+    def apply(self) -> None:
+        if self.skipped is None:
+            start_training(self.layer.module, self.layer.attribute, self.config._recipe, self.attention)
+
+
+def switches_for(model: nn.Module, candidates: list[Candidate]) -> list[Switch]:
+    """One for each layer whose weight has such a config. Changes nothing."""
+    attentions = {
+        part: module
+        for module in model.modules()
+        if isinstance(module, nn.MultiheadAttention)
+        for part in (module, module.out_proj)
+    }
+    switches = []
     for candidate in candidates:
-        is_chosen = not isinstance(candidate.outcome, str) or candidate.outcome == TOO_NARROW
-        for layer in candidate.layers if is_chosen else ():
-            reason = _why_not(layer)
-            if reason is None:
-                start_training(layer.module, recipe)
-            fmt = None if reason else recipe.weight.format
-            reports[layer.full_name] = dataclasses.replace(reports[layer.full_name], format=fmt, skipped=reason)
-    after_weights_change(model)
-    return reports
-
-
-def _why_not(layer: Holder) -> str | None:
-    if type(layer.module) not in (nn.Linear, MXTrainingLinear):
-        return f"only nn.Linear itself trains in MX, not {type(layer.module).__name__}"
-    return "a hook has replaced its forward" if "forward" in vars(layer.module) else None
+        if isinstance(config := candidate.outcome, MXTrainingConfig | MXQATConfig):
+            for layer in candidate.layers:
+                attention = attentions.get(layer.module)
+                if isinstance(layer.module, nn.Embedding) and isinstance(config, MXTrainingConfig):
+                    reason: str | None = "an embedding has no product"
+                else:
+                    reason = why_not_trainable(layer.module, attention)
+                switches.append(Switch(layer, config, attention, reason))
+    return switches

@@ -5,19 +5,17 @@ import math
 import torch
 
 from ..backends.plain import row_tiles
-from ..numerics.formats import FormatLike, as_format
-from ..numerics.rounding import Rounding, as_rounding
 from ..tensor.convert import to_mx
 from ..tensor.core import MXTensor
 from .config import MXInferenceConfig
 
 
 def cast_weight(weight: torch.Tensor, axis: int, config: MXInferenceConfig) -> MXTensor:
-    packed = to_mx(weight, config.weight, _rounding_for(config.weight, config), axis, config.block_size)
+    packed = to_mx(weight, config.weight, config._cast_to(config.weight).rounding, axis, config.block_size)
     spec = packed._spec._replace(backend=config.backend)
     if config.activation is not None:
-        rounding = _rounding_for(config.activation, config)
-        spec = spec._replace(activation=as_format(config.activation).value, activation_rounding=rounding.value)
+        cast = config._cast_to(config.activation)
+        spec = spec._replace(activation=cast.format, activation_rounding=cast.rounding)
     return packed._with(packed._data, packed._scale, spec)
 
 
@@ -28,10 +26,6 @@ def cast_like(like: MXTensor, weight: torch.Tensor) -> MXTensor:
 
 def is_finite(weight: torch.Tensor) -> bool:
     return weight.is_meta or weight.numel() == 0 or bool(torch.stack(weight.detach().aminmax()).isfinite().all())
-
-
-def _rounding_for(fmt: FormatLike, config: MXInferenceConfig) -> Rounding:
-    return as_format(fmt).best_rounding if config.rounding is None else as_rounding(config.rounding)
 
 
 def stored_bytes(t: torch.Tensor) -> int:

@@ -1,0 +1,93 @@
+"""Quantization-aware training: the forward pass of inference, and a backward pass straight through its casts."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from ..backends import ops
+from .recipe import Cast
+
+
+class QATRecipe(NamedTuple):
+    """Holds only strings and numbers, because compiled graphs guard on it."""
+
+    weight: Cast
+    activation: Cast | None
+    block_size: int
+    backend: str
+
+
+def _packed(rows: torch.Tensor, cast: Cast, recipe: QATRecipe) -> tuple[torch.Tensor, torch.Tensor]:
+    return ops.quantize(rows, cast.format, cast.rounding, recipe.block_size)
+
+
+def _rounded(rows: torch.Tensor, recipe: QATRecipe, dtype: torch.dtype) -> torch.Tensor:
+    return ops.dequantize(*_packed(rows, recipe.weight, recipe), recipe.weight.format, rows.shape[-1], dtype)
+
+
+class _Linear(torch.autograd.Function):
+    """For a matrix `x` and a bias in the dtype to compute in. The weight is cast from its own, as quantize_ does."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: QATRecipe, trains: bool
+    ) -> torch.Tensor:
+        activation = recipe.activation
+        saved_x: tuple[Any, Any] = None, None
+        if trains and ctx.needs_input_grad[1]:
+            saved_x = (x, None) if activation is None else _packed(x, activation, recipe)
+        ctx.recipe, ctx.weight_dtype, ctx.width = recipe, weight.dtype, weight.shape[1]
+        ctx.save_for_backward(weight if ctx.needs_input_grad[0] else None, *saved_x)
+        casts = (None, "floor") if activation is None else (activation.format, activation.rounding)
+        packed = _packed(weight, recipe.weight, recipe)
+        return ops.linear(x, *packed, bias, recipe.weight.format, recipe.block_size, *casts, recipe.backend)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        recipe, (weight, x, x_scale) = ctx.recipe, ctx.saved_tensors
+        if x_scale is not None:
+            x = ops.dequantize(x, x_scale, recipe.activation.format, ctx.width, grad.dtype)
+        return (
+            None if weight is None else grad @ _rounded(weight, recipe, grad.dtype),
+            None if x is None else (grad.t() @ x).to(ctx.weight_dtype),
+            grad.sum(0) if ctx.needs_input_grad[2] else None,
+            None,
+            None,
+        )
+
+
+class _Rounded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, recipe: QATRecipe) -> torch.Tensor:
+        return _rounded(rows, recipe, rows.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grad, None
+
+
+def rounded_rows(rows: torch.Tensor, recipe: QATRecipe) -> torch.Tensor:
+    """Rows that were looked up in a weight, as its packed form would give them."""
+    return _Rounded.apply(rows, recipe)
+
+
+def linear(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: QATRecipe, dtype: torch.dtype
+) -> torch.Tensor:
+    """`dtype` is the one that the layer computes in, unless autocast chooses."""
+    kind = x.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(kind)
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    for name, t in (("input", x), ("bias", bias)):
+        if t is not None and t.dtype != dtype:
+            raise RuntimeError(f"the weight has dtype {dtype} and the {name} {t.dtype}; convert one, or use autocast")
+    if x.device != weight.device:
+        raise RuntimeError(f"the weight is on device {weight.device} and the input on {x.device}; move one with .to()")
+    if x.shape[-1] != weight.shape[1]:
+        raise RuntimeError(
+            f"shapes cannot be multiplied: the layer takes {weight.shape[1]} features, not {x.shape[-1]}"
+        )
+    out = _Linear.apply(x.reshape(x.shape[:-1].numel(), x.shape[-1]), weight, bias, recipe, torch.is_grad_enabled())
+    return out.view(*x.shape[:-1], weight.shape[0])

@@ -1,0 +1,201 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from tiny_models import assert_same, output, tiny, transformers
+from torch import nn
+
+import mx_tensor
+from mx_tensor import MXInferenceConfig, MXQATConfig, MXTensor, MXTrainingConfig, dequantize_, quantize_
+
+peft = pytest.importorskip("peft")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:fan_in_fan_out", "ignore:.*pin_memory", "ignore:Could not find a config"
+)
+FP4 = MXInferenceConfig(weight="mxfp4")
+TOKENS = torch.arange(8 * 7).view(8, 7)
+
+
+def lora(**fields):
+    return peft.LoraConfig(**{"r": 4, "target_modules": "all-linear"} | fields)
+
+
+def packed_and_plain(family, device="cpu"):
+    """In float32, so that a small change shows; and a twin with the same values, in which PEFT is on its own."""
+    quantize_(packed := tiny(family).to(device, torch.float32), FP4)
+    dequantize_(plain := copy.deepcopy(packed))
+    return packed, plain
+
+
+def adapted(model, config):
+    """With a change that is far smaller than fp4's steps."""
+    torch.manual_seed(1)
+    model = peft.get_peft_model(model, copy.deepcopy(config))
+    for p in model.parameters():
+        if p.requires_grad:
+            p.data += 0.002 * torch.randn_like(p)
+    return model.eval()
+
+
+def packed_bytes(model):
+    weights = [p for p in model.parameters() if isinstance(p, MXTensor)]
+    assert weights and not any(p.requires_grad for p in weights)
+    return torch.cat([part.flatten().cpu() for p in weights for part in (p._data, p._scale)])
+
+
+def assert_near(got, want, unchanged):
+    assert (got - want).norm() < 0.02 * (unchanged - want).norm()
+
+
+@pytest.mark.parametrize("family", ["Llama", "GPT2"])
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_gradients_match_plain_weights_and_no_weight_is_kept_dense(family, use_dora, device):
+    ours, theirs = (adapted(model, lora(use_dora=use_dora)) for model in packed_and_plain(family, device))
+    tokens, saved = TOKENS[:1, :5].to(device), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        loss = ours(tokens, labels=tokens).loss
+    for each in (loss, theirs(tokens, labels=tokens).loss):
+        each.backward()
+    got, want = (torch.cat([p.grad.flatten() for p in m.parameters() if p.requires_grad]) for m in (ours, theirs))
+    assert (got - want).norm() < 5e-3 * want.norm()
+    assert any(isinstance(t, MXTensor) for t in saved)
+    if not use_dora:
+        dense = {t.data_ptr() for t in saved if not isinstance(t, MXTensor) and t.numel() >= 64 * 64}
+        assert dense == {ours.lm_head.weight.data_ptr()}
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "safe_merge"),
+    [
+        ("Llama", lora(), False),
+        ("GPT2", lora(), True),
+        ("Llama", lora(use_dora=True), False),
+        ("GPT2", lora(use_dora=True), True),
+        ("Llama", peft.IA3Config(), False),
+    ],
+)
+def test_merging_keeps_a_small_change(family, config, safe_merge, device):
+    packed, plain = packed_and_plain(family, device)
+    unchanged, before = output(packed), packed_bytes(packed)
+    want, model = output(adapted(plain, config)), pickle.loads(pickle.dumps(adapted(packed, config)))
+    model.merge_adapter(safe_merge=safe_merge)
+    assert_near(output(model), want, unchanged)
+    model.unmerge_adapter()
+    assert torch.equal(packed_bytes(model), before)
+    assert_near(output(model.merge_and_unload(safe_merge=safe_merge)), want, unchanged)
+
+
+def test_two_dora_adapters_merge_and_a_failed_merge_loses_nothing():
+    packed, plain = packed_and_plain("Llama")
+    unchanged, before = output(packed), packed_bytes(packed)
+    ours, theirs = (adapted(model, lora(use_dora=True)) for model in (packed, plain))
+    for model in (ours, theirs):
+        torch.manual_seed(2)
+        model.add_adapter("other", lora(use_dora=True, init_lora_weights=False))
+        model.merge_adapter(["default", "other"])
+    assert_near(output(ours), output(theirs), unchanged)
+    ours.unmerge_adapter()
+    packed.model.layers[0].self_attn.q_proj.lora_B["default"].weight.data.fill_(torch.nan)
+    with pytest.raises(ValueError, match="NaNs detected"):
+        ours.merge_adapter(safe_merge=True)
+    assert torch.equal(packed_bytes(ours), before)
+
+
+def test_from_checkpoint_to_checkpoint(tmp_path):
+    quantize_(base := tiny("Llama"), FP4)
+    base.save_pretrained(tmp_path / "base")
+    model = adapted(mx_tensor.from_pretrained(tmp_path / "base"), lora())
+    model.save_pretrained(tmp_path / "adapter")
+    loaded = peft.PeftModel.from_pretrained(mx_tensor.from_pretrained(tmp_path / "base"), tmp_path / "adapter")
+    assert torch.equal(output(loaded), output(model)) and torch.equal(packed_bytes(loaded), packed_bytes(base))
+
+    merged = loaded.merge_and_unload()
+    merged.save_pretrained(tmp_path / "plain")
+    assert "quantization_config" not in (tmp_path / "plain/config.json").read_text()
+    assert_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "plain"), merged)
+    quantize_(merged, MXInferenceConfig(weight="mxfp8"))
+    merged.save_pretrained(tmp_path / "packed")
+    assert_same(mx_tensor.from_pretrained(tmp_path / "packed"), merged)
+
+
+def test_adapters_that_transformers_added_are_saved_alone(tmp_path):
+    model, plain = packed_and_plain("Llama")
+    model.add_adapter(lora(init_lora_weights=False))
+    model.save_pretrained(tmp_path)
+    torch.testing.assert_close(output(peft.PeftModel.from_pretrained(plain, tmp_path)), output(model))
+
+
+@pytest.mark.parametrize("filter_fn", [None, lambda module, name: "layers" in name])
+def test_quantizing_after_adding_adapters_leaves_them_trainable(filter_fn):
+    model = adapted(tiny("Llama", tie_word_embeddings=False).float(), lora(r=32, modules_to_save=["lm_head"]))
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    report = quantize_(model, FP4, filter_fn)
+    assert {layer.name.rpartition(".")[2] for layer in report.layers if layer.format} == {"base_layer"}
+    assert all(a is b for a, b in zip(trainable, (p for p in model.parameters() if p.requires_grad), strict=True))
+    want = output(model)
+    torch.testing.assert_close(output(model.merge_and_unload()), want)
+
+
+def test_a_packed_classifier_is_trained_as_a_plain_copy():
+    quantize_(model := tiny("ViT").float(), FP4)
+    values = model.classifier.weight.dequantize()
+    model = peft.get_peft_model(model, lora(modules_to_save=["classifier"]))
+    model(torch.randn(2, 3, 16, 16)).logits.sum().backward()
+    weight = model.classifier.modules_to_save["default"].weight
+    assert type(weight) is nn.Parameter and torch.equal(weight, values) and weight.grad.any()
+
+
+def test_lora_on_torchs_attention():
+    quantize_(packed := nn.Sequential(nn.TransformerEncoderLayer(64, 2, 64, 0)), FP4)
+    dequantize_(plain := copy.deepcopy(packed))
+    x, before = torch.randn(3, 2, 64), packed_bytes(packed)
+    unchanged = packed(x)
+    ours, theirs = (adapted(model, lora(target_modules=["self_attn"])) for model in (packed, plain))
+    assert_near(ours(x), theirs(x), unchanged)
+    assert torch.equal(packed_bytes(ours).sort().values, before.sort().values)
+    assert_near(ours.merge_and_unload()(x), theirs(x), unchanged)
+
+
+@pytest.mark.parametrize("method", ["pissa", "olora"])
+def test_initialisations_that_rewrite_the_weight_are_refused(method):
+    model, _ = packed_and_plain("Llama")
+    before = packed_bytes(model)
+    with pytest.raises(RuntimeError, match="add the adapter to the plain model, and call quantize_ after"):
+        peft.get_peft_model(model, lora(init_lora_weights=method))
+    assert torch.equal(packed_bytes(model), before)
+
+
+def train(model, folder, device, resume=None):
+    settings = {"max_steps": 4, "save_steps": 2, "learning_rate": 1e-2, "per_device_train_batch_size": 8}
+    settings |= {"gradient_checkpointing": True, "bf16": True, "use_cpu": device == "cpu", "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(folder, report_to=[], logging_steps=1, **settings)
+    rows = [{"input_ids": row, "labels": row} for row in TOKENS]
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+    trainer.train(resume and str(folder / resume))
+    return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+
+@pytest.mark.parametrize("family", ["Llama", "GPT2"])
+def test_trainer_trains_and_resumes_lora(family, device, tmp_path):
+    quantize_(base := tiny(family), FP4)
+    prepare = peft.prepare_model_for_kbit_training if family == "GPT2" else lambda model: model
+    model, resumed = (peft.get_peft_model(prepare(copy.deepcopy(base)), lora(task_type="CAUSAL_LM")) for _ in range(2))
+    losses = train(model, tmp_path, device)
+    assert losses[-1] < losses[0] - 0.02
+    assert train(resumed, tmp_path, device, "checkpoint-2") == pytest.approx(losses, abs=2e-3)
+    assert torch.equal(packed_bytes(model), packed_bytes(base))
+
+
+@pytest.mark.parametrize(("family", "config"), [("GPT2", MXTrainingConfig()), ("Llama", MXQATConfig(weight="mxfp4"))])
+def test_trainer_trains_master_weights_and_saves_them_plain(family, config, device, tmp_path):
+    quantize_(model := tiny(family).float(), config)
+    losses = train(model, tmp_path, device)
+    assert losses[-1] < losses[0] - 0.2
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-4")
+    torch.testing.assert_close(saved.to(device).state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_loading_takes_no_training_config():
+    with pytest.raises(TypeError, match="load the model and then call quantize_"):
+        mx_tensor.MXQuantizationConfig({"*": MXQATConfig()})
