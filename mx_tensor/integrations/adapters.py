@@ -25,7 +25,7 @@ def _packed_in(module: nn.Module) -> list[Holder]:
 class _MergesIntoPlainWeights(Mixin):
     """The base layer is plain while an adapter is merged, and gets its very bytes back when none is."""
 
-    _mx_set_aside: dict[str, torch.Tensor] | None = None
+    _mx_set_aside: dict[str, Any] | None = None
     _mx_is_merging = False
     _mx_is_stacked = False
     """Another wrapper has the same base layer, so that the weight may still hold a change of that one's."""
@@ -84,7 +84,7 @@ class _MergesIntoPlainWeights(Mixin):
                 moved = packed.to(plain.device, plain.dtype)
                 # PEFT's attention leaves a plain attribute in the parameter's place.
                 vars(base).pop(name, None)
-                base._parameters[name] = packed if moved is packed else nn.Parameter(moved, False)  # type: ignore[assignment]
+                base._parameters[name] = packed if moved is packed else nn.Parameter(moved, False)
         self._mx_set_aside = None
 
 

@@ -23,12 +23,12 @@ class Mixin(nn.Module):
 
 
 @functools.cache
-def with_mixin(mixin: type[Mixin], plain: type) -> Any:
+def with_mixin(mixin: Any, plain: type) -> Any:
     members = {"_made_from": (mixin, plain), "__module__": mixin.__module__}
     return type(mixin._prefix + plain.__name__, (mixin, plain), members)
 
 
-def _empty(mixin: type[Mixin], plain: type) -> Any:
+def _empty(mixin: Any, plain: type) -> Any:
     """Pickled models name this function, so it cannot move."""
     return object.__new__(with_mixin(mixin, plain))
 
@@ -43,7 +43,7 @@ def plain_class(cls: type) -> Any:
     return type(cls.__name__.replace(cls._prefix, "", 1), bases, dict(vars(cls)))
 
 
-def add_mixin(module: nn.Module, mixin: type[Mixin]) -> None:
+def add_mixin(module: nn.Module, mixin: Any) -> None:
     if not isinstance(module, mixin):
         _set_class(module, with_mixin(mixin, plain_class(type(module))))
 

@@ -21,7 +21,7 @@ _ONLY_SHAPE_IS_READ = ("new_zeros", "new_ones", "new_empty", "new_full", "new_te
 def _transposes(func: Any, name: str, args: Sequence[Any]) -> bool:
     if name == "__get__":
         return func.__self__.__name__ in ("T", "mT")
-    return name == "t" or (name == "transpose" and len(args) == 3 and (args[1] - args[2]) % 2 == 1)
+    return name in ("t", "numpy_T", "mT") or (name == "transpose" and len(args) == 3 and (args[1] - args[2]) % 2 == 1)
 
 
 class _WeightUses(TorchFunctionMode):
@@ -40,7 +40,7 @@ class _WeightUses(TorchFunctionMode):
         for alias, is_transposed in self.aliases:
             if t is alias:
                 return is_transposed
-        # torch.compile does not show `.T` to a mode.
+        # Before torch 2.14, torch.compile does not show `.T` to a mode.
         if torch.compiler.is_compiling() and isinstance(t, torch.Tensor) and t.ndim == 2:
             for alias, is_transposed in self.aliases:
                 if t._base is alias and t.shape == alias.shape[::-1] and t.stride() == alias.stride()[::-1]:

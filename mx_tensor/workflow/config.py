@@ -59,7 +59,7 @@ class MXTrainingConfig:
     weight: FormatLike = "mxfp8"
     gradient: FormatLike = "mxfp8"
     rounding: Rounding | str | None = None
-    """For all three, unless one has its own. None gives each its format's best."""
+    """For all three, unless one has its own. None gives each its format's best, or "rceil" if it is stochastic."""
     activation_rounding: Rounding | str | None = None
     weight_rounding: Rounding | str | None = None
     gradient_rounding: Rounding | str | None = None
@@ -84,8 +84,10 @@ class MXTrainingConfig:
     def _recipe(self) -> Recipe:
         def cast(operand: str) -> Cast:
             fmt = as_format(getattr(self, operand))
-            rounding = getattr(self, f"{operand}_rounding") or self.rounding or fmt.best_rounding.value
-            return Cast(fmt.value, rounding, not isinstance(self.stochastic, bool) and operand in self.stochastic)
+            stochastic = not isinstance(self.stochastic, bool) and operand in self.stochastic
+            # A scale that clips a block's largest values would bias them.
+            default = Rounding.RCEIL if stochastic else fmt.best_rounding
+            return Cast(fmt.value, getattr(self, f"{operand}_rounding") or self.rounding or default.value, stochastic)
 
         return Recipe(cast("activation"), cast("weight"), cast("gradient"), tuple(self.high_precision), self.block_size)
 

@@ -31,7 +31,7 @@ class Switch(NamedTuple):
 
 def switches_for(model: nn.Module, candidates: list[Candidate]) -> list[Switch]:
     """One for each layer whose weight has such a config. Changes nothing."""
-    attentions = {
+    attentions: dict[nn.Module, nn.Module] = {
         part: module
         for module in model.modules()
         if isinstance(module, nn.MultiheadAttention)

@@ -196,6 +196,17 @@ def test_parameters_and_optimizers_carry_over():
     assert model[2].weight is parameters["2.weight"]
 
 
+@pytest.mark.parametrize(("rounding", "mean"), [(None, 6.75), ("rne", 6)])
+def test_a_stochastic_operand_is_not_clipped_by_default(rounding, mean, device):
+    """fp4's usual rounding gives a block of 6.75 the scale 1, and so the value 6."""
+    layer = nn.Linear(32, 32, bias=False, device=device)
+    nn.init.eye_(layer.weight)
+    quantize_(layer, MXTrainingConfig(activation="mxfp4", gradient="mxfp4", stochastic="activation", rounding=rounding))
+    x = torch.full((256, 32), 6.75, device=device, requires_grad=True)
+    (out := layer(x)).backward(x.detach())
+    assert out.mean().item() == pytest.approx(mean, abs=0.05) and (x.grad == 6).all()
+
+
 def test_report_repr_and_bad_configs():
     model = nn.ModuleDict({"block": nn.TransformerEncoderLayer(64, 2, 32), "lm_head": nn.Linear(64, 2)})
     lines = [str(quantize_(model, MXTrainingConfig(high_precision="weight_gradient"))), repr(model.block.linear1)]
