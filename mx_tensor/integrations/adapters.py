@@ -55,6 +55,10 @@ class _MergesIntoPlainWeights(Mixin):
             if weight._data is not data:
                 weight.data = original
                 raise RuntimeError(refusal)
+        # Trainable tokens start as rows of the weight, which are packed as it is.
+        for name, child in self.named_children():
+            if name != "base_layer":
+                dequantize_(child)
         return result
 
     @contextlib.contextmanager

@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from .saving import wrap_save_pretrained
+
 
 def module_needing_transformers(name: str) -> ModuleType:
     if importlib.util.find_spec("transformers") is None:
@@ -36,5 +38,8 @@ def export(model: nn.Module, folder: str | os.PathLike[str], layout: str = "comp
 def tell_transformers(model: nn.Module) -> None:
     # A model of theirs cannot exist unless that module is loaded.
     modeling = sys.modules.get("transformers.modeling_utils")
-    if modeling is not None and any(isinstance(module, modeling.PreTrainedModel) for module in model.modules()):
+    if modeling is None:
+        return
+    wrap_save_pretrained(modeling.PreTrainedModel)
+    if any(isinstance(module, modeling.PreTrainedModel) for module in model.modules()):
         module_needing_transformers("quantizer").update_quantizers(model)

@@ -34,9 +34,9 @@ def model_names(model: Any, checkpoint_names: list[str]) -> dict[str, InModel]:
     return found
 
 
-def without_declared_ties(model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+def without_declared_ties(model: Any, state: dict[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     """transformers restores only the ties that a model declares, so any other name gets a copy."""
-    tensors, ties = without_ties(model.state_dict())
+    tensors, ties = without_ties(state)
     declared = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
     copies = {name: tensors[first].clone() for name, first in ties.items() if name not in declared}
     return tensors | copies, {name: first for name, first in ties.items() if name in declared}

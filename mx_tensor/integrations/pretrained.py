@@ -21,7 +21,7 @@ from ..numerics.formats import as_format
 from ..tensor.core import MXTensor
 from ..workflow.originals import after_weights_change
 from .names import as_in_checkpoint, reshaped, without_declared_ties
-from .quantizer import MXQuantizationConfig, MXQuantizer, check_device_map, freeze_packed
+from .quantizer import MXQuantizationConfig, check_device_map, freeze_packed
 
 _HUB_OPTIONS = ("subfolder", "revision", "token", "cache_dir", "local_files_only", "force_download")
 COMPANIONS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.spm", "*.codes", "LICENSE*", "NOTICE*")
@@ -112,11 +112,9 @@ def export(model: Any, folder: str | os.PathLike[str], layout: str) -> None:
     check_layout(layout)
     if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(f"export takes a transformers model, not {type(model).__name__}; for any module, use save")
-    tensors, ties = without_declared_ties(model)
+    tensors, ties = without_declared_ties(model, model.state_dict())
     if not any(isinstance(t, MXTensor) for t in tensors.values()):
         raise ValueError("this model has no packed weights; call quantize_ first")
-    if isinstance(quantizer := getattr(model, "hf_quantizer", None), MXQuantizer):
-        quantizer.give_conversions_back(model)
     stored = as_in_checkpoint(model, tensors)
     if layout == compressed_tensors.NAME and (names := reshaped(tensors, stored)):
         raise ValueError(

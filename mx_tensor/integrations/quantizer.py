@@ -1,7 +1,8 @@
 """Our entry in transformers' registry of quantizers. Importing this module registers it."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,9 @@ from ..workflow.quantize import quantize_
 from ..workflow.selection import select
 from ..workflow.weights import cast_weight, is_finite
 from .names import as_in_checkpoint, model_names, without_declared_ties
+from .saving import any_packed, wrap_save_pretrained
+
+wrap_save_pretrained(PreTrainedModel)
 
 
 @register_quantization_config(native.NAME)
@@ -86,8 +90,8 @@ class MXQuantizer(HfQuantizer):
         self._reads_packed, self.pre_quantized = self.pre_quantized, False
         self._pack = _Pack({}, None)
         self._matrices: set[str] = set()
-        self._conversions: list[Any] = []
-        """Holds the model's `_weight_conversions`, once a save has taken them over."""
+        self._state: dict[str, Any] | None = None
+        """What to save in place of the model's own state dict."""
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         check_device_map(device_map)
@@ -138,23 +142,16 @@ class MXQuantizer(HfQuantizer):
         freeze_packed(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
-        self.give_conversions_back(model)
         # transformers saves only the adapters, if it has added any; and a merge may have left nothing packed.
-        if getattr(model, "_hf_peft_config_loaded", False):
-            return None, {}
-        if not _has_packed(model):
+        state = model.state_dict() if self._state is None else self._state
+        if getattr(model, "_hf_peft_config_loaded", False) or not any_packed(state.values()):
             vars(model.config).pop("quantization_config", None)
-            return None, {}
-        tensors = as_in_checkpoint(model, without_declared_ties(model)[0])
+            return self._state, {}
+        tensors = as_in_checkpoint(model, without_declared_ties(model, state)[0])
         # save_pretrained would convert them a second time, and now they are bytes.
-        self._conversions = [getattr(model, "_weight_conversions", None)]
         model._weight_conversions = []
         model.config.quantization_config = self.quantization_config
         return flattened(tensors, native.NAME), native.metadata(tensors)
-
-    def give_conversions_back(self, model: Any) -> None:
-        if self._conversions:
-            model._weight_conversions = self._conversions.pop()
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
@@ -180,11 +177,29 @@ def freeze_packed(model: nn.Module) -> None:
 
 
 def _has_packed(model: nn.Module) -> bool:
-    return any(isinstance(t, MXTensor) for t in (*model.parameters(), *model.buffers()))
+    return any_packed((*model.parameters(), *model.buffers()))
+
+
+@contextlib.contextmanager
+def ready_to_save(model: Any, state: dict[str, Any] | None) -> Iterator[None]:
+    """Lends the model a quantizer for one save, and then undoes what that changed: submodels may share the config."""
+    if not isinstance(getattr(model, "hf_quantizer", None), MXQuantizer | None):
+        raise ValueError("this model has both packed weights and another library's quantizer; use mx_tensor.save")
+    places = (model, "hf_quantizer"), (model, "_weight_conversions"), (model.config, "quantization_config")
+    before = {name: vars(owner)[name] for owner, name in places if name in vars(owner)}
+    model.hf_quantizer = MXQuantizer(MXQuantizationConfig())
+    model.hf_quantizer._state = state
+    try:
+        yield
+    finally:
+        for owner, name in places:
+            vars(owner).pop(name, None)
+            if name in before:
+                vars(owner)[name] = before[name]
 
 
 def update_quantizers(model: nn.Module) -> None:
-    """Makes `save_pretrained` write packed weights while there are any, and plain checkpoints otherwise."""
+    """A model has our quantizer while it has packed weights. Unpickling that sets `save_pretrained` up again."""
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             quantizer = getattr(module, "hf_quantizer", None)
@@ -192,6 +207,5 @@ def update_quantizers(model: nn.Module) -> None:
             if is_packed and quantizer is None:
                 module.hf_quantizer = MXQuantizer(MXQuantizationConfig())
             elif not is_packed and isinstance(quantizer, MXQuantizer):
-                quantizer.give_conversions_back(module)
                 del module.hf_quantizer
                 vars(module.config).pop("quantization_config", None)

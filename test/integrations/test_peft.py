@@ -119,6 +119,25 @@ def test_from_checkpoint_to_checkpoint(tmp_path):
     assert_same(mx_tensor.from_pretrained(tmp_path / "packed"), merged)
 
 
+def test_save_pretrained_saves_the_state_dict_that_it_is_given(tmp_path):
+    (packed, plain), (other, other_plain) = packed_and_plain("Llama"), packed_and_plain("Llama")
+    for index, (model, source) in enumerate([(packed, other), (packed, other_plain), (plain, other), (packed, packed)]):
+        model.save_pretrained(folder := tmp_path / str(index), state_dict=source.state_dict())
+        assert ("quantization_config" in (folder / "config.json").read_text()) == (source is not other_plain)
+        assert_same(mx_tensor.from_pretrained(folder), copy.deepcopy(source))
+    assert not hasattr(plain, "hf_quantizer") and not hasattr(plain.config, "quantization_config")
+
+
+def test_save_pretrained_above_and_below_what_was_quantized(tmp_path):
+    model = tiny("Llama")
+    quantize_(model.model.layers[1], FP4)
+    model.save_pretrained(tmp_path / "whole")
+    assert_same(mx_tensor.from_pretrained(tmp_path / "whole"), model)
+    type(model).from_pretrained(tmp_path / "whole").model.save_pretrained(tmp_path / "body")
+    body = mx_tensor.from_pretrained(tmp_path / "body")
+    assert type(body) is type(model.model) and torch.equal(packed_bytes(body), packed_bytes(model))
+
+
 def test_adapters_that_transformers_added_are_saved_alone(tmp_path):
     model, plain = packed_and_plain("Llama")
     model.add_adapter(lora(init_lora_weights=False))
@@ -144,6 +163,25 @@ def test_a_packed_classifier_is_trained_as_a_plain_copy():
     model(torch.randn(2, 3, 16, 16)).logits.sum().backward()
     weight = model.classifier.modules_to_save["default"].weight
     assert type(weight) is nn.Parameter and torch.equal(weight, values) and weight.grad.any()
+
+
+def test_trainable_tokens_of_a_packed_embedding_are_plain():
+    quantize_(packed := tiny("Llama", tie_word_embeddings=False).float(), FP4, lambda module, name: True)
+    dequantize_(plain := copy.deepcopy(packed))
+    unchanged, config = output(packed), lora(trainable_token_indices=list(range(48)))
+    ours, theirs = (adapted(model, config) for model in (packed, plain))
+    assert_near(output(ours), output(theirs), unchanged)
+    assert_near(output(ours.merge_and_unload()), output(theirs), unchanged)
+
+
+def test_merging_into_a_tied_head_leaves_the_embedding(tmp_path):
+    quantize_(model := tiny("Llama").float(), FP4, lambda module, name: True)
+    model.save_pretrained(tmp_path)
+    unchanged = output(model := mx_tensor.from_pretrained(tmp_path))
+    with pytest.warns(UserWarning, match="tie"):
+        want = output(model := adapted(model, lora(target_modules=["lm_head"])))
+        model.merge_and_unload().save_pretrained(tmp_path / "merged")
+    assert_near(output(mx_tensor.from_pretrained(tmp_path / "merged")), want, unchanged)
 
 
 def test_lora_on_torchs_attention():
