@@ -101,4 +101,4 @@ def assert_product(got, want):
     """The accuracy promised of every route, against a float64 result."""
     assert got.shape == want.shape
     error = (got.detach().cpu().double() - want.cpu()).norm() / want.cpu().norm()
-    assert error <= (3e-3 if got.dtype == torch.bfloat16 else 1e-3)
+    assert error <= (3e-3 if got.dtype == torch.bfloat16 else 1e-3), error

@@ -17,15 +17,17 @@ def empty_parts(x: torch.Tensor, fmt: Format, block_size: int) -> tuple[torch.Te
     )
 
 
-def quantize(x: torch.Tensor, fmt: Format, rounding: Rounding, block_size: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Contiguous bytes of packed elements and of scales."""
+def quantize(
+    x: torch.Tensor, fmt: Format, rounding: Rounding, block_size: int, seed: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Contiguous bytes of packed elements and of scales. With a seed, elements are rounded at random."""
     if x.numel() == 0:
         return empty_parts(x, fmt, block_size)
     if hardware_of(x.device).prefers_kernels:
         data, scale = empty_parts(x, fmt, block_size)
-        kernels.cast.quantize(x, data, scale, fmt, rounding, block_size)
+        kernels.cast.quantize(x, data, scale, fmt, rounding, block_size, seed)
         return data, scale
-    data, scale = plain.quantize(x.reshape(-1, x.shape[-1]), fmt, rounding, block_size)
+    data, scale = plain.quantize(x.reshape(-1, x.shape[-1]), fmt, rounding, block_size, seed)
     return data.view(*x.shape[:-1], -1), scale.view(*x.shape[:-1], -1)
 
 

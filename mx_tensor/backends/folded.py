@@ -61,19 +61,33 @@ def _plan_row_scaled_product(
     def multiply(
         scratch: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        if bias is not None and (rows != n or bias.data_ptr() % 16):
-            bias = torch.nn.functional.pad(bias, (0, rows - n))
         elements = scratch.view(torch.float8_e4m3fn)
         a = elements.as_strided((m, k), (k, 1), folded.inputs.offset)
         b = elements.as_strided((k, rows), (1, k), weights.offset)
         a_scale = scratch.as_strided((m, 1), (1, 1), first_scale + rows)
         b_scale = scratch.as_strided((1, rows), (rows, 1), first_scale)
-        if a.is_cpu:
-            # Reached under Triton's interpreter. torch has no row-wise product for CPUs.
-            out = ((a.float() @ b.float()) * a_scale * b_scale + (0 if bias is None else bias)).to(dtype)
-        else:
-            # Never use_fast_accum: on all-positive data its error reaches 20%.
-            out = torch._scaled_mm(a, b, a_scale, b_scale, bias=bias, out_dtype=dtype)
-        return out if rows == n else out[:, :n].clone(memory_format=torch.contiguous_format)
+        return row_scaled_product(a, b, a_scale, b_scale, bias, n, dtype)
 
     return multiply
+
+
+def row_scaled_product(
+    a: torch.Tensor,
+    b: torch.Tensor,
+    a_scale: torch.Tensor,
+    b_scale: torch.Tensor,
+    bias: torch.Tensor | None,
+    n: int,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """The first `n` columns of a product of fp8 matrices. The others pad `b` to a multiple of 16."""
+    padding = b.shape[1] - n
+    if bias is not None and (padding or bias.data_ptr() % 16):
+        bias = torch.nn.functional.pad(bias, (0, padding))
+    if a.is_cpu:
+        # Reached under Triton's interpreter. torch has no row-wise product for CPUs.
+        out = ((a.float() @ b.float()) * a_scale * b_scale + (0 if bias is None else bias)).to(dtype)
+    else:
+        # Never use_fast_accum: on all-positive data its error reaches 20%.
+        out = torch._scaled_mm(a, b, a_scale, b_scale, bias=bias, out_dtype=dtype)
+    return out[:, :n].clone(memory_format=torch.contiguous_format) if padding else out

@@ -16,24 +16,26 @@ from .linear import linear as routed_linear
 _library = torch.library.Library("mx_tensor", "DEF")
 
 
-def _custom_op(function: Callable[..., Any]) -> Any:
+def custom_op(function: Callable[..., Any]) -> Any:
     """Unlike torch.library.custom_op, this adds no Python layers to a call, and does not import the compiler."""
     _library.define(torch.library.infer_schema(function, op_name=function.__name__, mutates_args=()))
     _library.impl(function.__name__, function, "CompositeExplicitAutograd")
     return getattr(torch.ops.mx_tensor, function.__name__).default
 
 
-@_custom_op
-def quantize(x: torch.Tensor, fmt: str, rounding: str, block_size: int) -> tuple[torch.Tensor, torch.Tensor]:
-    return casts.quantize(x, as_format(fmt), as_rounding(rounding), block_size)
+@custom_op
+def quantize(
+    x: torch.Tensor, fmt: str, rounding: str, block_size: int, seed: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    return casts.quantize(x, as_format(fmt), as_rounding(rounding), block_size, seed)
 
 
 @torch.library.register_fake(quantize)
-def _(x: torch.Tensor, fmt: str, rounding: str, block_size: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _(x: torch.Tensor, fmt: str, rounding: str, block_size: int, seed: object = None) -> tuple[torch.Tensor, ...]:
     return casts.empty_parts(x, as_format(fmt), block_size)
 
 
-@_custom_op
+@custom_op
 def dequantize(data: torch.Tensor, scale: torch.Tensor, fmt: str, length: int, dtype: torch.dtype) -> torch.Tensor:
     return casts.dequantize(data, scale, as_format(fmt), length, dtype)
 
@@ -43,7 +45,7 @@ def _(data: torch.Tensor, scale: torch.Tensor, fmt: str, length: int, dtype: tor
     return data.new_empty(*data.shape[:-1], length, dtype=dtype)
 
 
-@_custom_op
+@custom_op
 def has_nan(t: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return nan.has_nan(t, dtype)
 
@@ -53,7 +55,7 @@ def _(t: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return t.new_empty((), dtype=torch.bool)
 
 
-@_custom_op
+@custom_op
 def linear(
     x: torch.Tensor,
     data: torch.Tensor,

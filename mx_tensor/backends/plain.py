@@ -26,11 +26,13 @@ def row_tiles(rows: int, length: int, device: torch.device) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
-def quantize(x: torch.Tensor, fmt: Format, rounding: Rounding, block_size: int) -> tuple[torch.Tensor, torch.Tensor]:
+def quantize(
+    x: torch.Tensor, fmt: Format, rounding: Rounding, block_size: int, seed: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor]:
     rows, length = x.shape
     data, scale = (x.new_empty(rows, n, dtype=torch.uint8) for n in stored_lengths(length, fmt, block_size))
     for tile in row_tiles(rows, length, x.device):
-        data[tile], scale[tile] = cast.quantize(x[tile], fmt, rounding, block_size)
+        data[tile], scale[tile] = cast.quantize(x[tile], fmt, rounding, block_size, seed, tile.start)
     return data, scale
 
 

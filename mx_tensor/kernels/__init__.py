@@ -5,9 +5,24 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from . import cast, dot_scaled, extremes, fold, fp4_by_fp8, fused, launch, nan, portable, repair, staging
+    from . import (
+        both_ways,
+        cast,
+        dot_scaled,
+        extremes,
+        fold,
+        fp4_by_fp8,
+        fused,
+        launch,
+        nan,
+        portable,
+        repair,
+        repair_lines,
+        staging,
+    )
 
 __all__ = [
+    "both_ways",
     "cast",
     "dot_scaled",
     "extremes",
@@ -18,6 +33,7 @@ __all__ = [
     "nan",
     "portable",
     "repair",
+    "repair_lines",
     "staging",
 ]
 

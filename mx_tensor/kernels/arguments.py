@@ -26,3 +26,19 @@ class Operand(NamedTuple):
     data: torch.Tensor
     scale: torch.Tensor
     format: Format
+
+
+class Lines(NamedTuple):
+    """The rows or the columns of a matrix, cast and folded. Lines of zeros pad them to a multiple of 16."""
+
+    data: torch.Tensor
+    """Bytes of the cast's `folded_format`, a row for each line, in whole blocks."""
+    block_scale: torch.Tensor
+    """Scale bytes, written only for the lines that are not folded."""
+    scale: torch.Tensor
+    """A float32 for each line: its one scale, or 0 if it is not folded."""
+
+
+def folded_format(fmt: Format) -> Format:
+    """The fp8 format that holds every element of a float format."""
+    return fmt if fmt.bits == 8 else Format.mxfp8_e4m3

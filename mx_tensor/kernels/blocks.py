@@ -8,6 +8,7 @@ import triton.language as tl
 
 from ..numerics.formats import Format
 from .primitives import INTERPRETED, as_bits, as_float, narrow, widen
+from .stochastic import round_at_random
 from .target import nvidia_capability
 
 E4M3 = tl.constexpr(Format.mxfp8_e4m3)
@@ -71,11 +72,16 @@ def encode(blocks: tl.tensor, factor: tl.tensor, valid: tl.tensor, FMT: tl.const
 
 
 @triton.jit
-def quantize(x: tl.tensor, FMT: tl.constexpr, CARRY: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Casts a tile of blocks, giving its codes and scale bytes."""
+def quantize(
+    x: tl.tensor, FMT: tl.constexpr, CARRY: tl.constexpr, noise: tl.tensor = None
+) -> tuple[tl.tensor, tl.tensor]:
+    """Casts a tile of blocks, giving its codes and scale bytes. With `noise`, elements are rounded at random."""
     blocks = widen(x)
     scale = choose_scales(peak_bits(blocks), FMT, CARRY)
-    return encode(blocks, scale_values(254 - scale), scale != 255, FMT), scale
+    factor = scale_values(254 - scale)
+    if noise is not None:
+        blocks, factor = round_at_random(blocks * factor[:, :, None], noise, FMT), tl.full(scale.shape, 1.0, tl.float32)
+    return encode(blocks, factor, scale != 255, FMT), scale
 
 
 @triton.jit

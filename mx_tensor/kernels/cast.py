@@ -13,6 +13,7 @@ from ..numerics.scales import exponent_carry
 from . import blocks
 from .launch import Launch, with_rows_aligned
 from .packing import load_blocks, store_codes
+from .stochastic import uniform
 
 
 @triton.jit
@@ -29,6 +30,7 @@ def _quantize(
     X: tl.tensor,
     DATA: tl.tensor,
     SCALE: tl.tensor,
+    SEED: tl.tensor,
     rows: tl.tensor,
     length: tl.tensor,
     batch_stride: tl.tensor,
@@ -56,7 +58,8 @@ def _quantize(
         column = tl.arange(0, COLUMNS)[None, :]
         pointers = matrix + row * row_stride + column.to(tl.int64) * column_stride
         x = tl.load(pointers, (row < rows) & (column < columns_left), 0.0).reshape(ROWS, COLUMNS // BLOCK, BLOCK)
-    codes, scale = blocks.quantize(x, FMT, CARRY)
+    noise = None if SEED is None else uniform(SEED, batch * rows + first_row, start, ROWS, COLUMNS // BLOCK, BLOCK)
+    codes, scale = blocks.quantize(x, FMT, CARRY, noise)
 
     out_row, count = batch * rows + row, (length - 1) // BLOCK + 1
     store_codes(
@@ -105,15 +108,22 @@ def _tile_shape(length: int, block_size: int, down_columns: bool) -> tuple[int, 
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    kernel: object, device: torch.device, dtype: torch.dtype, batch: int, rows: int, length: int, **bound: Any
+    kernel: object, device: torch.device, variant: object, batch: int, rows: int, length: int, **bound: Any
 ) -> Launch:
+    """`variant` tells apart the calls whose tensors have other types."""
     height, width = _tile_shape(length, bound["BLOCK"], bool(bound.get("DOWN_COLUMNS")))
     grid = (batch * triton.cdiv(rows, height) * triton.cdiv(length, width),)
     return Launch(kernel, grid, device, rows=rows, length=length, ROWS=height, COLUMNS=width, **bound)
 
 
 def quantize(
-    x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, fmt: Format, rounding: Rounding, block_size: int
+    x: torch.Tensor,
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    fmt: Format,
+    rounding: Rounding,
+    block_size: int,
+    seed: torch.Tensor | None = None,
 ) -> None:
     """Casts `x` along its last axis into contiguous `data` and `scale`."""
     x = _as_batch_of_matrices(x)
@@ -121,7 +131,7 @@ def quantize(
     launch = _plan(
         _quantize,
         x.device,
-        x.dtype,
+        (x.dtype, seed is None),
         *x.shape,
         batch_stride=batch_stride,
         row_stride=row_stride,
@@ -132,7 +142,7 @@ def quantize(
         BLOCK=block_size,
         DOWN_COLUMNS=row_stride == 1 and column_stride != 1,
     )
-    launch(x, data, scale)
+    launch(x, data, scale, seed)
 
 
 def _as_batch_of_matrices(x: torch.Tensor) -> torch.Tensor:

@@ -8,17 +8,28 @@ from .formats import Format
 from .packing import pack, unpack_pairs
 from .rounding import Rounding
 from .scales import NAN_SCALE, choose_scales, scale_values
+from .stochastic import round_at_random, uniform
 from .tables import lookup_table
 
 
-def quantize(x: torch.Tensor, fmt: Format, rounding: Rounding, block_size: int) -> tuple[torch.Tensor, torch.Tensor]:
+def quantize(
+    x: torch.Tensor,
+    fmt: Format,
+    rounding: Rounding,
+    block_size: int,
+    seed: torch.Tensor | None = None,
+    first_row: int = 0,
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Packed elements and scale bytes of a matrix that is not empty.
 
     A short last block is padded with zeros. A block holding NaN or Inf gets scale byte 255 and zero elements.
+    With a seed, elements are rounded at random, as those of the rows from `first_row` on of a larger matrix would be.
     """
     blocks = F.pad(x.float(), (0, -x.shape[1] % block_size)).contiguous().unflatten(1, (-1, block_size))
     scale = choose_scales(blocks, fmt, rounding)
     scaled = (blocks / scale_values(scale)[..., None]).masked_fill_((scale == NAN_SCALE)[..., None], 0.0)
+    if seed is not None:
+        scaled = round_at_random(scaled, uniform(seed, first_row, *blocks.flatten(1).shape).view_as(blocks), fmt)
     return pack(encode_elements(scaled, fmt).flatten(1), fmt.bits), scale
 
 

@@ -4,7 +4,7 @@ from enum import Enum
 
 
 class Rounding(str, Enum):
-    """How a block's scale is chosen. Elements always round to nearest, ties to even."""
+    """How a block's scale is chosen."""
 
     FLOOR = "floor"
     """The OCP rule: keep the exponent of the largest magnitude, which may then clip."""

@@ -5,6 +5,7 @@ import torch
 from ..backends import ops
 from ..numerics.formats import FormatLike, as_format, check_block_size, check_dense_dtype
 from ..numerics.rounding import Rounding, as_rounding
+from ..numerics.stochastic import draw_seeds
 from .core import MXTensor
 from .parts import check_axis
 from .spec import Spec
@@ -13,14 +14,19 @@ from .spec import Spec
 def to_mx(
     x: torch.Tensor,
     format: FormatLike = "mxfp8",
-    rounding: Rounding | str = "floor",
+    rounding: Rounding | str | None = None,
     axis: int = -1,
     block_size: int = 32,
+    *,
+    stochastic: bool = False,
 ) -> MXTensor:
     """Casts `x` to an MX format, in blocks of `block_size` along `axis`.
 
-    `rounding` picks each block's scale. Elements round to nearest, ties to even, and saturate. A block that
-    holds NaN or Inf decodes to NaN throughout. The result is detached: no gradient flows back to `x`.
+    `rounding` picks each block's scale, and is "floor" if left out. Elements round to nearest, ties to even, and
+    saturate. A block that holds NaN or Inf decodes to NaN throughout. The result is detached: no gradient flows to `x`.
+
+    If `stochastic`, each element rounds up or down at random, from torch's generator, so that its mean is its value.
+    `rounding` is then "rceil" if left out, since "floor" and "rne" can clip a block's largest values.
     """
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"to_mx takes a tensor, not {type(x).__name__}")
@@ -28,9 +34,14 @@ def to_mx(
         raise TypeError("to_mx takes a dense tensor; convert a sparse or nested one first")
     check_dense_dtype(x.dtype, "the tensor given to to_mx")
     check_block_size(block_size)
+    if not isinstance(stochastic, bool):
+        raise TypeError(f"stochastic must be True or False, not {stochastic!r}; to set the seed, use torch.manual_seed")
+    if rounding is None:
+        rounding = Rounding.RCEIL if stochastic else Rounding.FLOOR
     fmt, rounding, axis = as_format(format), as_rounding(rounding), check_axis(axis, x.ndim)
     values = x.dequantize() if isinstance(x, MXTensor) else x.detach()
+    seed = draw_seeds(1, x.device) if stochastic else None
     # Blocks are contiguous in memory whatever the axis, which is how a product reads them.
-    data, scale = ops.quantize(values.movedim(axis, -1), fmt.value, rounding.value, block_size)
+    data, scale = ops.quantize(values.movedim(axis, -1), fmt.value, rounding.value, block_size, seed)
     spec = Spec(fmt.value, axis, block_size, rounding.value)
     return MXTensor(data.movedim(-1, axis), scale.movedim(-1, axis), spec, x.dtype, x.shape)

@@ -5,25 +5,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..backends import ops
 from .gathered import values_for
-from .recipe import Cast, Recipe
-
-
-def _packed(rows: torch.Tensor, cast: Cast, recipe: Recipe) -> tuple[torch.Tensor, torch.Tensor]:
-    return ops.quantize(rows, cast.format, cast.rounding, recipe.block_size)
-
-
-def _product(
-    dense: torch.Tensor,
-    dense_cast: Cast,
-    packed: tuple[torch.Tensor, torch.Tensor],
-    packed_cast: Cast,
-    recipe: Recipe,
-    bias: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """`dense @ packed.T + bias`. The route casts `dense`."""
-    return ops.linear(dense, *packed, bias, packed_cast.format, recipe.block_size, *dense_cast[:2], "auto")
+from .recipe import Recipe
+from .routes import route_for
 
 
 class _Linear(torch.autograd.Function):
@@ -33,46 +17,40 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: Recipe, trains: bool
     ) -> torch.Tensor:
-        def for_backward(t: torch.Tensor, cast: Cast, product: str, is_needed: bool) -> tuple[Any, Any]:
-            if not (trains and is_needed):
-                return None, None
-            return (t, None) if product in recipe.high_precision else _packed(t.t(), cast, recipe)
-
-        ctx.recipe, ctx.weight_dtype = recipe, weight.dtype
-        ctx.save_for_backward(
-            weight if ctx.needs_input_grad[0] else None,
-            *for_backward(x, recipe.activation, "weight_gradient", ctx.needs_input_grad[1]),
-        )
-        weight, cast = values_for(weight, "output", recipe.weight)
-        if "output" in recipe.high_precision:
-            return F.linear(x, weight.to(x.dtype), bias)
-        return _product(x, recipe.activation, _packed(weight, cast, recipe), recipe.weight, recipe, bias)
+        route, kept = route_for(x, recipe), recipe.high_precision
+        x_needs_grad, weight_needs_grad = ctx.needs_input_grad[:2] if trains else (False, False)
+        saves_cast = weight_needs_grad and "weight_gradient" not in kept
+        rows, columns = route.cast(x, recipe.activation, "output" not in kept, saves_cast, is_saved=True)
+        ctx.recipe, ctx.weight_dtype, ctx.width = recipe, weight.dtype, weight.shape[1]
+        # The weight is cast again for backward. It is there anyway, and a packed copy would add to it.
+        ctx.save_for_backward(weight if x_needs_grad else None, *(columns or [x if weight_needs_grad else None]))
+        values, cast = values_for(weight, "output", recipe.weight)
+        if "output" in kept:
+            return F.linear(x, values.to(x.dtype), bias)
+        return route.times_weight(rows, recipe.activation, x.shape[0], values, cast, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        recipe, (weight, x, x_scale) = ctx.recipe, ctx.saved_tensors
-        weight_scale = None
-        if weight is not None:
-            weight, cast = values_for(weight, "input_gradient", recipe.weight)
-            if "input_gradient" not in recipe.high_precision:
-                weight, weight_scale = _packed(weight.t(), cast, recipe)
-
-        def times(left: torch.Tensor, saved: Any, scale: Any, cast: Cast) -> Any:
-            if saved is None:
-                return None
-            if scale is None:
-                return left @ saved.to(left.dtype)
-            return _product(left, recipe.gradient, (saved, scale), cast, recipe)
-
-        weight_grad = times(grad.t(), x, x_scale, recipe.activation)
-        return (
-            times(grad, weight, weight_scale, recipe.weight),
-            None if weight_grad is None else weight_grad.to(ctx.weight_dtype),
-            grad.sum(0) if ctx.needs_input_grad[2] else None,
-            None,
-            None,
-        )
+        recipe, (weight, *saved), (m, n) = ctx.recipe, ctx.saved_tensors, grad.shape
+        route, kept = route_for(grad, recipe), recipe.high_precision
+        x_needs_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad[:3]
+        wanted = x_needs_grad and "input_gradient" not in kept, weight_needs_grad and "weight_gradient" not in kept
+        rows, columns = route.cast(grad, recipe.gradient, *wanted, is_saved=False)
+        x_grad = weight_grad = None
+        if x_needs_grad:
+            values, cast = values_for(weight, "input_gradient", recipe.weight)
+            if rows:
+                x_grad = route.times_weight(rows, recipe.gradient, m, values.t(), cast, None)
+            else:
+                x_grad = grad @ values.to(grad.dtype)
+        if weight_needs_grad:
+            if columns:
+                weight_grad = route.times_saved(columns, recipe.gradient, n, saved, recipe.activation, ctx.width)
+            else:
+                weight_grad = grad.t() @ saved[0]
+            weight_grad = weight_grad.to(ctx.weight_dtype)
+        return x_grad, weight_grad, grad.sum(0) if bias_needs_grad else None, None, None
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: Recipe) -> torch.Tensor:

@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from mx_tensor import Format, Rounding, kernels
-from mx_tensor.backends import block_scaled, casts, linear, nan
+from mx_tensor.backends import block_scaled, both_ways, casts, linear, nan
 from mx_tensor.backends.architectures import architecture_named
 from mx_tensor.backends.hardware import Hardware
 from mx_tensor.kernels import many_rows, tiles
@@ -75,6 +75,15 @@ def multiply(rows, weight, activation=None, backend="auto"):
     linear.linear(dense(rows), *parts, None, weight, 32, activation, Rounding.RCEIL, backend)
 
 
+def train(rows=1024):
+    """The casts and the repair around torch's product."""
+    settings = "mxfp8_e4m3", "rceil", 32
+    left, right = (
+        both_ways.Lines(*both_ways._fold(dense(rows), None, *settings, True, columns)[:3]) for columns in (True, False)
+    )
+    kernels.repair_lines.repair(dense(rows, rows), left, E4M3, right, None)
+
+
 def compile_what_routing_picks(architecture):
     casts.quantize(dense(128), E4M3, Rounding.RCEIL, 32)
     nan.has_nan(dense(128), torch.bfloat16)
@@ -82,6 +91,8 @@ def compile_what_routing_picks(architecture):
         multiply(*product)
     if architecture.mma_sync and architecture.fp8 is None:
         multiply(1, FP6)  # There, fp8 does not reach the kernel for few rows.
+    if architecture.torch_row_scaled:
+        train()
     if architecture.block_scaled:
         multiply(2048, E5M2, E5M2)
     # In float16, with a bias and a short last block.
@@ -93,6 +104,7 @@ def compile_what_routing_picks(architecture):
 def compile_for_hopper():
     """Every tile, and the kernels that run there only when forced, since any of them could hold the race."""
     nan.has_nan(dense(128), torch.bfloat16)
+    train()
     multiply(64, E4M3, None, "portable")
     multiply(128, FP4, E4M3, "dot_scaled")
     multiply(128, FP4, E4M3, "triton_fp8")

@@ -9,14 +9,15 @@ from pathlib import Path
 
 import pytest
 
-PRODUCT_KERNELS = {"_few_rows", "_many_rows", "_fp4_by_fp8", "_repair", "_portable", "_dot_scaled", "_extremes"}
+PRODUCT_KERNELS = {"_few_rows", "_many_rows", "_fp4_by_fp8", "_portable", "_dot_scaled"}
+PRODUCT_KERNELS |= {"_repair", "_repair_lines", "_extremes"}
 MMA_16_BIT = r"mma\.sync\S*\.b?f16\.b?f16"
 MFMA_16_BIT = r"v_mfma_f32\w*f16"
 AMPERE = {"_few_rows": MMA_16_BIT, "_portable": MMA_16_BIT}
 # The instruction in each product kernel that routing picks, and the KB of shared memory that a program may have.
 EXPECTED = {
     "sm_80": (AMPERE, 99),  # the limit of sm_86, which gets the same tiles
-    "sm_89": (AMPERE | {"_repair": MMA_16_BIT}, 99),
+    "sm_89": (AMPERE | {"_repair": MMA_16_BIT, "_repair_lines": MMA_16_BIT}, 99),
     "sm_100": (
         AMPERE
         | {
@@ -76,6 +77,8 @@ def test_hopper_machine_code(tmp_path, kernel_device):
     needs = {"_quantize": "LDG.E.128", "_few_rows": "HMMA", "_many_rows": "HGMMA", "_fp4_by_fp8": "QGMMA"}
     needs |= {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_repair": "HGMMA", "_find_nan": "LDG.E.128"}
     needs |= {"_portable": "HMMA", "_dot_scaled": "HGMMA", "_extremes": "HGMMA"}
+    needs |= {"_survey": "LDG.E.128", "_fold_both_ways": "STG.E.128", "_fold_held_rows": "STG.E.128"}
+    needs |= {"_repair_lines": "HGMMA"}
     assert needs.keys() <= {report["kernel"] for report in reports}
     for report in reports:
         name, instruction = report["kernel"], needs.get(report["kernel"], "")

@@ -1,0 +1,75 @@
+"""The two ways to cast and multiply a layer's operands in training. A cast operand is a list of tensors."""
+
+from typing import NamedTuple
+
+import torch
+
+from ..backends import both_ways, ops
+from ..numerics.stochastic import draw_seeds
+from .recipe import Cast, Recipe
+
+Operand = list[torch.Tensor]
+
+
+def _seeds(t: torch.Tensor, cast: Cast, count: int) -> torch.Tensor | None:
+    return draw_seeds(count, t.device) if cast.stochastic else None
+
+
+class Folded(NamedTuple):
+    """Casts an operand both ways at once, to what the fp8 tensor cores of Hopper and Ada take."""
+
+    block_size: int
+    dtype: torch.dtype
+
+    def cast(self, t: torch.Tensor, cast: Cast, rows: bool, columns: bool, is_saved: bool) -> tuple[Operand, Operand]:
+        """The rows and the columns of `t`, where asked for. If the columns are saved, they go on the right."""
+        if not (rows or columns):
+            return [], []
+        parts = both_ways.fold_both_ways(t, _seeds(t, cast, 2), *cast[:2], self.block_size, rows, columns)
+        return parts[:3] if rows else [], parts[-3:] if columns else []
+
+    def times_weight(
+        self, left: Operand, left_cast: Cast, m: int, weight: torch.Tensor, cast: Cast, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        settings = left_cast.format, cast.format, cast.rounding, self.block_size
+        return both_ways.folded_by_dense(left, weight, m, self.dtype, bias, _seeds(weight, cast, 2), *settings)
+
+    def times_saved(self, left: Operand, left_cast: Cast, m: int, saved: Operand, cast: Cast, n: int) -> torch.Tensor:
+        return both_ways.folded_by_folded(left, saved, left_cast.format, m, n, self.dtype)
+
+
+class Routed(NamedTuple):
+    """Takes the routes of inference, which cast the left operand themselves."""
+
+    block_size: int
+
+    def cast(self, t: torch.Tensor, cast: Cast, rows: bool, columns: bool, is_saved: bool) -> tuple[Operand, Operand]:
+        saved = self._packed(t.t(), cast) if columns and is_saved else [t.t()]
+        return [t] if rows else [], saved if columns else []
+
+    def times_weight(
+        self, left: Operand, left_cast: Cast, m: int, weight: torch.Tensor, cast: Cast, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        return self._multiply(left[0], left_cast, self._packed(weight, cast), cast, bias)
+
+    def times_saved(self, left: Operand, left_cast: Cast, m: int, saved: Operand, cast: Cast, n: int) -> torch.Tensor:
+        return self._multiply(left[0], left_cast, saved, cast, None)
+
+    def _packed(self, t: torch.Tensor, cast: Cast) -> Operand:
+        return list(ops.quantize(t, cast.format, cast.rounding, self.block_size, _seeds(t, cast, 1)))
+
+    def _multiply(
+        self, left: torch.Tensor, left_cast: Cast, right: Operand, cast: Cast, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        rounding = left_cast.rounding
+        if left_cast.stochastic:
+            # The routes round to nearest. With rceil, that changes no value which has been cast before.
+            left = ops.dequantize(*self._packed(left, left_cast), left_cast.format, left.shape[1], left.dtype)
+            rounding = "rceil"
+        return ops.linear(left, *right, bias, cast.format, self.block_size, left_cast.format, rounding, "auto")
+
+
+def route_for(t: torch.Tensor, recipe: Recipe) -> Folded | Routed:
+    """Depends on no size, so that forward and backward agree, and a compiled graph holds for any number of tokens."""
+    folds = both_ways.serves(t.device, t.dtype, recipe.activation.format, recipe.weight.format, recipe.gradient.format)
+    return Folded(recipe.block_size, t.dtype) if folds else Routed(recipe.block_size)
