@@ -75,7 +75,12 @@ class _MergesIntoPlainWeights(Mixin):
             self._mx_set_aside = packed
         self._mx_is_merging = True
         try:
-            yield
+            with contextlib.ExitStack() as stack:
+                # Attention may replace the weight of its `out_proj` before that layer's own wrapper is called.
+                for child in base.children():
+                    if isinstance(child, _MergesIntoPlainWeights):
+                        stack.enter_context(child._plain_weights())
+                yield
         finally:
             self._mx_is_merging = False
             if not self.merged:

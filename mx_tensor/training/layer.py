@@ -23,7 +23,7 @@ def multiply(
     if isinstance(recipe, QATRecipe):
         return on_shards(lambda x, w, b: qat.linear(x, w, b, recipe, dtype or w.dtype), x, weight, bias)
     weight = weight if dtype in (None, weight.dtype) else weight.to(dtype)
-    return on_shards(lambda *operands: products.linear(*operands, recipe), x, weight, bias)
+    return on_shards(lambda x, w, b: products.linear(x, w, b, recipe), x, weight, bias)
 
 
 def describe(recipe: AnyRecipe) -> str:
