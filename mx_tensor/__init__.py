@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from .checkpoint.modules import load, save
-from .integrations import adapters as _adapters
 from .distributed.configure import configure_fsdp_
+from .integrations import adapters as _adapters
 from .integrations import lazy as _lazy
 from .integrations.lazy import export, from_pretrained
 from .kernels.arguments import as_bytes

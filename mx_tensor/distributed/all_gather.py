@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from ..tensor import parcels
+from ..training.own_forward import OwnForward
 from ..training.parallel import cuts_blocks
 from ..training.recipe import Cast
 from . import encoding
@@ -30,6 +31,9 @@ def exact_block_size(param: Any) -> int | None:
         or place.param_name != "weight"
         or any(other is not place.module for other in place.shared_modules)
     ):
+        return None
+    # Such a forward may look rows up, or convert the weight before it is cast.
+    if isinstance(place.module, OwnForward):
         return None
     if recipe.weight != Cast(encoding.FORMAT.value, encoding.ROUNDING.value) or dtype not in encoding.DTYPES:
         return None

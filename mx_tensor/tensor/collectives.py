@@ -1,13 +1,14 @@
 """The collectives by which DTensor hands out shards and gathers them. Each is the same collective on both parts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from .core import MXTensor
 from .sharding import while_sharding
-from .table import implements
+from .table import ANY_OTHER_OP
+from .views import view
 
 
 def _into_parts(op: Any, targets: Sequence[MXTensor], sources: Sequence[Sequence[MXTensor]] | None, *args: Any) -> Any:
@@ -27,16 +28,34 @@ def _broadcast(op: Any, tensors: Sequence[MXTensor], *args: Any) -> Any:
     return _into_parts(op, tensors, None, *args)
 
 
-def _all_gather(op: Any, t: MXTensor, ranks: int, group: Any) -> MXTensor:
+def _all_gather(op: Any, t: MXTensor, ranks: int, group: Any) -> Any:
+    if t._spec.window is not None:
+        return NotImplemented
     wait = torch.ops._c10d_functional.wait_tensor
-    gathered = t._zeros((ranks * t.shape[0], *t.shape[1:]), t.dtype, t.device)
-    gathered._data.copy_(wait(op(t._data.contiguous(), ranks, group)))
-    gathered._scale.copy_(wait(op(t._scale.contiguous(), ranks, group)))
-    return gathered
+    data, scale = (wait(op(part.contiguous(), ranks, group)).view(ranks, *part.shape) for part in (t._data, t._scale))
+    stacked = MXTensor(data, scale, t._spec._replace(axis=t.axis + 1), t.dtype, (ranks, *t.shape))
+    shape = (ranks * t.shape[0], *t.shape[1:])
+    if t.axis == 0 and t.shape[0] % t.block_size:
+        # A lazy view, since short blocks lie inside it. DTensor splits it by rank next.
+        return view(torch.ops.aten.view.default, stacked, shape)
+    return MXTensor(data.flatten(0, 1), scale.flatten(0, 1), t._spec, t.dtype, shape)
 
 
-if torch.distributed.is_available():
-    while_sharding(torch.ops.c10d.scatter_.default)(_into_parts)
-    while_sharding(torch.ops.c10d.broadcast_.default)(_broadcast)
-    while_sharding(torch.ops._c10d_functional.all_gather_into_tensor.default)(_all_gather)
-    implements(torch.ops._c10d_functional.wait_tensor.default)(lambda op, t: t)
+def _already_arrived(op: Any, t: MXTensor) -> MXTensor:
+    return t._with(t._data, t._scale)
+
+
+# By name, since some of these ops exist only once torch.distributed.tensor is imported, and some builds have none.
+_HANDLERS: dict[str, Callable[..., Any]] = {
+    "c10d::scatter_": _into_parts,
+    "c10d::broadcast_": _broadcast,
+    "_c10d_functional::all_gather_into_tensor": _all_gather,
+    "_c10d_functional::wait_tensor": _already_arrived,
+    "_c10d_functional::_wrap_tensor_autograd": _already_arrived,
+}
+
+
+@while_sharding(ANY_OTHER_OP)
+def _collective(op: Any, *args: Any, **kwargs: Any) -> Any:
+    handler = _HANDLERS.get(op.name())
+    return NotImplemented if handler is None else handler(op, *args, **kwargs)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..numerics.formats import stored_lengths
-from . import copies, views  # noqa: F401  (Their handlers must be in the table before these wrap them.)
+from . import copies, fallback, views  # noqa: F401  (Their handlers must be in the table before these wrap them.)
 from .core import MXTensor
 from .table import ATEN_HANDLERS, Handler
 
@@ -41,22 +41,29 @@ def _torch_is_sharding() -> bool:
 def while_sharding(*ops: Any) -> Callable[[Handler], Handler]:
     """Like `implements`, for calls from torch's sharding code. Other calls, and those it declines, go on as before."""
 
-    def register(handler: Handler) -> Handler:
-        usual = {op: ATEN_HANDLERS.get(op) for op in ops}
-
+    def either(handler: Callable[..., Any], usual: Callable[..., Any] | None) -> Callable[..., Any]:
         def choose(op: Any, *args: Any, **kwargs: Any) -> Any:
             result = handler(op, *args, **kwargs) if _torch_is_sharding() else NotImplemented
-            return other(op, *args, **kwargs) if result is NotImplemented and (other := usual[op]) else result
+            return usual(op, *args, **kwargs) if result is NotImplemented and usual else result
 
-        ATEN_HANDLERS.update(dict.fromkeys(ops, choose))
+        return choose
+
+    def register(handler: Handler) -> Handler:
+        ATEN_HANDLERS.update({op: either(handler, ATEN_HANDLERS.get(op)) for op in ops})
         return handler
 
     return register
 
 
 @while_sharding(aten.split.Tensor)
-def _refuse_to_cut_blocks(op: Any, t: MXTensor, size: int, dim: int = 0) -> Any:
-    """Every rank splits the whole tensor, before any of them communicates, so all raise or none does."""
+def _split_whole_blocks(op: Any, t: MXTensor, size: int, dim: int = 0) -> Any:
+    if (window := t._spec.window) is not None:
+        if dim != 0 or window.base_shape != (len(t) // size, size, *t.shape[1:]):
+            return NotImplemented
+        # What an all-gather has joined.
+        spec = t._spec._replace(axis=t._spec.axis - 1, window=None)
+        return [MXTensor(*parts, spec, t.dtype, window.base_shape[1:]) for parts in zip(t._data, t._scale, strict=True)]
+    # Every rank splits the whole tensor, before any of them communicates, so all raise or none does.
     if dim % t.ndim == t.axis and size < t.shape[dim] and size % t.block_size:
         raise ValueError(
             f"cannot shard {t.format} of shape {tuple(t.shape)} into pieces of {size} along axis {t.axis}: that would "

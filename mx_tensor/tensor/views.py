@@ -166,6 +166,8 @@ def _expand(op: Any, t: MXTensor, shape: torch.Size, *_: Any, **__: Any) -> Part
 )
 def _reshape(op: Any, t: MXTensor, shape: torch.Size, *_: Any) -> Parts | None:
     """Blocks stay whole if an axis has as many elements after it as the block axis had, and is that or whole blocks."""
+    if shape == t.shape:
+        return aten.alias(t._data), aten.alias(t._scale), t.axis
     after, was = math.prod(t.shape[t.axis + 1 :]), t.shape[t.axis]
     for axis, length in enumerate(shape):
         is_same = length == was and math.prod(shape[:axis]) == math.prod(t.shape[: t.axis])
