@@ -21,6 +21,8 @@ from distributed import checkpoint_scenarios, fsdp_scenarios, parallel_scenarios
 from distributed.world import World
 
 SCENARIOS = {**fsdp_scenarios.SCENARIOS, **parallel_scenarios.SCENARIOS, **checkpoint_scenarios.SCENARIOS}
+# Slow, and about options that a third rank does not change.
+NOT_ON_THREE_RANKS = ("_compiled", "_offloaded", "_recomputed", "_kept_after_forward")
 
 
 def run_rank(rank, size, folder, device, names):
@@ -56,7 +58,8 @@ def run_rank(rank, size, folder, device, names):
 def main(folder, device, sizes, *names):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     for size in map(int, sizes.split(",")):
-        arguments = size, Path(folder), device, names or list(SCENARIOS)
+        usual = [name for name in SCENARIOS if size < 3 or not name.endswith(NOT_ON_THREE_RANKS)]
+        arguments = size, Path(folder), device, names or usual
         if device == "cuda":
             run_rank(0, *arguments)
             continue

@@ -37,6 +37,11 @@ def test_a_received_weight_casts_as_the_sent_one_along_both_axes(device, dtype, 
 @pytest.mark.parametrize("dtype", encoding.DTYPES, ids=str)
 def test_extreme_values_cast_alike_too(device, dtype):
     weight = torch.randn(100, 100).to(dtype)
-    weight[3, 5], weight[40, 70], weight[41, 6], weight[99, 99] = torch.nan, -torch.inf, torch.inf, torch.finfo(dtype).max
+    weight[3, 5], weight[40, 70], weight[41, 6], weight[99, 99] = (
+        torch.nan,
+        -torch.inf,
+        torch.inf,
+        torch.finfo(dtype).max,
+    )
     weight[64:96, :32], weight[64:96, 32:64] = -0.0, weight[64:96, 32:64] * 2.0**-110
     assert_same_casts(through_the_wire(weight.to(device), 3, 32), weight, 32)

@@ -17,7 +17,13 @@ needs_distributed = pytest.mark.skipif(not torch.distributed.is_available(), rea
 
 def run_worlds(subtests, folder, device, sizes):
     """One test holds all the scenarios, so that torch is imported once however the tests are spread over workers."""
-    command = [sys.executable, str(Path(__file__).with_name("ranks.py")), str(folder), device, ",".join(map(str, sizes))]
+    command = [
+        sys.executable,
+        str(Path(__file__).with_name("ranks.py")),
+        str(folder),
+        device,
+        ",".join(map(str, sizes)),
+    ]
     path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "test"), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path, "OMP_NUM_THREADS": "1"}
     # A forked rank cannot run backward once its parent has touched a GPU.
@@ -32,7 +38,9 @@ def run_worlds(subtests, folder, device, sizes):
         outcomes = [json.loads((folder / f"outcomes_{size}_{rank}.json").read_text()) for rank in range(size)]
         for name in outcomes[0]:
             with subtests.test(name, ranks=size):
-                failures = [f"rank {rank}: {each[name]}" for rank, each in enumerate(outcomes) if each[name] != "passed"]
+                failures = [
+                    f"rank {rank}: {each[name]}" for rank, each in enumerate(outcomes) if each[name] != "passed"
+                ]
                 assert not failures, "\n".join(failures)
     assert launcher.returncode == 0
 
