@@ -49,7 +49,7 @@ def configure_fsdp_(model: nn.Module, *, mx_all_gather: bool = False, check_nan:
 def _parameter_groups(model: nn.Module) -> list[Any]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     states = [m._get_fsdp_state() for m in model.modules() if fsdp is not None and isinstance(m, fsdp.FSDPModule)]
-    groups = []
+    groups: list[Any] = []
     for state in dict.fromkeys(states):
         # torch 2.11 has at most one group for a module.
         groups += state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]

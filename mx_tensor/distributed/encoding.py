@@ -38,7 +38,7 @@ def encode(shard: torch.Tensor, first_row: int, block_size: int) -> list[torch.T
     bands, above = part_shapes(rows, columns, block_size)[-1][0], first_row % block_size
     in_bands = F.pad(shard, (0, 0, above, bands * block_size - above - rows))
     scales = [to_mx(t, FORMAT, ROUNDING, axis, block_size)._scale for t, axis in ((shard, 1), (in_bands, 0))]
-    exact = shard / _smaller_scales(*scales, first_row, block_size, shard.dtype)
+    exact = shard / _smaller_scales(scales[0], scales[1], first_row, block_size, shard.dtype)
     elements = exact.to(FORMAT.storage_dtype)
     magnitude, rounded = exact.abs(), elements.float().abs()
     # A tie goes to the even side, which is up if the two lowest bits that count are both set.

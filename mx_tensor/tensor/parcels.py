@@ -1,4 +1,4 @@
-"""What a rank gives to FSDP2's all-gather: several tensors of bytes as one, since a world of one rank takes only one."""
+"""What a rank gives to FSDP2's all-gather: several tensors of bytes as one, as a world of one rank takes only one."""
 
 import math
 from collections.abc import Sequence

@@ -44,6 +44,30 @@ def cuts_blocks(shape: torch.Size, placements: Any, mesh: Any, block_size: int) 
     return False
 
 
+class _UnevenShard(torch.autograd.Function):
+    """`to_local`, whose own backward works out strides as if shards were even. torch 2.11 then replicates the grad."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Any, grad_placements: Any) -> torch.Tensor:
+        ctx.layout = weight.device_mesh, grad_placements, weight.shape, weight.stride()
+        return weight.to_local().detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        from torch.distributed.tensor import DTensor
+
+        mesh, placements, shape, stride = ctx.layout
+        grad = grad.contiguous() if stride[1] == 1 else grad.t().contiguous().t()
+        return DTensor.from_local(grad, mesh, placements, run_check=False, shape=shape, stride=stride), None
+
+
+def _local_weight(weight: Any, grad_placements: Any) -> torch.Tensor:
+    sizes = zip(weight.placements, weight.device_mesh.shape, strict=True)
+    if any(placement.is_shard() and weight.shape[placement.dim] % ranks for placement, ranks in sizes):
+        return _UnevenShard.apply(weight, grad_placements)
+    return weight.to_local(grad_placements=grad_placements)
+
+
 def _on_dtensors(linear: Linear, x: Any, weight: Any, bias: Any, block_size: int) -> torch.Tensor:
     # Not at the top: it is slow to import, and some builds of torch lack it.
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -76,7 +100,7 @@ def _on_dtensors(linear: Linear, x: Any, weight: Any, bias: Any, block_size: int
             # The sum over ranks must hold the bias once, and every rank needs its gradient.
             bias = bias - bias.detach()
     local_x = x.redistribute(placements=of_x).to_local(grad_placements=of_x_grad)
-    out = linear(local_x, weight.to_local(grad_placements=of_weight_grad), bias)
+    out = linear(local_x, _local_weight(weight, of_weight_grad), bias)
     shape = torch.Size([*x.shape[:-1], weight.shape[0]])
     stride = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(out, mesh, of_out, run_check=False, shape=shape, stride=stride)

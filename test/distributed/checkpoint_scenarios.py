@@ -2,6 +2,9 @@
 
 import torch
 import torch.distributed.checkpoint as dcp
+from distributed.fsdp_scenarios import step
+from distributed.parallel_scenarios import parallel
+from distributed.world import assert_equal, assert_near, assert_same_bytes, whole
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_model_state_dict,
@@ -9,9 +12,6 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 
-from distributed.fsdp_scenarios import step
-from distributed.parallel_scenarios import parallel
-from distributed.world import assert_equal, assert_near, assert_same_bytes, whole
 from mx_tensor import MXInferenceConfig, MXTrainingConfig, configure_fsdp_
 
 

@@ -3,6 +3,7 @@ from functools import partial
 
 import pytest
 import torch
+from distributed.world import assert_equal, assert_near, assert_same_bytes, bytes_gathered, whole
 from expecttest import assert_expected_inline
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -10,7 +11,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
-from distributed.world import assert_equal, assert_near, assert_same_bytes, bytes_gathered, whole
 from mx_tensor import MXInferenceConfig, MXTensor, MXTrainingConfig, configure_fsdp_, dequantize_, quantize_, to_mx
 
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)

@@ -4,6 +4,8 @@ from functools import partial
 
 import pytest
 import torch
+from distributed.fsdp_scenarios import step
+from distributed.world import assert_near, assert_same_bytes, whole
 from expecttest import assert_expected_inline
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -11,8 +13,6 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from distributed.fsdp_scenarios import step
-from distributed.world import assert_near, assert_same_bytes, whole
 from mx_tensor import MXInferenceConfig, MXTrainingConfig, configure_fsdp_, on_fallback, to_mx
 
 # In fp8, a value rounds alike in almost any block, so a wrong block would not show.

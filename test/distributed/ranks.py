@@ -15,10 +15,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
-
 from distributed import checkpoint_scenarios, fsdp_scenarios, parallel_scenarios
 from distributed.world import World
+from torch.distributed.device_mesh import init_device_mesh
 
 SCENARIOS = {**fsdp_scenarios.SCENARIOS, **parallel_scenarios.SCENARIOS, **checkpoint_scenarios.SCENARIOS}
 # Slow, and about options that a third rank does not change.

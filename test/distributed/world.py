@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +31,7 @@ class World(NamedTuple):
         return torch.randn(tokens, width, generator=torch.Generator().manual_seed(rank)).to(self.device, dtype)
 
     def model(self, config, *widths, dtype=torch.float32):
-        layers = [nn.Linear(k, n, device=self.device, dtype=dtype) for k, n in zip(widths, widths[1:], strict=False)]
+        layers = [nn.Linear(k, n, device=self.device, dtype=dtype) for k, n in pairwise(widths)]
         model = nn.Sequential(*layers)
         if config is not None:
             quantize_(model, config, filter_fn=lambda *_: True)
