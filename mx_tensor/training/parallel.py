@@ -62,8 +62,8 @@ class _UnevenShard(torch.autograd.Function):
 
 
 def _local_weight(weight: Any, grad_placements: Any) -> torch.Tensor:
-    sizes = zip(weight.placements, weight.device_mesh.shape, strict=True)
-    if any(placement.is_shard() and weight.shape[placement.dim] % ranks for placement, ranks in sizes):
+    mesh, placements = weight.device_mesh, enumerate(weight.placements)
+    if any(placement.is_shard() and weight.shape[placement.dim] % mesh.size(index) for index, placement in placements):
         return _UnevenShard.apply(weight, grad_placements)
     return weight.to_local(grad_placements=grad_placements)
 
