@@ -1,3 +1,4 @@
+import importlib.metadata
 import importlib.util
 import os
 
@@ -45,9 +46,26 @@ def device(request):
     return request.param
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def kernel_device():
     """Where Triton kernels run: the GPU, or else the CPU under the interpreter."""
     if importlib.util.find_spec("triton") is None:
         pytest.skip("needs Triton")
+    if not ON_GPU and importlib.metadata.version("triton").startswith("3.6"):
+        patch_the_language_once_a_launch()
     return "cuda" if ON_GPU else "cpu"
+
+
+def patch_the_language_once_a_launch():
+    """The interpreter does so again for each call of a device function, which is a third of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, modules = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in modules:
+            modules.add(function.__module__)
+            return patch(function)
+
+    interpreter._patch_lang = patch_once
+    interpreter.GridExecutor.__call__ = lambda *args, **kwargs: modules.clear() or launch(*args, **kwargs)

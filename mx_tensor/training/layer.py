@@ -19,11 +19,11 @@ def multiply(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: AnyRecipe, dtype: Any = None
 ) -> torch.Tensor:
     """`F.linear(x, weight.to(dtype), bias)` by the recipe."""
-    x = x.dequantize() if isinstance(x, MXTensor) else x
+    x, size = x.dequantize() if isinstance(x, MXTensor) else x, recipe.block_size
     if isinstance(recipe, QATRecipe):
-        return on_shards(lambda x, w, b: qat.linear(x, w, b, recipe, dtype or w.dtype), x, weight, bias)
+        return on_shards(lambda x, w, b: qat.linear(x, w, b, recipe, dtype or w.dtype), x, weight, bias, size)
     weight = weight if dtype in (None, weight.dtype) else weight.to(dtype)
-    return on_shards(lambda x, w, b: products.linear(x, w, b, recipe), x, weight, bias)
+    return on_shards(lambda x, w, b: products.linear(x, w, b, recipe), x, weight, bias, size)
 
 
 def describe(recipe: AnyRecipe) -> str:

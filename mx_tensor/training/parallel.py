@@ -6,17 +6,15 @@ from typing import Any
 
 import torch
 
-from ..numerics.formats import BLOCK_SIZES
-
 Linear = Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 
 
 def on_shards(
-    linear: Linear, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, block_size: int = BLOCK_SIZES[-1]
+    linear: Linear, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, block_size: int
 ) -> torch.Tensor:
     """`linear(x, weight, bias)`, which is differentiable and knows nothing of DTensor, on this rank's shards.
 
-    It must form blocks of `block_size`, or of a divisor of that, along the axes of the [N, K] weight.
+    It must form blocks of `block_size` along the axes of the [N, K] weight.
     """
     if not (hasattr(weight, "device_mesh") or hasattr(x, "device_mesh")):
         return linear(x, weight, bias)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from .gathered import values_for
+from .operands import in_common_dtype, on_rows
 from .recipe import Recipe
 from .routes import route_for
 
@@ -23,11 +23,10 @@ class _Linear(torch.autograd.Function):
         rows, columns = route.cast(x, recipe.activation, "output" not in kept, saves_cast, is_saved=True)
         ctx.recipe, ctx.weight_dtype, ctx.width = recipe, weight.dtype, weight.shape[1]
         # The weight is cast again for backward. It is there anyway, and a packed copy would add to it.
-        ctx.save_for_backward(weight if x_needs_grad else None, *(columns or [x if weight_needs_grad else None]))
-        values, cast = values_for(weight, "output", recipe.weight)
+        ctx.save_for_backward(weight if x_needs_grad else None, *(columns or ([x] if weight_needs_grad else [])))
         if "output" in kept:
-            return F.linear(x, values.to(x.dtype), bias)
-        return route.times_weight(rows, recipe.activation, x.shape[0], values, cast, bias)
+            return F.linear(x, weight.to(x.dtype), bias)
+        return route.times_weight(rows, recipe.activation, x.shape[0], weight, recipe.weight, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -39,11 +38,10 @@ class _Linear(torch.autograd.Function):
         rows, columns = route.cast(grad, recipe.gradient, *wanted, is_saved=False)
         x_grad = weight_grad = None
         if x_needs_grad:
-            values, cast = values_for(weight, "input_gradient", recipe.weight)
             if rows:
-                x_grad = route.times_weight(rows, recipe.gradient, m, values.t(), cast, None)
+                x_grad = route.times_weight(rows, recipe.gradient, m, weight.t(), recipe.weight, None)
             else:
-                x_grad = grad @ values.to(grad.dtype)
+                x_grad = grad @ weight.to(grad.dtype)
         if weight_needs_grad:
             if columns:
                 weight_grad = route.times_saved(columns, recipe.gradient, n, saved, recipe.activation, ctx.width)
@@ -54,17 +52,5 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: Recipe) -> torch.Tensor:
-    kind = x.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind) and weight.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(kind)
-        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
-    elif x.dtype != weight.dtype:
-        raise RuntimeError(f"the weight has dtype {weight.dtype} and the input {x.dtype}; convert one, or use autocast")
-    if x.device != weight.device:
-        raise RuntimeError(f"the weight is on device {weight.device} and the input on {x.device}; move one with .to()")
-    if x.shape[-1] != weight.shape[1]:
-        raise RuntimeError(
-            f"shapes cannot be multiplied: the layer takes {weight.shape[1]} features, not {x.shape[-1]}"
-        )
-    out = _Linear.apply(x.reshape(x.shape[:-1].numel(), x.shape[-1]), weight, bias, recipe, torch.is_grad_enabled())
-    return out.view(*x.shape[:-1], weight.shape[0])
+    x, bias = in_common_dtype(x, weight, bias, weight.dtype)
+    return on_rows(lambda rows: _Linear.apply(rows, weight, bias, recipe, torch.is_grad_enabled()), x)

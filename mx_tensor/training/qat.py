@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..backends import ops
+from .operands import in_common_dtype, on_rows
 from .recipe import Cast
 
 
@@ -76,18 +77,5 @@ def linear(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: QATRecipe, dtype: torch.dtype
 ) -> torch.Tensor:
     """`dtype` is the one that the layer computes in, unless autocast chooses."""
-    kind = x.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind) and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(kind)
-        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
-    for name, t in (("input", x), ("bias", bias)):
-        if t is not None and t.dtype != dtype:
-            raise RuntimeError(f"the weight has dtype {dtype} and the {name} {t.dtype}; convert one, or use autocast")
-    if x.device != weight.device:
-        raise RuntimeError(f"the weight is on device {weight.device} and the input on {x.device}; move one with .to()")
-    if x.shape[-1] != weight.shape[1]:
-        raise RuntimeError(
-            f"shapes cannot be multiplied: the layer takes {weight.shape[1]} features, not {x.shape[-1]}"
-        )
-    out = _Linear.apply(x.reshape(x.shape[:-1].numel(), x.shape[-1]), weight, bias, recipe, torch.is_grad_enabled())
-    return out.view(*x.shape[:-1], weight.shape[0])
+    x, bias = in_common_dtype(x, weight, bias, dtype)
+    return on_rows(lambda rows: _Linear.apply(rows, weight, bias, recipe, torch.is_grad_enabled()), x)

@@ -38,8 +38,9 @@ def overwritten_operands(instructions):
     """Instructions in a loop that write a register while a wgmma may still be reading it."""
     found = []
     for end, (_, text) in enumerate(instructions):
-        jump = re.match(r"BRA.*0x(\w+)", text)
-        body = [line for address, line in instructions[:end] if jump and address >= int(jump[1], 16)]
+        if not (jump := re.match(r"BRA.*0x(\w+)", text)):
+            continue
+        body = [line for address, line in instructions[:end] if address >= int(jump[1], 16)]
         if any(line.startswith("EXIT") for line in body):
             continue  # a return from a wait that was moved out of line, not a loop
         in_flight, group = [], set()

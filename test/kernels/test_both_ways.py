@@ -53,7 +53,7 @@ def test_a_line_is_folded_closely_or_kept_exactly(fmt, rounding, block_size, sha
 
 @pytest.mark.parametrize("shape", [(37, 300), (3, 5000), (2, 16400)])
 def test_one_direction_gives_what_both_give(shape, kernel_device):
-    if shape[1] > 5000 and kernel_device == "cpu":
+    if shape[1] > 300 and kernel_device == "cpu":
         pytest.skip("slow under the interpreter")
     x, seeds = spread(shape, 14).to(kernel_device, torch.bfloat16), torch.tensor([1, 2], device=kernel_device)
     both = fold(x, seeds=seeds)

@@ -1,0 +1,33 @@
+"""What `F.linear` does with its operands before it multiplies them."""
+
+from collections.abc import Callable
+
+import torch
+
+
+def in_common_dtype(
+    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The input and the bias in `dtype`, or in autocast's. Raises if they do not go with the weight."""
+    kind = x.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind) and dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(kind)
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    for name, t in (("input", x), ("bias", bias)):
+        if t is not None and t.dtype != dtype:
+            raise RuntimeError(f"the weight has dtype {dtype} and the {name} {t.dtype}; convert one, or use autocast")
+    if x.device != weight.device:
+        raise RuntimeError(f"the weight is on device {weight.device} and the input on {x.device}; move one with .to()")
+    if x.shape[-1] != weight.shape[1]:
+        raise RuntimeError(
+            f"shapes cannot be multiplied: the layer takes {weight.shape[1]} features, not {x.shape[-1]}"
+        )
+    return x, bias
+
+
+def on_rows(multiply: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    if x.ndim == 2:
+        # Not a view, since writing to one can drop FSDP2's hooks.
+        return multiply(x)
+    out = multiply(x.reshape(x.shape[:-1].numel(), x.shape[-1]))
+    return out.view(*x.shape[:-1], out.shape[1])
