@@ -2,22 +2,23 @@
 
     python benchmarks/perplexity.py wikitext2_test.txt
     python benchmarks/perplexity.py wikitext2_test.txt --rows mxfp4:rne mxfp4:best:mxfp8
+    python benchmarks/perplexity.py wikitext2_test.txt --rows mxfp4 --calibration wikitext2_valid.txt
 
 The model runs in fp32, so that quantization is the only source of error. docs/accuracy.md has the results.
 """
 
 import argparse
-import codecs
 import copy
-import math
 import sys
-from collections.abc import Iterator
+import time
 from pathlib import Path
 
 import torch
-from torch import nn
+import transformers
 
 from mx_tensor import Format, MXInferenceConfig, quantize_
+from mx_tensor.integrations.language import Sample, predictions, scores, windows_of
+from mx_tensor.workflow.text import read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ROWS = (
@@ -36,15 +37,11 @@ DEFAULT_ROWS = (
 )
 
 
-class InputError(Exception):
-    """A problem with the user's input, which needs a message and no traceback."""
-
-
 def parse_row(row: str) -> MXInferenceConfig:
     """The config for `format[:rounding[:activation]]`."""
     parts = row.split(":")
     if len(parts) > 3:
-        raise InputError(f"row {row!r} is not format[:rounding[:activation]]")
+        raise ValueError(f"row {row!r} is not format[:rounding[:activation]]")
     weight, rounding, activation = parts + [""] * (3 - len(parts))
     try:
         return MXInferenceConfig(
@@ -53,70 +50,7 @@ def parse_row(row: str) -> MXInferenceConfig:
             activation=activation or None,
         )
     except ValueError as error:
-        raise InputError(f"row {row!r}: {error}") from None
-
-
-def read_text(path: Path) -> str:
-    """The file's text without a byte-order mark or carriage returns, which would change the tokens."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif 4 * data.count(0) > len(data):
-        # UTF-16 without a mark: Latin text has a zero in the high byte of each character.
-        encoding = "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 or UTF-16 text: {error.reason} at byte {error.start}") from None
-    if "\0" in text:
-        raise InputError(f"{path} is not UTF-8 or UTF-16 text: it has NUL characters")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def load(name: str, path: Path, count: int, length: int) -> tuple[nn.Module, torch.Tensor]:
-    """The model, and the text's first `count` windows of `length` tokens."""
-    text = read_text(path)
-    # Imported late, so that --help and a bad file answer at once.
-    try:
-        import transformers
-    except ImportError:
-        raise InputError("this benchmark needs transformers: pip install '.[transformers]'") from None
-    transformers.logging.disable_progress_bar()
-    try:
-        tokens = transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids
-        if len(tokens) < count * length:
-            raise InputError(
-                f"{path} is too short: it has {len(tokens)} tokens, and --windows {count} "
-                f"with --window-length {length} needs {count * length}"
-            )
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot load the model {name}: {' '.join(str(error).split())}") from None
-    limit = getattr(model.config, "max_position_embeddings", None)
-    if limit is not None and length > limit:
-        raise InputError(f"--window-length {length} is more than the {limit} positions of {name}")
-    return model.eval(), torch.tensor(tokens[: count * length]).view(count, length)
-
-
-@torch.no_grad()
-def predict(model: nn.Module, windows: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Per window, the log-probabilities of the next token at each position that has one."""
-    for window in windows:
-        yield model(window[None], use_cache=False).logits[0, :-1].log_softmax(-1)
-
-
-def score(predictions: Iterator[torch.Tensor], reference: list[torch.Tensor], windows: torch.Tensor) -> str:
-    """The perplexity and KL columns of one row."""
-    loss = kl = 0.0
-    for log_q, log_p, window in zip(predictions, reference, windows, strict=True):
-        loss += nn.functional.nll_loss(log_q, window[1:]).item()
-        kl += (log_p - log_q).mul_(log_p.exp()).sum(-1).mean().item()
-    return f"{math.exp(loss / len(windows)):>10.2f}  {kl / len(windows):>7.4f}"
+        raise ValueError(f"row {row!r}: {error}") from None
 
 
 def describe(fmt: object, config: MXInferenceConfig) -> str:
@@ -125,20 +59,28 @@ def describe(fmt: object, config: MXInferenceConfig) -> str:
 
 def run(args: argparse.Namespace) -> None:
     if args.windows < 1 or args.window_length < 2:
-        raise InputError("--windows must be at least 1, and --window-length at least 2")
-    configs = [parse_row(row) for row in args.rows]
-    model, windows = load(args.model, args.text, args.windows, args.window_length)
+        raise ValueError("--windows must be at least 1, and --window-length at least 2")
+    configs, text = [parse_row(row) for row in args.rows], read_text(args.text)
+    transformers.logging.disable_progress_bar()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+    model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    windows, batches = windows_of(Sample(text, args.windows, args.window_length), tokenizer, model.config), None
+    if args.calibration is not None:
+        batches = windows_of(Sample(read_text(args.calibration), 16, args.window_length), tokenizer, model.config)
 
-    print(f"{args.model} in fp32, {args.windows} x {args.window_length} tokens of {args.text.name}")
-    print(f"{'weights':<18}{'activations':<18}{'perplexity':>10}  {'KL':>7}", flush=True)
+    print(f"{args.model} in fp32, {len(windows)} x {args.window_length} tokens of {args.text.name}")
+    print(f"{'weights':<18}{'activations':<18}{'perplexity':>10}  {'KL':>7}  seconds to quantize", flush=True)
     # Keeping these costs 4 bytes per token and vocabulary entry, and halves the time of every row.
-    reference = list(predict(model, windows))
-    print(f"{'unquantized':<18}{'-':<18}{score(iter(reference), reference, windows)}", flush=True)
+    reference = list(predictions(model, windows))
+    print(f"{'unquantized':<18}{'-':<18}{scores(windows, reference)[0].perplexity:>10.2f}", flush=True)
     for config in configs:
-        quantized = copy.deepcopy(model)
-        quantize_(quantized, config)
-        figures = score(predict(quantized, windows), reference, windows)
-        print(f"{describe(config.weight, config):<18}{describe(config.activation, config):<18}{figures}", flush=True)
+        quantized, start = copy.deepcopy(model), time.monotonic()
+        quantize_(quantized, config, calibration=batches)
+        seconds = time.monotonic() - start
+        score = scores(windows, predictions(quantized, windows), reference)[0]
+        weights = describe(config.weight, config) if batches is None else f"{config.weight} calibrated"
+        figures = f"{score.perplexity:>10.2f}  {score.kl:>7.4f}  {seconds:.0f}"
+        print(f"{weights:<18}{describe(config.activation, config):<18}{figures}", flush=True)
 
 
 def main() -> None:
@@ -152,11 +94,12 @@ def main() -> None:
         metavar="ROW",
         help="format[:rounding[:activation]]; the rounding 'best', or none, gives each format its default",
     )
+    parser.add_argument("--calibration", type=Path, help="another text, whose first 16 windows calibrate every row")
     parser.add_argument("--windows", type=int, default=8, help="windows to score (default: %(default)s)")
     parser.add_argument("--window-length", type=int, default=512, help="tokens per window (default: %(default)s)")
     try:
         run(parser.parse_args())
-    except InputError as error:
+    except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
 
 

@@ -21,6 +21,7 @@ from .workflow import originals as _originals
 from .workflow.config import MXInferenceConfig, MXQATConfig, MXTrainingConfig
 from .workflow.dequantize import dequantize_
 from .workflow.quantize import quantize_
+from .workflow.sensitivity import sensitivity
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,6 +43,7 @@ __all__ = [
     "quantize_",
     "raise_if_nan",
     "save",
+    "sensitivity",
     "to_mx",
 ]
 

@@ -1,12 +1,15 @@
 """The command line."""
 
 import argparse
+import functools
 import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
+
+import torch
 
 from . import __version__
 from .checkpoint import native
@@ -14,8 +17,12 @@ from .checkpoint.reading import Checkpoint
 from .checkpoint.summary import describe
 from .checkpoint.writing import LAYOUTS
 from .integrations.lazy import module_needing_transformers
+from .workflow.calibrated import usable_device
 from .workflow.config import MXInferenceConfig
 from .workflow.info import describe_machine
+from .workflow.text import read_text
+
+_CALIBRATION_WINDOWS, _SCORED_WINDOWS = 16, 8
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,6 +48,19 @@ def _parser() -> argparse.ArgumentParser:
         help="layers to leave dense, such as '*.mlp'; repeatable",
     )
     quantize.add_argument("--layout", choices=LAYOUTS, default=native.NAME, help="vLLM serves compressed-tensors")
+    quantize.add_argument(
+        "--calibration", metavar="TEXT_FILE", help="round so as to keep the outputs on this text; loads the whole model"
+    )
+
+    evaluate = commands.add_parser("eval", help="a language model's perplexity on a text, and its KL from a reference")
+    evaluate.set_defaults(run=_evaluate)
+    evaluate.add_argument("source", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
+    evaluate.add_argument("--text", required=True, metavar="FILE", help="in UTF-8 or UTF-16")
+    evaluate.add_argument("--reference", metavar="MODEL", help="the unquantized model, for KL")
+    for command, count in ((quantize, _CALIBRATION_WINDOWS), (evaluate, _SCORED_WINDOWS)):
+        command.add_argument("--windows", type=_at_least(1), help=f"how many to take from the text; left out, {count}")
+        command.add_argument("--window-length", type=_at_least(2), metavar="TOKENS", help="left out, 512")
+        command.add_argument("--device", help="where to run the model; left out, a GPU if there is one")
 
     dequantize = commands.add_parser("dequantize", help="write a checkpoint's values as plain tensors")
     dequantize.set_defaults(run=_dequantize)
@@ -55,6 +75,15 @@ def _parser() -> argparse.ArgumentParser:
     info = commands.add_parser("info", help="show versions, the devices, and the route that each format takes there")
     info.set_defaults(run=lambda options: describe_machine(__version__))
     return parser
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not text.strip().isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"give a whole number of at least {least}, not {text!r}")
+        return int(text)
+
+    return number
 
 
 def _open(source: str) -> Checkpoint:
@@ -74,12 +103,35 @@ def _open_for_conversion(options: argparse.Namespace) -> Checkpoint:
 
 def _quantize(options: argparse.Namespace) -> str:
     config = MXInferenceConfig(weight=options.weight, activation=options.activation, rounding=options.rounding)
+    if options.calibration is None and (options.windows or options.window_length or options.device):
+        raise ValueError("--windows, --window-length and --device are for calibration; add --calibration TEXT_FILE")
+    study = None if options.calibration is None else _study(options, options.calibration, _CALIBRATION_WINDOWS)
     source, configs = _open_for_conversion(options), dict.fromkeys(options.skip)
     configs.setdefault("*", config)
+    calibrate: Callable[[], Any] = dict
+    if study is not None:
+        calibrate = functools.partial(module_needing_transformers("language").calibrated_state, source, configs, *study)
     count, size = module_needing_transformers("convert").quantize_checkpoint(
-        source, options.out, configs, options.layout
+        source, options.out, configs, options.layout, calibrate
     )
-    return f"Quantized {count} weights to {config.weight}. {options.out} holds {size:,} bytes of tensors."
+    how = "" if study is None else ", with calibration"
+    return f"Quantized {count} weights to {config.weight}{how}. {options.out} holds {size:,} bytes of tensors."
+
+
+def _study(options: argparse.Namespace, path: str, count: int) -> tuple[Any, torch.device]:
+    """The sample of text, and the device to run it on."""
+    text, device = read_text(path), usable_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    return module_needing_transformers("language").Sample(text, options.windows or count, options.window_length), device
+
+
+def _evaluate(options: argparse.Namespace) -> str:
+    study = _study(options, options.text, _SCORED_WINDOWS)
+    source, reference = _open(options.source), None if options.reference is None else _open(options.reference)
+    ours, *theirs = module_needing_transformers("language").evaluate(source, reference, *study)
+    line = f"Perplexity {ours.perplexity:.2f} on {ours.tokens:,} tokens"
+    if not theirs:
+        return f"{line}. For KL, name the unquantized model with --reference."
+    return f"{line}; the reference has {theirs[0].perplexity:.2f}. KL {ours.kl:.4f} nats a token."
 
 
 def _dequantize(options: argparse.Namespace) -> str:

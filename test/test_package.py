@@ -11,6 +11,7 @@ LAYERS = [
     "tensor",
     "training",
     "distributed",
+    "calibration",
     "workflow",
     "checkpoint",
     "integrations",

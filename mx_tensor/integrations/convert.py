@@ -1,5 +1,6 @@
 """Converts a transformers checkpoint to another, a tensor at a time, without ever holding the model."""
 
+import functools
 import shutil
 import warnings
 from collections.abc import Callable
@@ -23,8 +24,13 @@ from .names import model_names
 from .pretrained import COMPANIONS, class_and_config, quantization_config
 
 
-def quantize_checkpoint(source: Checkpoint, out: Path, configs: Configs, layout: str) -> tuple[int, int]:
-    """Chooses layers as quantize_ does, on a model without data. Gives the weights packed and the bytes written."""
+def quantize_checkpoint(
+    source: Checkpoint, out: Path, configs: Configs, layout: str, calibrate: Callable[[], dict[str, MXTensor]] = dict
+) -> tuple[int, int]:
+    """Chooses layers as quantize_ does, on a model without data. Gives the weights packed and the bytes written.
+
+    `calibrate` gives packed weights by their names in the model. It is slow, so it is called once all else is in order.
+    """
     check_layout(layout)
     if not source.path.is_dir():
         raise ValueError(f"{source.path} is a file; give the model's folder")
@@ -36,8 +42,8 @@ def quantize_checkpoint(source: Checkpoint, out: Path, configs: Configs, layout:
     quantize_(model, configs)
     tensors, ties = without_ties(model.state_dict(keep_vars=True), allow_meta=True)
 
-    plan, stored = {}, {}
-    for name, (model_name, is_reshaped) in model_names(model, source.names).items():
+    plan, stored, in_model = {}, {}, model_names(model, source.names)
+    for name, (model_name, is_reshaped) in in_model.items():
         like = tensors.get(ties.get(model_name, model_name))
         if like is not None and not is_reshaped:
             stored[name] = like
@@ -58,13 +64,16 @@ def quantize_checkpoint(source: Checkpoint, out: Path, configs: Configs, layout:
         raise ValueError(f"no layer of {source.path} is left to quantize")
     fields = source.config | {"quantization_config": quantization_config(model, layout, tensors, stored, ties)}
 
+    calibrated = functools.cache(calibrate)
+
     def convert(name: str, t: torch.Tensor) -> torch.Tensor:
         if name not in plan:
             return t
         if t.dtype not in DENSE_DTYPES or not is_finite(t):
             problem = "holds NaN or Inf" if t.dtype in DENSE_DTYPES else f"is {t.dtype}"
             raise ValueError(f"{name} {problem}; leave it out with --skip")
-        return cast_like(plan[name], t)
+        packed = calibrated().get(in_model[name][0])
+        return cast_like(plan[name], t) if packed is None else packed.to(t.dtype)
 
     return len(plan), _rewrite(source, out, layout, fields, convert, "quantizing")
 

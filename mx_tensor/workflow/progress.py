@@ -10,6 +10,6 @@ Item = TypeVar("Item")
 _QUIET_SECONDS = 1.0
 
 
-def progress(layers: Sequence[Item], doing: str) -> Iterable[Item]:
+def progress(items: Sequence[Item], doing: str, unit: str = "layer") -> Iterable[Item]:
     """Shows only on a terminal, only once the work has proved long, and leaves nothing behind."""
-    return tqdm(layers, desc=doing, unit="layer", disable=None, delay=_QUIET_SECONDS, leave=False)
+    return tqdm(items, desc=doing, unit=unit, disable=None, delay=_QUIET_SECONDS, leave=False)

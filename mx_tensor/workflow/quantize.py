@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from ..backends.obstacles import Product
 from ..backends.routing import choose_route
 from ..numerics.formats import as_format
 from ..tensor.core import MXTensor
+from .calibrated import calibrated_weights
 from .config import MXInferenceConfig, MXQATConfig
 from .interrupts import interrupts_deferred
 from .layers import block_axis, layers_of
@@ -30,7 +31,14 @@ from .weights import cast_weight, sqnr_db, stored_bytes
 _KEPT_BYTES = 256 * 2**20
 
 
-def quantize_(model: nn.Module, config: Configs, filter_fn: FilterFn | None = None) -> QuantizeReport:
+def quantize_(
+    model: nn.Module,
+    config: Configs,
+    filter_fn: FilterFn | None = None,
+    *,
+    calibration: Iterable[Any] | None = None,
+    calibration_device: torch.device | str | int | None = None,
+) -> QuantizeReport:
     """Replaces the weights of `model`'s linear layers with frozen MXTensors, and reports on each layer.
 
     By default that is every linear layer that would shrink, but an output head and weights tied to an embedding.
@@ -38,6 +46,9 @@ def quantize_(model: nn.Module, config: Configs, filter_fn: FilterFn | None = No
     shared. `config` may be a dict by name pattern, such as `{"*.mlp": fp4, "*": fp8}`: the first match counts, and None
     leaves a layer alone. With an MXTrainingConfig or an MXQATConfig the weights stay as they are, and only the
     products change.
+
+    `calibration` is batches of sample inputs, each a tensor, a tuple or a dict. Weights are then rounded so that the
+    model's outputs on them change least. With `calibration_device`, that runs there, a block of the model at a time.
 
     Every weight is cast once before the first change, so a failure leaves the model as it was.
     """
@@ -56,7 +67,8 @@ def quantize_(model: nn.Module, config: Configs, filter_fn: FilterFn | None = No
             _check_backend_serves(candidate, candidate.outcome)
     # Weights made in inference mode could not be used outside it.
     with torch.inference_mode(False), torch.no_grad():
-        reports, kept = _rehearse(candidates)
+        calibrated = calibrated_weights(model, chosen, calibration, calibration_device)
+        reports, kept = _rehearse(candidates, calibrated)
         for switch in switches:
             name = switch.layer.full_name
             reports[name] = switch.reported(reports[name])
@@ -120,17 +132,24 @@ def _check_backend_serves(candidate: Candidate, config: MXInferenceConfig | MXQA
         raise RuntimeError(f"layer {layer.name or '(the model)'}: {error} The model is unchanged.") from None
 
 
-def _rehearse(candidates: list[Candidate]) -> tuple[dict[str, LayerReport], dict[str, MXTensor]]:
+def _rehearse(
+    candidates: list[Candidate], calibrated: dict[str, MXTensor] | None
+) -> tuple[dict[str, LayerReport], dict[str, MXTensor]]:
     """Gives each layer's report, and some of the packed weights. Changes nothing."""
-    reports, kept, room = {}, {}, _KEPT_BYTES
+    reports, kept, room = {}, dict(calibrated or {}), _KEPT_BYTES
     for candidate in progress(candidates, "quantizing"):
         name, outcome = candidate.layers[0].full_name, candidate.outcome
         try:
-            packed = _cast(candidate, outcome) if isinstance(outcome, MXInferenceConfig) else None
-            first = reports[name] = _report(candidate, packed)
+            packed = kept.get(name)
+            if packed is None and isinstance(outcome, MXInferenceConfig):
+                packed = _cast(candidate, outcome)
+            first = _report(candidate, packed)
         except Exception as error:
             _annotate(error, candidate, "The model is unchanged")
             raise
+        if packed is not None and calibrated is not None:
+            first = dataclasses.replace(first, calibrated=name in calibrated)
+        reports[name] = first
         if packed is not None and first.bytes_after <= room:
             kept[name], room = packed, room - first.bytes_after
         del packed

@@ -21,6 +21,8 @@ class LayerReport:
     shares_weight_with: str | None = None
     prepared_for: str | None = None
     """Is "training" or "QAT" if the weight stays in high precision and is cast to `format` on every call."""
+    calibrated: bool | None = None
+    """False if calibration was asked for, but the weight was plainly rounded. None if it was not, or was skipped."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -40,12 +42,7 @@ class QuantizeReport:
     def __repr__(self) -> str:
         if not self.layers:
             return "Nothing was quantized: the model has no linear layers."
-        rows = [("layer", "shape", "format", "bytes", "SQNR", ""), *map(_cells, self.layers)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [
-            "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<<>><", widths, strict=True)).rstrip()
-            for row in rows
-        ]
+        lines = table([("layer", "shape", "format", "bytes", "SQNR", ""), *map(_cells, self.layers)], "<<<>><")
         prepared = Counter(layer.prepared_for for layer in self.layers if layer.skipped is None)
         packed, count = prepared.pop(None, 0), len(self.layers)
         total = f"{self.bytes_before:,} -> {self.bytes_after:,} bytes"
@@ -58,9 +55,19 @@ class QuantizeReport:
         return "\n".join(lines)
 
 
+def table(rows: list[tuple[str, ...]], sides: str) -> list[str]:
+    """`sides` has "<" or ">" for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip()
+        for row in rows
+    ]
+
+
 def _cells(layer: LayerReport) -> tuple[str, ...]:
     notes = [f"skipped: {layer.skipped}"] if layer.skipped else []
     notes += [f"for {layer.prepared_for}"] if layer.prepared_for else []
+    notes += [] if layer.calibrated is None else ["calibrated" if layer.calibrated else "plainly rounded"]
     notes += [f"same weight as {layer.shares_weight_with}"] if layer.shares_weight_with else []
     return (
         layer.name or "(the model)",

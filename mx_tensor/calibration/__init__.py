@@ -1,0 +1,1 @@
+"""Rounding weights with regard to the inputs that they meet."""

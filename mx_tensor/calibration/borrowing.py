@@ -1,0 +1,83 @@
+"""Changes to a model that last only while it is studied. No tensor of the model is ever written."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Without dropout, a key-value cache, the compiler, or torch's fused attention, which hides its layers."""
+    modes = {module: module.training for module in model.modules()}
+    configs = (getattr(module, "config", None) for module in modes)
+    caching = {id(config): config for config in configs if getattr(config, "use_cache", None) is True}
+    is_fused = torch.backends.mha.get_fastpath_enabled()
+    try:
+        torch.backends.mha.set_fastpath_enabled(False)
+        _set(modes, "training", False)
+        _set(caching.values(), "use_cache", False)
+        with torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(is_fused)
+        _set([module for module, was_training in modes.items() if was_training], "training", True)
+        _set(caching.values(), "use_cache", True)
+
+
+def _set(owners: Iterable[Any], attribute: str, value: bool) -> None:
+    for owner in owners:
+        setattr(owner, attribute, value)
+
+
+@contextlib.contextmanager
+def holding(module: nn.Module, stand_ins: Mapping[int, torch.Tensor]) -> Iterator[None]:
+    """Puts each stand-in in the place of the parameter or buffer whose id is its key."""
+    tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
+    places = [(table, key, t) for table in tables for key, t in table.items() if id(t) in stand_ins]
+    try:
+        for table, key, t in places:
+            table[key] = stand_ins[id(t)]
+        yield
+    finally:
+        for table, key, t in places:
+            table[key] = t
+
+
+def copies_on(module: nn.Module, device: torch.device | None) -> dict[int, torch.Tensor]:
+    """Stand-ins for the tensors that are elsewhere."""
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    return {} if device is None else {id(t): t.detach().to(device) for t in tensors if t.device != device}
+
+
+def moved(tree: Any, device: torch.device | None, copy: bool = False) -> Any:
+    return tree_map_only(torch.Tensor, lambda t: t.to(device or t.device, copy=copy), tree)
+
+
+def device_of(tree: Any) -> torch.device | None:
+    return next((leaf.device for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)), None)
+
+
+@contextlib.contextmanager
+def visiting(blocks: Iterable[nn.Module], device: torch.device | None) -> Iterator[None]:
+    """While the whole model runs, each block goes to `device` for its own call."""
+    homes: list[torch.device | None] = []
+
+    def arrive(block: nn.Module, args: Any, kwargs: Any) -> Any:
+        homes.append(device_of((args, kwargs)))
+        visit.enter_context(holding(block, copies_on(block, device)))
+        return moved((args, kwargs), device)
+
+    def leave(block: nn.Module, args: Any, output: Any) -> Any:
+        visit.close()
+        return moved(output, homes.pop())
+
+    with contextlib.ExitStack() as hooks, contextlib.ExitStack() as visit:
+        for block in blocks if device is not None else ():
+            hooks.enter_context(block.register_forward_pre_hook(arrive, with_kwargs=True))
+            hooks.enter_context(block.register_forward_hook(leave))
+        yield

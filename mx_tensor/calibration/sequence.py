@@ -1,0 +1,217 @@
+"""Calibrates a model's weights in the order in which it uses them, each on the outputs of those already rounded."""
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..tensor.convert import to_mx
+from ..tensor.core import MXTensor
+from .batches import Batch
+from .blocks import Recording, blocks_of
+from .borrowing import copies_on, device_of, evaluating, holding, moved, visiting
+from .compensation import compensate
+from .moments import Moments
+from .taps import Target, tapped
+
+# Each pass runs a block again. One with more inputs than this has several of them studied in a pass.
+_MOST_PASSES = 8
+
+Progress = Callable[[Sequence[Any], str, str], Iterable[Any]]
+Group = list[Target]
+"""Weights with the same inputs, as attention's three projections have."""
+
+
+class _Run(NamedTuple):
+    """One batch through a block or the whole model."""
+
+    batch: Batch
+    call: Callable[[bool], Any]
+    """Takes whether to use what is already quantized."""
+    uses: Counter[Target]
+
+
+class _SeenEnough(BaseException):
+    """Ends a run early. A model's own `except Exception` must not catch it."""
+
+
+def calibrate(
+    model: nn.Module, targets: list[Target], batches: list[Batch], device: torch.device | None, progress: Progress
+) -> dict[Target, MXTensor]:
+    """The packed weights, for those that a batch reaches with something but zeros. The model is left as it was."""
+    calibration = _Calibration(model, targets, device, progress)
+    with evaluating(model):
+        calibration.by_blocks(batches)
+        calibration.the_rest(batches)
+    return calibration.packed
+
+
+class _Calibration:
+    def __init__(
+        self, model: nn.Module, targets: list[Target], device: torch.device | None, progress: Progress
+    ) -> None:
+        self.model, self.waiting, self.device, self.progress = model, list(targets), device, progress
+        self.blocks = list(dict.fromkeys(blocks_of(model)))
+        self.packed: dict[Target, MXTensor] = {}
+
+    def by_blocks(self, batches: list[Batch]) -> None:
+        """Stops at the first block that cannot run alone."""
+        recordings = [Recording(batch) for batch in batches] if self.blocks else []
+        for recording in self.progress(recordings, "recording", "batch"):
+            with visiting(self.blocks, self.device), recording.listening(self.blocks):
+                self._run_model(recording.batch)
+            if recording.repeats:
+                return
+        order = list(dict.fromkeys(block for recording in recordings for block in recording.calls))
+        for block in self.progress(order, "calibrating", "block"):
+            if not self.waiting or not self._block(block, [r for r in recordings if block in r.calls]):
+                return
+
+    def the_rest(self, batches: list[Batch]) -> None:
+        """Runs the whole model, for the weights that no block has served."""
+
+        def run_of(batch: Batch) -> _Run:
+            def call(quantized: bool) -> Any:
+                stand_ins = self._stand_ins(self.model, None) if quantized else {}
+                with holding(self.model, stand_ins), visiting(self.blocks, self.device):
+                    self._run_model(batch)
+
+            return _Run(batch, call, Counter())
+
+        if self.waiting:
+            runs = list(map(run_of, batches))
+            for groups in self.progress(self._trace(self.model, runs)[0], "calibrating", "pass"):
+                self._pass(self.model, runs, groups)
+
+    def _run_model(self, batch: Batch) -> None:
+        args, kwargs = moved(batch[:2], None, copy=True)
+        self.model(*args, **kwargs)
+
+    def _block(self, block: nn.Module, recordings: list[Recording]) -> bool:
+        if not all(recording.is_ready_for(block) for recording in recordings):
+            return False
+        copies = copies_on(block, self.device)
+
+        def run_of(recording: Recording) -> _Run:
+            def call(quantized: bool) -> Any:
+                arguments = recording.arguments(block, quantized)
+                # Copied, since a block may write to its input.
+                args, kwargs = moved(arguments, self.device, copy=True)
+                with holding(block, copies | self._stand_ins(block, self.device) if quantized else copies):
+                    output = block(*args, **kwargs)
+                return output if self.device is None else moved(output, device_of(arguments))
+
+            return _Run(recording.batch, call, Counter())
+
+        runs = list(map(run_of, recordings))
+        try:
+            passes, outputs = self._trace(block, runs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:  # It ran within the model, so it needs something that the model does around it.
+            return False
+        if not all(recording.agrees(block, output) for recording, output in zip(recordings, outputs, strict=True)):
+            return False
+        for groups in passes:
+            self._pass(block, runs, groups)
+        for recording, run, output in zip(recordings, runs, outputs, strict=True):
+            recording.advance(block, output, run.call(True))
+        return True
+
+    def _stand_ins(self, module: nn.Module, device: torch.device | None) -> dict[int, torch.Tensor]:
+        held = {id(t) for t in (*module.parameters(), *module.buffers())}
+        stand_ins: dict[int, torch.Tensor] = {}
+        for target, packed in self.packed.items():
+            if wanted := held.intersection(map(id, target.tensors)):
+                # A forced backend was checked against the model's device, which this may not be.
+                routed = packed._with(packed._data, packed._scale, packed._spec._replace(backend="auto"))
+                stand_ins |= dict.fromkeys(wanted, routed.to(device or packed.device))
+        return stand_ins
+
+    def _trace(self, module: nn.Module, runs: list[_Run]) -> tuple[list[list[Group]], list[Any]]:
+        """Runs unquantized, and counts each weight's uses. Gives the groups of each pass, and the outputs."""
+        inputs: dict[Target, list[int]] = defaultdict(list)
+        latest: list[Any] = [None, 0]
+
+        def listen(target: Target, x: torch.Tensor) -> None:
+            if latest[0] is not x:
+                latest[:] = x, latest[1] + 1
+            inputs[target].append(latest[1])
+            run.uses[target] += 1
+
+        outputs = []
+        with tapped(module, self._waiting_in(module), listen):
+            for run in runs:
+                outputs.append(run.call(False))
+        groups: dict[Any, Group] = defaultdict(list)
+        for target, seen in inputs.items():
+            groups[tuple(seen), _empty_cast(target)._spec._replace(axis=0)].append(target)
+        ordered, size = list(groups.values()), -(-len(groups) // _MOST_PASSES) or 1
+        return [ordered[start : start + size] for start in range(0, len(ordered), size)], outputs
+
+    def _waiting_in(self, module: nn.Module) -> list[Target]:
+        inside = set(module.modules())
+        return [target for target in self.waiting if any(user in inside for user, _ in target.users)]
+
+    def _pass(self, module: nn.Module, runs: list[_Run], groups: list[Group]) -> None:
+        moments = {}
+        for first, *_ in groups:
+            weight = first.tensors[0]
+            moments[first] = Moments(weight.shape[first.axis], self.device or weight.device)
+        for run in runs:
+            exact, quantized = (_inputs(module, run, list(moments), kind) for kind in (False, True))
+            with torch._C._DisableAutocast():
+                for target, rows in quantized.items():
+                    moments[target].add(_as_multiplied(rows, target), exact.get(target))
+        with torch._C._DisableAutocast():
+            for group in groups:
+                self.packed |= _round(group, moments.pop(group[0]))
+                self.waiting = [target for target in self.waiting if target not in group]
+
+
+def _inputs(module: nn.Module, run: _Run, targets: list[Target], quantized: bool) -> dict[Target, torch.Tensor]:
+    rows: dict[Target, list[torch.Tensor]] = defaultdict(list)
+
+    def listen(target: Target, x: torch.Tensor) -> None:
+        rows[target].append(run.batch.real_rows(x).clone())
+        if all(len(rows.get(each, ())) >= run.uses[each] for each in targets):
+            raise _SeenEnough
+
+    if any(run.uses[target] for target in targets):
+        with contextlib.suppress(_SeenEnough), tapped(module, targets, listen):
+            run.call(quantized)
+    return {target: torch.cat(parts) for target, parts in rows.items()}
+
+
+def _empty_cast(target: Target) -> MXTensor:
+    """Has the settings of the result, and no data."""
+    return target.cast(torch.empty_like(target.tensors[0], device="meta"))
+
+
+def _as_multiplied(rows: torch.Tensor, target: Target) -> torch.Tensor:
+    spec = _empty_cast(target)._spec
+    if spec.activation is None:
+        return rows
+    return to_mx(rows, spec.activation, spec.activation_rounding, block_size=spec.block_size).dequantize()
+
+
+def _round(group: Group, moments: Moments) -> dict[Target, MXTensor]:
+    if not (moments.hessian.isfinite().all() and moments.drift.isfinite().all()):
+        raise ValueError(
+            f"the inputs of layer {group[0].name or '(the model)'} hold NaN or Inf, or are too large to square; "
+            "check the batches, and that the model runs on them in its dtype"
+        )
+    if not moments.hessian.diagonal().mean() > 0:
+        return {}
+    weights = [target.matrix(target.tensors[0], moments.hessian.device) for target in group]
+    like = _empty_cast(group[0])
+    parts = compensate(torch.cat(weights), moments, like.format, like.block_size)
+    packed = {}
+    for target, *own in zip(group, *(part.split(list(map(len, weights))) for part in parts), strict=True):
+        like, home = _empty_cast(target), target.tensors[0].device
+        data, scale = (part.to(home, copy=True).movedim(1, target.axis) for part in own)
+        packed[target] = MXTensor(data, scale, like._spec, like.dtype, like.shape)
+    return packed

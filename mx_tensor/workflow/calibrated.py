@@ -1,0 +1,76 @@
+"""quantize_ with `calibration`: makes the packed weights, and changes nothing."""
+
+import functools
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..calibration.batches import as_batches
+from ..calibration.sequence import calibrate
+from ..calibration.taps import Target
+from ..tensor.core import MXTensor
+from .config import MXInferenceConfig
+from .layers import block_axis
+from .progress import progress
+from .selection import Candidate
+from .weights import cast_weight
+
+
+def calibrated_weights(
+    model: nn.Module,
+    chosen: list[tuple[Candidate, MXInferenceConfig]],
+    given: Iterable[Any] | None,
+    device: torch.device | str | int | None,
+) -> dict[str, MXTensor] | None:
+    """By the full name of each weight's first layer. Those that it lacks are to be plainly rounded."""
+    if given is None:
+        if device is not None:
+            raise TypeError("calibration_device has no effect without calibration; give batches, or leave it out")
+        return None
+    check_has_data([candidate for candidate, _ in chosen])
+    batches, place = as_batches(model, given, "calibration"), None if device is None else usable_device(device)
+    if not chosen:
+        warnings.warn("calibration has no effect: no weight is being packed", stacklevel=3)
+    names = {target_of(candidate, config): candidate.layers[0].full_name for candidate, config in chosen}
+    targets = [target for target in names if target.users]
+    try:
+        packed = calibrate(model, targets, batches, place, progress) if targets else {}
+    except Exception as error:
+        error.args = (f"{error}\nquantize_ failed during calibration. The model is unchanged.",)
+        raise
+    if missed := [target.name for target in targets if target not in packed]:
+        cause = "no calibration batch gave them anything but zeros"
+        warnings.warn(f"these layers are plainly rounded, since {cause}: {some_of(missed)}", stacklevel=3)
+    return {names[target]: weight for target, weight in packed.items()}
+
+
+def target_of(candidate: Candidate, config: MXInferenceConfig) -> Target:
+    """One without users if the weight is also looked up, which needs its values kept and not its products."""
+    first, axis = candidate.layers[0], block_axis(candidate.layers[0])
+    is_looked_up = any(isinstance(layer.module, nn.Embedding) for layer in candidate.layers)
+    users = [] if is_looked_up else [(layer.module, layer.attribute) for layer in candidate.layers]
+    tensors = [holder.tensor for holder in candidate.holders]
+    return Target(first.name, tensors, axis, functools.partial(cast_weight, axis=axis, config=config), users)
+
+
+def check_has_data(candidates: list[Candidate]) -> None:
+    if empty := [candidate.layers[0] for candidate in candidates if candidate.layers[0].tensor.is_meta]:
+        raise ValueError(f"{empty[0].full_name} is on the meta device, so the model cannot run; load its weights first")
+
+
+def some_of(names: list[str]) -> str:
+    return ", ".join(name or "(the model)" for name in names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+
+
+def usable_device(device: torch.device | str | int) -> torch.device:
+    try:
+        probe = torch.zeros(1, device=device)
+        probe.item()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"the device {device!r} cannot be used ({cause}); name one such as 'cpu' or 'cuda'") from None
+    # Unlike "cuda", this has an index.
+    return probe.device
