@@ -90,6 +90,8 @@ def report(name: str, pair: tuple[nn.Module, nn.Module], grad: torch.Tensor, *in
 if __name__ == "__main__":
     require_gpu()
     torch.set_grad_enabled(True)
+    # Waking autograd's thread can take milliseconds, which a model pays once a step and this would pay for each layer.
+    torch.autograd.set_multithreading_enabled(False)
     for m, n, k in [
         (8192, 14336, 4096),
         (8192, 4096, 14336),

@@ -63,6 +63,18 @@ def test_one_direction_gives_what_both_give(shape, kernel_device):
         assert torch.equal(*(values_of(parts, "mxfp8_e4m3", dense.shape) for parts in (alone, lines)))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("columns", "block_size"), [(70, 32), (70, 128), (1000, 16), (33, 64), (384, 128)])
+def test_any_number_of_rows_in_memory_full_of_nan(columns, block_size):
+    for rows in (1, 17, 50, 65, 74, 128, 129, 200):
+        x = torch.randn(rows, columns).bfloat16()
+        torch.full((2**19,), 255, dtype=torch.uint8, device="cuda")
+        alone = both_ways.fold_both_ways(x.cuda(), None, "mxfp8_e4m3", "rceil", block_size, True, False)
+        for lines, dense in zip((*fold(x.cuda(), block_size=block_size), alone), (x, x.T, x), strict=True):
+            want = oracle.round_trip(dense.double(), "mxfp8_e4m3", "rceil", block_size)
+            torch.testing.assert_close(values_of(lines, "mxfp8_e4m3", dense.shape), want, rtol=0, atol=1e-4)
+
+
 def test_ordinary_data_is_all_folded(kernel_device):
     x = spread((256, 256), 6).to(kernel_device, torch.bfloat16)
     x[:, 5], x[32:64] = 0, 0
