@@ -50,6 +50,7 @@ def _load_tile(
     row: tl.tensor,
     column: tl.tensor,
     rows: tl.tensor,
+    columns: tl.tensor,
     COLUMNS: tl.constexpr,
     WHOLE: tl.constexpr,
     HEIGHT: tl.constexpr,
@@ -65,11 +66,15 @@ def _load_tile(
         # In this shape, and two columns at a time, each thread loads whole blocks and finds their peaks alone.
         down = tl.arange(0, BLOCK)[:, None, None] + BLOCK * tl.arange(0, HEIGHT // BLOCK)[None, :, None]
         across = tl.max_contiguous(tl.arange(0, WIDTH), 2)[None, None, :]
+    # The masks must not be known when compiling. If the assembler can tell that two pairs of values are both zero, it
+    # converts one to fp8, and takes the other from a register that it never wrote. Rounding only says how it aligns.
+    ALIGNMENT: tl.constexpr = COLUMNS & -COLUMNS
+    left = columns // ALIGNMENT * ALIGNMENT - column
     pointers = X + row.to(tl.int64) * COLUMNS + column + down.to(tl.int64) * COLUMNS + across
-    first = tl.load(pointers) if WHOLE else tl.load(pointers, (down < rows - row) & (across < COLUMNS - column), 0.0)
+    first = tl.load(pointers) if WHOLE else tl.load(pointers, (down < rows - row) & (across < left), 0.0)
     if ALONG:
         # Two loads give a thread 16 values of a block, which halves the work that it repeats for each.
-        inside = (down < rows - row) & (across + 8 < COLUMNS - column)
+        inside = (down < rows - row) & (across + 8 < left)
         second = tl.load(pointers + 8) if WHOLE else tl.load(pointers + 8, inside, 0.0)
         return tl.join(first, second).permute(0, 1, 3, 2).reshape(HEIGHT, WIDTH // BLOCK, BLOCK)
     else:
@@ -91,11 +96,12 @@ def _note_peaks(x: tl.tensor, PEAKS: tl.tensor, first: tl.tensor, lines: tl.tens
     tl.atomic_max(PEAKS + lines + line, lowest, line < lines, sem="relaxed")
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows", "columns"])
 def _survey(
     X: tl.tensor,
     PEAKS: tl.tensor,
     rows: tl.tensor,
+    columns: tl.tensor,
     COLUMNS: tl.constexpr,
     WHOLE: tl.constexpr,
     TILE: tl.constexpr,
@@ -105,9 +111,9 @@ def _survey(
 ) -> None:
     # Last tile first, since whatever wrote X left its end in the cache, and this leaves its start there.
     row, column = _corner(tl.num_programs(0) - 1 - tl.program_id(0), COLUMNS, TILE)
-    x = _load_tile(X, row, column, rows, COLUMNS, WHOLE, TILE, TILE, BLOCK, True) if ALONG else None
+    x = _load_tile(X, row, column, rows, columns, COLUMNS, WHOLE, TILE, TILE, BLOCK, True) if ALONG else None
     # The cache serves the second load.
-    y = _load_tile(X, row, column, rows, COLUMNS, WHOLE, TILE, TILE, BLOCK, False) if DOWN else None
+    y = _load_tile(X, row, column, rows, columns, COLUMNS, WHOLE, TILE, TILE, BLOCK, False) if DOWN else None
     if ALONG:
         _note_peaks(x, PEAKS, row, rows)
     if DOWN:
@@ -188,7 +194,7 @@ def _fold_tile(
         tl.store(LINE_SCALE + line, as_float(tl.where(folds, top, 0) << 23), is_stored)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows", "columns"])
 def _fold_both_ways(
     X: tl.tensor,
     PEAKS: tl.tensor,
@@ -200,6 +206,7 @@ def _fold_both_ways(
     COLUMN_BLOCK_SCALE: tl.tensor,
     COLUMN_SCALE: tl.tensor,
     rows: tl.tensor,
+    columns: tl.tensor,
     COLUMNS: tl.constexpr,
     WHOLE: tl.constexpr,
     TILE: tl.constexpr,
@@ -210,8 +217,8 @@ def _fold_both_ways(
     CARRY: tl.constexpr,
 ) -> None:
     row, column = _corner(tl.program_id(0), COLUMNS, TILE)
-    x = _load_tile(X, row, column, rows, COLUMNS, WHOLE, TILE, TILE, BLOCK, True) if ALONG else None
-    y = _load_tile(X, row, column, rows, COLUMNS, WHOLE, TILE, TILE, BLOCK, False) if DOWN else None
+    x = _load_tile(X, row, column, rows, columns, COLUMNS, WHOLE, TILE, TILE, BLOCK, True) if ALONG else None
+    y = _load_tile(X, row, column, rows, columns, COLUMNS, WHOLE, TILE, TILE, BLOCK, False) if DOWN else None
     if ALONG:
         _fold_tile(x, PEAKS, SEEDS, ROW_DATA, ROW_BLOCK_SCALE, ROW_SCALE, row, column, rows, COLUMNS, WHOLE, FMT, CARRY)
     if DOWN:
@@ -221,7 +228,7 @@ def _fold_both_ways(
         )  # fmt: skip
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows", "columns"])
 def _fold_held_rows(
     X: tl.tensor,
     SEED: tl.tensor,
@@ -229,6 +236,7 @@ def _fold_held_rows(
     BLOCK_SCALE: tl.tensor,
     SCALE: tl.tensor,
     rows: tl.tensor,
+    columns: tl.tensor,
     COLUMNS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -237,7 +245,7 @@ def _fold_held_rows(
     CARRY: tl.constexpr,
 ) -> None:
     row = tl.program_id(0) * HEIGHT
-    x = _load_tile(X, row, 0, rows, COLUMNS, False, HEIGHT, WIDTH, BLOCK, True)
+    x = _load_tile(X, row, 0, rows, columns, COLUMNS, False, HEIGHT, WIDTH, BLOCK, True)
     _fold_tile(x, None, SEED, DATA, BLOCK_SCALE, SCALE, row, 0, rows, COLUMNS, False, FMT, CARRY)
 
 
@@ -255,13 +263,26 @@ def _plan(
     if not directions[1] and columns <= _LONGEST_HELD_ROW:
         width = max(triton.next_power_of_2(columns), 256)
         height = max(4096 // width, 1)
-        held = {"rows": rows, "COLUMNS": columns, "HEIGHT": height, "WIDTH": width, "BLOCK": block_size}
+        held = {
+            "rows": rows,
+            "columns": columns,
+            "COLUMNS": columns,
+            "HEIGHT": height,
+            "WIDTH": width,
+            "BLOCK": block_size,
+        }
         programs = triton.cdiv(rows, 16) * 16 // height
         return None, Launch(_fold_held_rows, (programs,), device, **held, **cast, num_warps=height * width // 2048)
     # On an H100, larger tiles or more warps are up to a third slower. A tile holds whole blocks.
     tile = max(64, block_size)
     grid = (triton.cdiv(rows, tile) * triton.cdiv(columns, tile),)
-    bound = {"rows": rows, "COLUMNS": columns, "WHOLE": rows % tile == columns % tile == 0, "TILE": tile}
+    bound = {
+        "rows": rows,
+        "columns": columns,
+        "COLUMNS": columns,
+        "WHOLE": rows % tile == columns % tile == 0,
+        "TILE": tile,
+    }
     bound |= {"BLOCK": block_size, "ALONG": directions[0], "DOWN": directions[1], "num_warps": tile // 32}
     return Launch(_survey, grid, device, **bound), Launch(_fold_both_ways, grid, device, **bound, **cast)
 

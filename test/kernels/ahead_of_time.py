@@ -105,6 +105,7 @@ def compile_for_hopper():
     """Every tile, and the kernels that run there only when forced, since any of them could hold the race."""
     nan.has_nan(dense(128), torch.bfloat16)
     train()
+    both_ways._fold(dense(1, 70), None, "mxfp8_e4m3", "rceil", 32, True, False)
     multiply(64, E4M3, None, "portable")
     multiply(128, FP4, E4M3, "dot_scaled")
     multiply(128, FP4, E4M3, "triton_fp8")

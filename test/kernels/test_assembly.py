@@ -84,6 +84,8 @@ def test_hopper_machine_code(tmp_path, kernel_device):
     for report in reports:
         name, instruction = report["kernel"], needs.get(report["kernel"], "")
         assert overwritten_operands(report["sass"]) == [], name
+        # R1 is the stack pointer. The assembler has named it in place of a conversion that it dropped.
+        assert not any(re.match(r"F2FP.*\bR1\b", text) for _, text in report["sass"]), name
         assert any(instruction in text for _, text in report["sass"]), name
         assert ("wgmma.mma_async" in report["assembly"]) == ("GMMA" in instruction), name
 
