@@ -21,6 +21,8 @@ _REASONS = {
 _MOST_PORTABLE_ROWS = 64
 _FEWEST_BLOCK_SCALED_ROWS = 17
 _FEWEST_FOLDED_ROWS = 1024
+# Each program of a grouped kernel holds all the offsets.
+_MOST_OFFSETS = 1024
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,18 @@ def choose_route(product: Product, hardware: Hardware, backend: str = "auto") ->
     if reason := obstacle("dequantize", product, hardware):
         return Route("torch", reason)
     return _by_estimate(product, hardware) if hardware.architecture.wgmma else _by_rule(product, hardware)
+
+
+def choose_grouped_route(product: Product, offsets: int, hardware: Hardware, backend: str) -> str:
+    """Gives "triton" or "portable" for one launch, or else "each expert", which takes the dense routes in turn."""
+    if backend not in ("auto", "triton", "portable") or offsets > _MOST_OFFSETS:
+        return "each expert"
+    if backend != "auto":
+        _forced(product, hardware, backend)
+    elif hardware.interpreted or obstacle("portable", product, hardware):
+        return "each expert"
+    is_tuned = hardware.architecture.wgmma and not hardware.interpreted and not obstacle("triton", product, hardware)
+    return "triton" if is_tuned and backend != "portable" else "portable"
 
 
 def has_tuned_kernel(product: Product, hardware: Hardware) -> bool:

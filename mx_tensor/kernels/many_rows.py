@@ -141,7 +141,25 @@ def _multiply(
 
 
 @gluon.jit
-def _store_transposed(
+def checked_product(
+    sources: gl.tuple,
+    share: gl.tuple,
+    FMT: gl.constexpr,
+    TILE_N: gl.constexpr,
+    STAGES: gl.constexpr,
+    VECTOR: gl.constexpr,
+    RAGGED: gl.constexpr,
+) -> gl.tensor:
+    """A tile of the transposed product, by the fast decode if that serves."""
+    total = _multiply(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED, False)
+    let_next_kernel_start()
+    if not operands.is_finite(total):
+        total = _multiply(sources, share, FMT, TILE_N, 2, VECTOR, RAGGED, True)
+    return total
+
+
+@gluon.jit
+def store_transposed(
     OUT: gl.tensor, tile: gl.tensor, first_m: gl.tensor, first_n: gl.tensor, M: gl.tensor, N: gl.tensor
 ) -> None:
     VECTOR: gl.constexpr = 128 // tile.dtype.primitive_bitwidth
@@ -181,18 +199,15 @@ def _many_rows(
     sources = x_tiles, word_tiles, DATA, SCALE, N, K, data_vectors, scale_stride
     share = first_m, first_n, part * steps // split, (part + 1) * steps // split
 
-    total = _multiply(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED, False)
-    let_next_kernel_start()
-    if not operands.is_finite(total):
-        total = _multiply(sources, share, FMT, TILE_N, 2, VECTOR, RAGGED, True)
+    total = checked_product(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED)
     if BIAS is not None:
         n = first_n + gl.arange(0, TILE_N, gl.SliceLayout(1, total.type.layout))
         total += widen(gl.load(BIAS + n, (n < N) & (part == 0), 0.0))[:, None]
     if split == 1:
-        _store_transposed(Y, total.to(Y.dtype.element_ty), first_m, first_n, M, N)
+        store_transposed(Y, total.to(Y.dtype.element_ty), first_m, first_n, M, N)
     else:
         PARTS = (SCRATCH + (down * TILE_M).to(gl.int64) * steps * TILE_K).to(gl.pointer_type(gl.float32))
-        _store_transposed(PARTS + (part * M).to(gl.int64) * N, total, first_m, first_n, M, N)
+        store_transposed(PARTS + (part * M).to(gl.int64) * N, total, first_m, first_n, M, N)
 
 
 class _Plan(NamedTuple):

@@ -75,6 +75,16 @@ def _multiply(
     return total, is_finite & (tl.max(tl.max(seen.to(tl.int32), 1), 0) == 0)
 
 
+@triton.jit
+def checked_product(
+    sources: tl.tuple, steps: tl.tuple, FMT: tl.constexpr, BLOCK: tl.constexpr, TILE_K: tl.constexpr
+) -> tl.tensor:
+    total, is_trusted = _multiply(sources, steps, FMT, BLOCK, TILE_K, False)
+    if not is_trusted:
+        total, is_trusted = _multiply(sources, steps, FMT, BLOCK, TILE_K, True)
+    return total
+
+
 @triton.jit(do_not_specialize=["M", "N", "split"])
 def _portable(
     X: tl.tensor,
@@ -104,9 +114,7 @@ def _portable(
     sources = X + m * x_stride, m < M, DATA + row * data_stride, SCALE + row * scale_stride, K
     share = part * steps // split, (part + 1) * steps // split
 
-    total, is_trusted = _multiply(sources, share, FMT, BLOCK, TILE_K, False)
-    if not is_trusted:
-        total, is_trusted = _multiply(sources, share, FMT, BLOCK, TILE_K, True)
+    total = checked_product(sources, share, FMT, BLOCK, TILE_K)
     if BIAS is not None:
         total += widen(tl.load(BIAS + n, (n < N) & (part == 0), 0.0))[None, :]
     place, is_real = m * N + n[None, :], (m < M) & (n[None, :] < N)

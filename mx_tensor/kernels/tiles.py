@@ -124,3 +124,26 @@ def many_rows_tiles(m: int, n: int, k: int, bits: int, processors: int) -> Tiles
             most = max(1, min(room, MAX_SPLIT, ceil_div(k, tiles.k)))
             choices += [tiles._replace(split=split) for split in range(1, most + 1)]
     return min(choices, key=lambda tiles: microseconds(tiles, m, n, k, bits, processors))
+
+
+def _rows_of_a_group(experts: int, m: int) -> float:
+    """What few groups exceed, if rows go to experts at random. A second tile would decode the weights again."""
+    mean = max(m / experts, 1)
+    return mean + 2 * mean**0.5
+
+
+def grouped_tiles(experts: int, m: int, n: int, bits: int, processors: int) -> Tiles:
+    """The lowest tile of `many_rows` that holds a group, and of those the widest that fills the GPU."""
+    wanted = min(_rows_of_a_group(experts, m), max(tiles.m for tiles in CANDIDATES[bits]))
+    height = min(tiles.m for tiles in CANDIDATES[bits] if tiles.m >= wanted)
+    narrow, *others = (tiles for tiles in CANDIDATES[bits] if tiles.m == height)
+    groups = max(min(experts, m), m // height)
+    return next((tiles for tiles in others if groups * ceil_div(n, tiles.n) >= 2 * processors), narrow)
+
+
+def grouped_portable_tiles(experts: int, m: int, across_blocks: bool) -> Tiles:
+    """Across blocks, a tile is as wide as the largest block."""
+    rows = _rows_of_a_group(experts, m)
+    if across_blocks:
+        return Tiles(16, 128, 32, 4, 2, 255) if rows <= 32 else Tiles(128, 128, 32, 8, 3, 255)
+    return portable_tiles(int(rows), 1, 1, 1)

@@ -27,7 +27,7 @@ _OTHER_PRODUCTS = {
 def _would_skip_activation_cast(op: Any, t: MXTensor) -> bool:
     if t._spec.activation is None:
         return False
-    if op.overloadpacket in PACKED_PRODUCTS:
+    if op.overloadpacket in (*PACKED_PRODUCTS, aten._grouped_mm):
         # These arrive here if the sum runs across blocks, as in a backward pass.
         return t._spec.window is not None or t.ndim == 1
     return op.overloadpacket in _OTHER_PRODUCTS

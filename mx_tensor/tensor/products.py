@@ -12,9 +12,10 @@ from ..backends.linear import linear as routed_linear
 from ..backends.obstacles import Product
 from ..backends.routing import Route, choose_route
 from ..numerics.formats import as_format
-from ..numerics.rounding import Rounding, as_rounding
+from ..numerics.rounding import as_rounding
 from .core import MXTensor
-from .spec import Spec
+from .grouped import times_stack
+from .operands import check_operands, is_packed_along, product_spec
 from .table import SHORTCUTS, implements
 
 aten = torch.ops.aten
@@ -27,10 +28,10 @@ def explain_route(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     if not isinstance(x, torch.Tensor) or x.ndim == 0:
         raise TypeError("explain_route takes the layer's input as x: a tensor of shape (..., in_features)")
     dtype = _autocast_dtype(x)
-    _check_operands(x, weight, None, same_dtype=dtype is None)
-    if not _is_packed_along(weight, 1):
+    check_operands(x, weight, None, same_dtype=dtype is None)
+    if not is_packed_along(weight, 1):
         return Route("torch", "the weight's blocks do not run along the summed axis, so it is dequantized whole")
-    spec = _product_spec(x, weight)
+    spec = product_spec(x, weight)
     activation = None if spec.activation is None else as_format(spec.activation)
     n, k = weight.shape
     settings = weight.format, activation, spec.block_size, bias is not None
@@ -44,42 +45,10 @@ def _autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if enabled and x.dtype != torch.float64 else None
 
 
-def _is_packed_along(t: torch.Tensor, axis: int) -> bool:
-    return isinstance(t, MXTensor) and t._spec.window is None and t._spec.axis == axis
-
-
-def _check_operands(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, same_dtype: bool = True) -> None:
-    if x.shape[-1] != weight.shape[1]:
-        raise RuntimeError(
-            f"shapes cannot be multiplied: the MX operand sums over {weight.shape[1]} values, "
-            f"and the other over {x.shape[-1]}"
-        )
-    for other in (x,) if bias is None else (x, bias):
-        if other.device != weight.device:
-            raise RuntimeError(
-                f"the MX operand is on device {weight.device} and another on {other.device}; move one with .to(device)"
-            )
-        if same_dtype and other.dtype != weight.dtype:
-            raise RuntimeError(
-                f"the MX operand has dtype {weight.dtype} and another {other.dtype}; convert one with .to(dtype)"
-            )
-
-
-def _product_spec(x: torch.Tensor, weight: MXTensor) -> Spec:
-    """The weight's spec, with the format of `x` as its activation if `x` is already in matching blocks."""
-    spec = weight._spec
-    if spec.activation is not None or not isinstance(x, MXTensor) or not _is_packed_along(x, x.ndim - 1):
-        return spec
-    # rceil clips nothing, so casting the dequantized x again gives the same values, except for int8's code -128.
-    if x.block_size == spec.block_size and not x.format.is_integer:
-        return spec._replace(activation=x._spec.format, activation_rounding=Rounding.RCEIL.value)
-    return spec
-
-
 def _linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`x @ weight.T + bias` for matrices, the weight packed along its rows."""
-    _check_operands(x, weight, bias)
-    spec = _product_spec(x, weight)
+    check_operands(x, weight, bias)
+    spec = product_spec(x, weight)
     x, bias = (t.dequantize() if isinstance(t, MXTensor) else t for t in (x, bias))  # type: ignore[assignment]
     settings = spec.format, spec.block_size, spec.activation, spec.activation_rounding, spec.backend
     # Autograd has already recorded the product that this stands for.
@@ -99,15 +68,15 @@ def _mm(op: Any, a: torch.Tensor, b: torch.Tensor) -> Any:
     if a.ndim != 2 or b.ndim != 2 or not a.layout == b.layout == torch.strided:
         return NotImplemented
     # Of two packed operands, the weight is the one that says how to cast the other, or else the right one.
-    left_is_weight = isinstance(a, MXTensor) and (a._spec.activation is not None or not _is_packed_along(b, 0))
-    if left_is_weight and _is_packed_along(a, 1):
+    left_is_weight = isinstance(a, MXTensor) and (a._spec.activation is not None or not is_packed_along(b, 0))
+    if left_is_weight and is_packed_along(a, 1):
         return _linear(_transposed(b), a).t().contiguous()
-    return _linear(a, _transposed(b)) if _is_packed_along(b, 0) else NotImplemented
+    return _linear(a, _transposed(b)) if is_packed_along(b, 0) else NotImplemented
 
 
 @implements(aten.mv.default)
 def _mv(op: Any, matrix: torch.Tensor, vector: torch.Tensor) -> Any:
-    if matrix.ndim != 2 or vector.ndim != 1 or not _is_packed_along(matrix, 1):
+    if matrix.ndim != 2 or vector.ndim != 1 or not is_packed_along(matrix, 1):
         return NotImplemented
     return _linear(vector[None], matrix)[0]
 
@@ -117,12 +86,16 @@ def _bmm(op: Any, a: torch.Tensor, b: torch.Tensor) -> Any:
     """matmul and einsum reach here with one matrix expanded over the batch."""
     if a.ndim != 3 or b.ndim != 3 or a.shape[0] != b.shape[0] or a.shape[0] == 0:
         return NotImplemented
-    if _is_packed_along(b, 1) and (b.stride(0) == 0 or b.shape[0] == 1):
+    if is_packed_along(b, 1) and (b.stride(0) == 0 or b.shape[0] == 1):
         return _linear(a.flatten(0, 1), _transposed(b[0])).unflatten(0, a.shape[:2])
-    if _is_packed_along(a, 2) and (a.stride(0) == 0 or a.shape[0] == 1):
+    if is_packed_along(a, 2) and (a.stride(0) == 0 or a.shape[0] == 1):
         return _linear(b.mT.flatten(0, 1), a[0]).unflatten(0, b.mT.shape[:2]).mT.contiguous()
-    if _is_packed_along(b, 1) or _is_packed_along(a, 2):
-        return torch.stack([_mm(aten.mm.default, a[i], b[i]) for i in range(a.shape[0])])
+    # Of two packed operands, the weight is chosen as for mm.
+    left_is_weight = isinstance(a, MXTensor) and (a._spec.activation is not None or not is_packed_along(b, 1))
+    if left_is_weight and is_packed_along(a, 2):
+        return times_stack(b.mT.flatten(0, 1), a.mT, None).unflatten(0, b.mT.shape[:2]).mT.contiguous()
+    if is_packed_along(b, 1):
+        return times_stack(a.flatten(0, 1), b, None).unflatten(0, a.shape[:2])
     return NotImplemented
 
 
@@ -135,7 +108,7 @@ def _add_product(
 ) -> Any:
     is_layer = op is aten.addmm.default and not isinstance(a, MXTensor) and a.ndim == b.ndim == 2
     is_layer = is_layer and a.layout == torch.strided
-    if is_layer and _is_packed_along(b, 0) and addend.shape == b.shape[1:] and alpha == beta == 1:
+    if is_layer and is_packed_along(b, 0) and addend.shape == b.shape[1:] and alpha == beta == 1:
         return _linear(a, _transposed(b), addend)
     if not addend.dtype == a.dtype == b.dtype:
         raise RuntimeError(f"the operands are {addend.dtype}, {a.dtype} and {b.dtype}; convert them to one dtype")
@@ -178,7 +151,7 @@ def _add_product_in_place(op: Any, total: torch.Tensor, *args: Any, **kwargs: An
 @implements(torch.nn.functional.linear, table=SHORTCUTS)
 def _eager_linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> Any:
     """Skips the dispatcher when nothing in it has work to do: it costs more host time than the kernel takes."""
-    if type(input) is not torch.Tensor or not _is_packed_along(weight, 1) or weight.ndim != 2 or input.ndim == 0:
+    if type(input) is not torch.Tensor or not is_packed_along(weight, 1) or weight.ndim != 2 or input.ndim == 0:
         return NotImplemented
     if bias is not None and (type(bias) not in (torch.Tensor, torch.nn.Parameter) or bias.shape != weight.shape[:1]):
         return NotImplemented
@@ -199,7 +172,7 @@ def _eager_linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = 
         return torch.nn.functional.linear(input, weight if weight.requires_grad else weight.detach(), bias)
     if input.is_meta or _dispatcher_is_watched():
         return NotImplemented
-    _check_operands(input, weight, bias)
+    check_operands(input, weight, bias)
     spec = weight._spec
     activation = spec.activation and as_format(spec.activation)
     settings = as_format(spec.format), spec.block_size, activation, as_rounding(spec.activation_rounding), spec.backend
