@@ -2,6 +2,8 @@
 
 import inspect
 import itertools
+import re
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,17 +15,53 @@ MOST_BATCHES = 65536
 _WHAT = "a tensor, a tuple or a dict of the model's inputs"
 
 
+_READS_THE_ENCODER = re.compile(r"(cross|encoder_attn|EncDec).*\.(k|v|key|value)(_proj)?$")
+
+
+class Mask(NamedTuple):
+    is_real: torch.Tensor
+    side: str | None
+    """In a model that has both, "encoder" or "decoder"."""
+
+
 class Batch(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    masks: list[torch.Tensor]
-    """True at real tokens, with their axes in the order of the model's hidden states."""
+    masks: list[Mask]
+    name: str
 
-    def real_rows(self, x: torch.Tensor) -> torch.Tensor:
-        """A layer's input as a matrix, without padding. If two masks fit, as in a translation model, both apply."""
-        fitting = [mask for mask in self.masks if x.shape[:-1] in (mask.shape, (mask.numel(),))]
+    def real_rows(self, x: torch.Tensor, layer: str) -> torch.Tensor:
+        """An input of `layer` as a matrix, without padding. If its name does not tell two masks apart, both apply."""
+        side = _side_of(layer)
+        masks = [mask.is_real for mask in self.masks if None in (side, mask.side) or side == mask.side]
+        fitting = [mask for mask in masks if x.shape[:-1] in (mask.shape, (mask.numel(),))]
+        fitting = fitting or [mask.t() for mask in masks if x.shape[:-1] == mask.t().shape]
         rows = x.reshape(-1, x.shape[-1])
-        return rows[torch.stack([mask.flatten() for mask in fitting]).all(0).to(x.device)] if fitting else rows
+        if fitting:
+            return rows[torch.stack([mask.flatten() for mask in fitting]).all(0).to(x.device)]
+        if x.ndim > 2 and not all(mask.all() for mask in masks):
+            warnings.warn(
+                "the mask does not fit some layers' inputs, so padding counts there; give unpadded batches",
+                stacklevel=1,
+            )
+        return rows
+
+    def run(self, model: nn.Module) -> Any:
+        # Copied, since a model may write to its input.
+        args, kwargs = tree_map_only(torch.Tensor, torch.clone, (self.args, self.kwargs))
+        try:
+            return model(*args, **kwargs)
+        except Exception as error:
+            error.args = (f"{error}\nThe model failed on {self.name}, which should hold its arguments and no others.",)
+            raise
+
+
+def _side_of(layer: str) -> str | None:
+    if layer.endswith("multihead_attn.in_proj"):  # It projects both sides.
+        return None
+    if _READS_THE_ENCODER.search(layer):
+        return "encoder"
+    return next((side for side in ("decoder", "encoder") if side in layer), None)
 
 
 def as_batches(model: nn.Module, given: Iterable[Any], argument: str) -> list[Batch]:
@@ -51,28 +89,33 @@ def _as_batch(model: nn.Module, item: Any, name: str, device: torch.device) -> B
     if not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(inputs)):
         raise TypeError(f'{name} holds no tensor; a batch is {_WHAT}, as from tokenizer(text, return_tensors="pt")')
     args, kwargs = tree_map_only(torch.Tensor, lambda t: t.detach().to(device, copy=True), inputs)
-    forward = getattr(model, "_orig_mod", model).forward
+    # The wrappers of torch.compile and PEFT do not name their arguments.
+    inner: Any = getattr(model, "_orig_mod", model)
+    forward = (
+        inner.get_base_model() if hasattr(inner, "peft_config") and hasattr(inner, "get_base_model") else inner
+    ).forward
     named = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs
-    return Batch(args, kwargs, _masks(model, named))
+    return Batch(args, kwargs, _masks(model, named), name)
 
 
-def _masks(model: nn.Module, named: dict[str, Any]) -> list[torch.Tensor]:
+def _masks(model: nn.Module, named: dict[str, Any]) -> list[Mask]:
+    has_sides = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    has_sides = has_sides or any(isinstance(module, nn.Transformer) for module in model.modules())
     masks = []
     for name, value in named.items():
         if isinstance(value, torch.Tensor) and value.ndim == 2:
+            side = ("decoder" if name.startswith(("decoder", "tgt", "labels")) else "encoder") if has_sides else None
             if name.endswith("attention_mask"):
-                masks.append(value != 0)
+                masks.append(Mask(value != 0, side))
             elif name.endswith("padding_mask"):
                 # As in torch's own transformers, where it marks the padding and the batch may be the second axis.
                 attentions = (module for module in model.modules() if isinstance(module, nn.MultiheadAttention))
-                masks.append((value == 0) if all(module.batch_first for module in attentions) else (value == 0).t())
-    labels = named.get("labels")
-    has_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
-    if has_decoder and isinstance(labels, torch.Tensor) and labels.ndim == 2:
-        masks.append(labels != -100)
+                masks.append(Mask(value == 0 if all(part.batch_first for part in attentions) else value.t() == 0, side))
+            elif name == "labels" and has_sides:
+                masks.append(Mask(value != -100, side))
     return masks
 
 
 def _has_tokens(batch: Batch) -> bool:
     has_data = any(isinstance(leaf, torch.Tensor) and leaf.numel() for leaf in tree_leaves(batch[:2]))
-    return has_data and all(mask.any() for mask in batch.masks)
+    return has_data and all(mask.is_real.any() for mask in batch.masks)

@@ -56,12 +56,12 @@ class Recording:
         pending: list[tuple[list[Any], TreeSpec]] = []
 
         def remember(t: torch.Tensor, stand_in: Any) -> Any:
-            seen[id(t)] = weakref.ref(t), t._version, stand_in
+            seen[id(t)] = weakref.ref(t), _version(t), stand_in
             return stand_in
 
         def recorded(t: torch.Tensor) -> Any:
             known = seen.get(id(t))
-            return known[2] if known and known[0]() is t and known[1] == t._version else remember(t, t.clone())
+            return known[2] if known and known[0]() is t and known[1] == _version(t) else remember(t, t.clone())
 
         def before(block: nn.Module, args: Any, kwargs: Any) -> None:
             leaves, structure = tree_flatten((args, kwargs))
@@ -99,6 +99,11 @@ class Recording:
         for kind, output in ((False, exact), (True, quantized)):
             outputs = self._outputs[kind] | _links(block, output)
             self._outputs[kind] = {link: t for link, t in outputs.items() if link in needed}
+
+
+def _version(t: torch.Tensor) -> int:
+    """Inference tensors count no writes. If one is written between blocks, the replay is found to disagree."""
+    return 0 if t.is_inference() else t._version
 
 
 def _links(block: nn.Module, output: Any) -> dict[Link, torch.Tensor]:

@@ -5,8 +5,6 @@ and those still to come make up for each one's error (GPTQ: Frantar, Ashkboos, H
 Inside this module a weight is [K, N], so that what is rounded together is contiguous.
 """
 
-import os
-
 import torch
 import torch.nn.functional as F
 
@@ -17,10 +15,10 @@ from ..numerics.rounding import Rounding
 from ..numerics.scales import choose_scales, scale_values
 from .moments import Moments
 
-_DAMPING = float(os.environ.get("DAMP", 0.01))
-_DRIFT_DAMPING = float(os.environ.get("DDAMP", 0.01))
-_DRIFT_SHARE = float(os.environ.get("SHARE", 0.5))
-_SWEEPS = int(os.environ.get("SWEEPS", 1))
+# Damping, as a share of the Hessian's mean diagonal, is this plus half the inputs' width over the number of tokens.
+_LEAST_DAMPING = 0.05
+# Undoing the inputs' error fits noise more readily than rounding does.
+_DRIFT_DAMPING_FACTOR = 3
 _RUN = 64
 
 
@@ -28,12 +26,12 @@ def compensate(
     weight: torch.Tensor, moments: Moments, fmt: Format, block_size: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The packed elements and scale bytes of a float32 [N, K] weight whose inputs are not all zero."""
-    unit = moments.hessian.diagonal().mean()
+    unit, damping = moments.hessian.diagonal().mean(), _LEAST_DAMPING + weight.shape[1] / (2 * moments.tokens)
+    wanted = weight.t() + _solved(
+        moments.hessian / unit, _DRIFT_DAMPING_FACTOR * damping, moments.drift / unit @ weight.t()
+    )
     order = moments.hessian.diagonal().argsort(descending=True, stable=True)
-    hessian, upper = _factored((moments.hessian / unit)[order][:, order], _DAMPING)
-    _, ridge = _factored((moments.hessian / unit), _DRIFT_DAMPING)
-    shift = torch.cholesky_solve(((moments.drift / unit) @ weight.t()).flip(0), ridge.flip(0, 1)).flip(0)
-    wanted = weight.t() + _DRIFT_SHARE * shift
+    hessian, upper = _factored((moments.hessian / unit)[order][:, order], damping)
 
     costs = torch.empty_like(upper[0]).index_copy_(0, order, upper.diagonal().square())
     scale = _search_scales(wanted.t(), costs, fmt, block_size)
@@ -41,8 +39,7 @@ def compensate(
     column_steps = [steps[block] for block in (order // block_size).tolist()]
     wanted = wanted[order]
     rounded = _round_in_turn(wanted, upper / upper.diagonal(), column_steps, fmt)
-    for _ in range(_SWEEPS):
-        _reconsider(rounded, wanted, hessian, column_steps, fmt)
+    _reconsider(rounded, wanted, hessian, column_steps, fmt)
 
     values = F.pad(torch.empty_like(rounded).index_copy_(0, order, rounded).t(), (0, -len(order) % block_size))
     elements = values.contiguous().unflatten(1, (-1, block_size)) / scale_values(scale)[..., None]
@@ -54,6 +51,10 @@ def _factored(hessian: torch.Tensor, damping: float) -> tuple[torch.Tensor, torc
     hessian.diagonal().add_(damping)
     lower, failed = torch.linalg.cholesky_ex(hessian.flip(0, 1))
     return _factored(hessian, 10 * damping) if failed else (hessian, lower.flip(0, 1))
+
+
+def _solved(hessian: torch.Tensor, damping: float, right: torch.Tensor) -> torch.Tensor:
+    return torch.cholesky_solve(right.flip(0), _factored(hessian, damping)[1].flip(0, 1)).flip(0)
 
 
 def _nearest(values: torch.Tensor, steps: torch.Tensor, fmt: Format) -> torch.Tensor:

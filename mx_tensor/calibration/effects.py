@@ -4,6 +4,7 @@ The second is estimated to first order, from one backward pass for each batch. A
 output, and its gradient says how much each weight moves it. The rows of a weight count as independent.
 """
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from .batches import Batch
-from .borrowing import evaluating, holding, moved
+from .borrowing import evaluating, holding
 from .taps import Target, tapped
 
 
@@ -28,6 +29,7 @@ class Effects:
         """The squares of their errors, for each variant."""
         self._moves: dict[Target, float] = defaultdict(float)
         self._unit = 0.0
+        self.with_gradient: set[Target] = set()
         self.is_kl = False
 
     def effect(self, variant: Target) -> float:
@@ -44,39 +46,45 @@ class Effects:
         stand_ins = {id(p): _plain(p) for p in self._model.parameters()}
 
         def listen(target: Target, x: torch.Tensor) -> None:
-            inputs[target].append(batch.real_rows(x.detach()))
+            inputs[target].append(batch.real_rows(x.detach(), target.name))
 
         for target in self._variants:
             # Each gradient is used and dropped as it arrives, so they never add up to another model.
             def use(weight: torch.Tensor, target: Target = target) -> None:
                 self._compare(target, inputs.pop(target, []), weight.grad)
+                self.with_gradient.add(target)
                 weight.grad = None
 
             weight = _plain(target.tensors[0]).requires_grad_()
             weight.register_post_accumulate_grad_hook(use)
             stand_ins |= dict.fromkeys(map(id, target.tensors), weight)
-        args, kwargs = moved(batch[:2], None, copy=True)
-        with holding(self._model, stand_ins), tapped(self._model, self._variants, listen):
-            output = self._model(*args, **kwargs)
-        self._probe(output, batch, seed).backward()
+        # Backward too, since a checkpointed block runs again in it.
+        with holding(self._model, stand_ins):
+            with tapped(self._model, self._variants, listen):
+                output = batch.run(self._model)
+            self._probe(output, batch, seed).backward()
         for target, rows in inputs.items():
             self._compare(target, rows, None)
 
     def _probe(self, output: Any, batch: Batch, seed: int) -> torch.Tensor:
-        logits = output.get("logits") if isinstance(output, Mapping) else None
-        found = [t for t in (logits, *tree_leaves(output)) if isinstance(t, torch.Tensor) and t.requires_grad]
+        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+        fields = vars(output) if dataclasses.is_dataclass(output) else output
+        self.is_kl = isinstance(logits, torch.Tensor) and logits.ndim > 1 and logits.shape[-1] > 1
+        found = [t for t in tree_leaves(fields if logits is None else logits) if getattr(t, "requires_grad", False)]
         if not found:
             raise ValueError(
                 "no output of this model has a gradient to its weights; pass the part of it that gives scores, "
                 "before any argmax, detach or no_grad"
             )
         # A scalar is probably a loss, and says less.
-        chosen = next((t for t in found if t.ndim), found[0])
-        rows = batch.real_rows(torch.atleast_1d(chosen)).float()
+        found = [t for t in found if t.ndim] or [t[None] for t in found]
+        generator = torch.Generator(found[0].device).manual_seed(seed)
+        return torch.stack([self._probe_rows(batch.real_rows(t, "decoder").float(), generator) for t in found]).sum()
+
+    def _probe_rows(self, rows: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         if not rows.isfinite().all():
             raise ValueError("the model's output holds NaN or Inf; check the batches, and the model's dtype")
-        generator = torch.Generator(rows.device).manual_seed(seed)
-        self.is_kl = chosen is logits and rows.shape[1] > 1
+        rows = rows.to(generator.device)
         if self.is_kl:
             self._unit += 2 * len(rows)
             labels = torch.multinomial(rows.detach().softmax(1), 1, generator=generator)[:, 0]
@@ -102,4 +110,4 @@ class Effects:
 
 def _plain(t: torch.Tensor) -> torch.Tensor:
     """Detached. One made in inference mode is copied, since autograd cannot save it."""
-    return t.clone() if t.is_inference() else t.detach()
+    return t.detach().clone() if t.is_inference() else t.detach()

@@ -2,6 +2,9 @@
 
 import torch
 
+# A few tokens, such as a text's first, can be a thousand times the others. They would leave the rest no say.
+_MOST_TIMES_THE_MEDIAN = 2
+
 
 class Moments:
     """Sums over tokens, where x is an input in the quantized model and e what it lacks of the unquantized model's."""
@@ -11,13 +14,19 @@ class Moments:
         """Of x x^T."""
         self.drift = torch.zeros_like(self.hessian)
         """Of x e^T."""
+        self.tokens = 0
 
     def add(self, x: torch.Tensor, exact: torch.Tensor | None) -> None:
         """`exact` may hold other tokens than `x` does, or none, if the two models routed them differently."""
         x = x.to(self.hessian)
+        sizes = x.norm(dim=1, keepdim=True)
+        limit = _MOST_TIMES_THE_MEDIAN * sizes.where(sizes > 0, torch.nan).nanmedian()
+        shares = torch.where(sizes > limit, limit / sizes, 1)
+        x = x * shares
+        self.tokens += len(x)
         self.hessian.addmm_(x.t(), x)
         if exact is not None and exact.shape == x.shape:
-            exact = exact.to(x)
+            exact = exact.to(x) * shares
             error = exact - x
             is_same_token = error.norm(dim=1, keepdim=True) < exact.norm(dim=1, keepdim=True)
             self.drift.addmm_(x.t(), error.mul_(is_same_token))

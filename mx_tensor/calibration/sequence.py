@@ -40,13 +40,15 @@ class _SeenEnough(BaseException):
 
 def calibrate(
     model: nn.Module, targets: list[Target], batches: list[Batch], device: torch.device | None, progress: Progress
-) -> dict[Target, MXTensor]:
-    """The packed weights, for those that a batch reaches with something but zeros. The model is left as it was."""
+) -> tuple[dict[Target, MXTensor], list[Target]]:
+    """The packed weights, for those that a batch reaches with something but zeros, and which of them met fewer tokens
+    than they have inputs. The model is left as it was.
+    """
     calibration = _Calibration(model, targets, device, progress)
     with evaluating(model):
         calibration.by_blocks(batches)
         calibration.the_rest(batches)
-    return calibration.packed
+    return calibration.packed, calibration.undersampled
 
 
 class _Calibration:
@@ -56,13 +58,14 @@ class _Calibration:
         self.model, self.waiting, self.device, self.progress = model, list(targets), device, progress
         self.blocks = list(dict.fromkeys(blocks_of(model)))
         self.packed: dict[Target, MXTensor] = {}
+        self.undersampled: list[Target] = []
 
     def by_blocks(self, batches: list[Batch]) -> None:
         """Stops at the first block that cannot run alone."""
         recordings = [Recording(batch) for batch in batches] if self.blocks else []
         for recording in self.progress(recordings, "recording", "batch"):
             with visiting(self.blocks, self.device), recording.listening(self.blocks):
-                self._run_model(recording.batch)
+                recording.batch.run(self.model)
             if recording.repeats:
                 return
         order = list(dict.fromkeys(block for recording in recordings for block in recording.calls))
@@ -77,7 +80,7 @@ class _Calibration:
             def call(quantized: bool) -> Any:
                 stand_ins = self._stand_ins(self.model, None) if quantized else {}
                 with holding(self.model, stand_ins), visiting(self.blocks, self.device):
-                    self._run_model(batch)
+                    batch.run(self.model)
 
             return _Run(batch, call, Counter())
 
@@ -85,10 +88,6 @@ class _Calibration:
             runs = list(map(run_of, batches))
             for groups in self.progress(self._trace(self.model, runs)[0], "calibrating", "pass"):
                 self._pass(self.model, runs, groups)
-
-    def _run_model(self, batch: Batch) -> None:
-        args, kwargs = moved(batch[:2], None, copy=True)
-        self.model(*args, **kwargs)
 
     def _block(self, block: nn.Module, recordings: list[Recording]) -> bool:
         if not all(recording.is_ready_for(block) for recording in recordings):
@@ -168,7 +167,9 @@ class _Calibration:
                     moments[target].add(_as_multiplied(rows, target), exact.get(target))
         with torch._C._DisableAutocast():
             for group in groups:
-                self.packed |= _round(group, moments.pop(group[0]))
+                sums = moments.pop(group[0])
+                self.packed |= _round(group, sums)
+                self.undersampled += group if 0 < sums.tokens < len(sums.hessian) else []
                 self.waiting = [target for target in self.waiting if target not in group]
 
 
@@ -176,7 +177,7 @@ def _inputs(module: nn.Module, run: _Run, targets: list[Target], quantized: bool
     rows: dict[Target, list[torch.Tensor]] = defaultdict(list)
 
     def listen(target: Target, x: torch.Tensor) -> None:
-        rows[target].append(run.batch.real_rows(x).clone())
+        rows[target].append(run.batch.real_rows(x, target.name).clone())
         if all(len(rows.get(each, ())) >= run.uses[each] for each in targets):
             raise _SeenEnough
 

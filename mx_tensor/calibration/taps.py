@@ -26,8 +26,8 @@ class Target:
     """Each module that multiplies by it, and its attribute there."""
 
     def matrix(self, weight: torch.Tensor, device: torch.device) -> torch.Tensor:
-        """[N, K], in float32."""
-        return weight.detach().movedim(self.axis, 1).to(device).float()
+        """[N, K], in float32. Stacked experts follow one another along N."""
+        return weight.detach().movedim(self.axis, -1).flatten(0, -2).to(device).float()
 
 
 Listener = Callable[[Target, torch.Tensor], None]

@@ -51,10 +51,15 @@ def tokenizer_of(folder: Path) -> Any:
 
 def windows_of(sample: Sample, tokenizer: Any, config: Any) -> list[torch.Tensor]:
     """Each is [1, length], but the last may be shorter. If the tokenizer starts a text with a token, each has it."""
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
+    limits = (getattr(config.get_text_config(), name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    limit = min(filter(None, limits), default=math.inf)
+    # RoBERTa and its kin count positions from after the padding token.
+    limit -= 2 * ("roberta" in config.model_type)
     length = sample.length or int(min(512, limit))
     if length > limit:
-        raise ValueError(f"the model has {limit} positions, so it cannot take windows of {length} tokens; ask for less")
+        raise ValueError(
+            f"the model has {limit} positions, so it cannot take windows of {length} tokens; lower --window-length"
+        )
     start = [token for token in tokenizer("a").input_ids[:1] if token in tokenizer.all_special_ids]
     step = length - len(start)
     wanted, size = sample.windows * step, 8 * sample.windows * length

@@ -12,6 +12,7 @@ Operand = list[torch.Tensor]
 
 
 def _seeds(t: torch.Tensor, cast: Cast, count: int) -> torch.Tensor | None:
+    """Drawn even if unused: a checkpoint runs forward with and without gradients, and dropout must repeat."""
     return draw_seeds(count, t.device) if cast.stochastic else None
 
 
@@ -23,9 +24,10 @@ class Folded(NamedTuple):
 
     def cast(self, t: torch.Tensor, cast: Cast, rows: bool, columns: bool, is_saved: bool) -> tuple[Operand, Operand]:
         """The rows and the columns of `t`, where asked for. If the columns are saved, they go on the right."""
+        seeds = _seeds(t, cast, 2)
         if not (rows or columns):
             return [], []
-        parts = both_ways.fold_both_ways(t, _seeds(t, cast, 2), *cast[:2], self.block_size, rows, columns)
+        parts = both_ways.fold_both_ways(t, seeds, *cast[:2], self.block_size, rows, columns)
         return parts[:3] if rows else [], parts[-3:] if columns else []
 
     def times_weight(
@@ -44,19 +46,20 @@ class Routed(NamedTuple):
     block_size: int
 
     def cast(self, t: torch.Tensor, cast: Cast, rows: bool, columns: bool, is_saved: bool) -> tuple[Operand, Operand]:
-        saved = self._packed(t.t(), cast) if columns and is_saved else [t.t()]
+        seed = _seeds(t, cast, 1)
+        saved = self._packed(t.t(), cast, seed) if columns and is_saved else [t.t()]
         return [t] if rows else [], saved if columns else []
 
     def times_weight(
         self, left: Operand, left_cast: Cast, m: int, weight: torch.Tensor, cast: Cast, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        return self._multiply(left[0], left_cast, self._packed(weight, cast), cast, bias)
+        return self._multiply(left[0], left_cast, self._packed(weight, cast, _seeds(weight, cast, 1)), cast, bias)
 
     def times_saved(self, left: Operand, left_cast: Cast, m: int, saved: Operand, cast: Cast, n: int) -> torch.Tensor:
         return self._multiply(left[0], left_cast, saved, cast, None)
 
-    def _packed(self, t: torch.Tensor, cast: Cast) -> Operand:
-        return list(ops.quantize(t, cast.format, cast.rounding, self.block_size, _seeds(t, cast, 1)))
+    def _packed(self, t: torch.Tensor, cast: Cast, seed: torch.Tensor | None) -> Operand:
+        return list(ops.quantize(t, cast.format, cast.rounding, self.block_size, seed))
 
     def _multiply(
         self, left: torch.Tensor, left_cast: Cast, right: Operand, cast: Cast, bias: torch.Tensor | None
@@ -64,7 +67,8 @@ class Routed(NamedTuple):
         rounding = left_cast.rounding
         if left_cast.stochastic:
             # The routes round to nearest. With rceil, that changes no value which has been cast before.
-            left = ops.dequantize(*self._packed(left, left_cast), left_cast.format, left.shape[1], left.dtype)
+            packed = self._packed(left, left_cast, _seeds(left, left_cast, 1))
+            left = ops.dequantize(*packed, left_cast.format, left.shape[1], left.dtype)
             rounding = "rceil"
         return ops.linear(left, *right, bias, cast.format, self.block_size, left_cast.format, rounding, "auto")
 

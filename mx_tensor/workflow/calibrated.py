@@ -37,21 +37,27 @@ def calibrated_weights(
     names = {target_of(candidate, config): candidate.layers[0].full_name for candidate, config in chosen}
     targets = [target for target in names if target.users]
     try:
-        packed = calibrate(model, targets, batches, place, progress) if targets else {}
+        packed, undersampled = calibrate(model, targets, batches, place, progress) if targets else ({}, [])
     except Exception as error:
         error.args = (f"{error}\nquantize_ failed during calibration. The model is unchanged.",)
         raise
     if missed := [target.name for target in targets if target not in packed]:
-        cause = "no calibration batch gave them anything but zeros"
+        cause = "no calibration batch called them with anything but zeros"
         warnings.warn(f"these layers are plainly rounded, since {cause}: {some_of(missed)}", stacklevel=3)
+    if few := [target.name for target in undersampled if target in packed]:
+        cause = "they met fewer tokens than they have inputs; give more batches"
+        warnings.warn(f"calibration does little for {some_of(few)}: {cause}", stacklevel=3)
     return {names[target]: weight for target, weight in packed.items()}
 
 
 def target_of(candidate: Candidate, config: MXInferenceConfig) -> Target:
-    """One without users if the weight is also looked up, which needs its values kept and not its products."""
+    """One without users if the weight is also looked up, which needs its values kept and not its products.
+
+    Experts have none either: each sees too few of the sample's tokens to estimate the moments of its inputs.
+    """
     first, axis = candidate.layers[0], block_axis(candidate.layers[0])
     is_looked_up = any(isinstance(layer.module, nn.Embedding) for layer in candidate.layers)
-    users = [] if is_looked_up else [(layer.module, layer.attribute) for layer in candidate.layers]
+    users = [] if is_looked_up or first.is_experts else [(layer.module, layer.attribute) for layer in candidate.layers]
     tensors = [holder.tensor for holder in candidate.holders]
     return Target(first.name, tensors, axis, functools.partial(cast_weight, axis=axis, config=config), users)
 

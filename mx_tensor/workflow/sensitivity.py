@@ -61,10 +61,9 @@ def sensitivity(
         if not all(map(math.isfinite, effect.values())):
             raise ValueError(f"the gradient of {target.name} holds NaN or Inf; study the model in bfloat16 or float32")
         layers.append(LayerSensitivity(target.name, tuple(weight.shape), sizes, sqnr, effect))
-    if missed := [target.name for target in variants if target.users and not effects.signal[target]]:
-        warnings.warn(
-            f"no batch gave these layers anything but zeros, so they seem free: {some_of(missed)}", stacklevel=2
-        )
+    if missed := [target.name for target in variants if target not in effects.with_gradient]:
+        cause = "no batch used them, or no gradient reaches them"
+        warnings.warn(f"these layers seem to have no effect, since {cause}: {some_of(missed)}", stacklevel=2)
     return SensitivityReport(tuple(layers), "KL" if effects.is_kl else "relative squared error")
 
 

@@ -11,9 +11,10 @@ from torch import nn
 
 import mx_tensor
 from mx_tensor import Format, MXInferenceConfig, MXTensor, quantize_
-from mx_tensor.calibration import sequence
+from mx_tensor.calibration import moments, sequence
 
 FP4 = MXInferenceConfig(weight="mxfp4")
+pytestmark = pytest.mark.filterwarnings("ignore:calibration does little")
 
 
 def correlated(count, rows, width):
@@ -45,10 +46,11 @@ def studied(monkeypatch):
     """The sums of x x^T that each layer is rounded by, in order."""
     seen, original = {}, sequence._round
 
-    def spy(group, moments):
-        seen.update({target.name: moments.hessian.clone() for target in group})
-        return original(group, moments)
+    def spy(group, sums):
+        seen.update({target.name: sums.hessian.clone() for target in group})
+        return original(group, sums)
 
+    monkeypatch.setattr(moments, "_MOST_TIMES_THE_MEDIAN", torch.inf)
     monkeypatch.setattr(sequence, "_round", spy)
     return seen
 
@@ -79,15 +81,44 @@ def test_worked_example():
     """Two inputs are always equal, so only the sum of their weights counts. Alone, both 2.4s would become 2."""
     layer, x = nn.Linear(32, 1, bias=False), torch.eye(32)[1:]
     layer.weight.data, x[0, 0] = torch.tensor([[2.4, 2.4, 6.0] + [1.0] * 29]), 1
-    quantize_(layer, FP4, calibration=[x])
+    quantize_(layer, FP4, calibration=[x.repeat(20, 1)])
     assert layer.weight.dequantize().tolist() == [[2, 3, 6] + [1] * 29]
 
 
 def test_a_scale_may_clip_a_weight_whose_input_is_small():
     layer, x = nn.Linear(32, 1, bias=False), torch.eye(32)
     layer.weight.data, x[0, 0] = torch.tensor([[12.0] + [0.5] * 31]), 0
-    quantize_(layer, FP4, calibration=[x])
+    quantize_(layer, FP4, calibration=[x.repeat(20, 1)])
     assert layer.weight.dequantize().tolist() == [[6] + [0.5] * 31]
+
+
+def test_one_huge_token_does_not_drown_the_others():
+    layer, (x, held_out) = nn.Linear(64, 32), correlated(2, 300, 64)
+    x[0] *= 1e4
+    assert gain(layer, twins(layer, [x]), lambda model: model(held_out)) > 2
+
+
+@pytest.mark.parametrize("tokens", [8, 64, 200])
+def test_too_few_tokens_warn_and_do_no_harm(tokens):
+    layer, held_out = nn.Linear(256, 64), torch.randn(500, 256)
+    with pytest.warns(UserWarning, match="fewer tokens than they have inputs"):
+        assert gain(layer, twins(layer, [torch.randn(tokens, 256)]), lambda model: model(held_out)) > 0.9
+
+
+def test_each_side_of_a_translation_model_has_its_own_mask(studied):
+    sizes = {"d_model": 64, "d_kv": 32, "d_ff": 64, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=96, **sizes)).eval()
+    ids, real = torch.randint(3, 96, (8, 12)), torch.arange(12).expand(8, 12)
+    batch = {"input_ids": ids, "attention_mask": real < 10, "labels": ids.where(real < 9, -100)}
+    encoded = model(**batch).encoder_last_hidden_state
+    quantize_(model, FP4, calibration=[batch])
+    cross = "decoder.block.0.layer.1.EncDecAttention"
+    assert_sums(studied[f"{cross}.k"], encoded[:, :10])
+    for name, length in (("encoder.block.0.layer.0.SelfAttention.q", 10), (f"{cross}.q", 9)):
+        model.get_submodule(name).register_forward_pre_hook(
+            lambda _, args, name=name, length=length: assert_sums(studied[name], args[0][:, :length])
+        )
+    model(**batch)
 
 
 @pytest.mark.parametrize("family", ["Llama", "GPT2"])
@@ -225,11 +256,11 @@ def test_what_no_batch_reaches_is_plainly_rounded_and_reported():
         """\
 layer   shape  format  bytes     SQNR
 table   9x64   mxfp4     306  18.7 dB  plainly rounded
-used    8x64   mxfp4     272  17.1 dB  calibrated
+used    8x64   mxfp4     272  19.8 dB  calibrated
 unused  8x64   mxfp4     272  20.3 dB  plainly rounded
 dead    8x64   mxfp4     272  20.4 dB  plainly rounded
 Quantized 4 of 4 layers: 8,448 -> 1,122 bytes.
-these layers are plainly rounded, since no calibration batch gave them anything but zeros: unused, dead""",
+these layers are plainly rounded, since no calibration batch called them with anything but zeros: unused, dead""",
     )
 
 
@@ -262,6 +293,7 @@ quantize_ failed during calibration. The model is unchanged.
 the inputs of layer 2 hold NaN or Inf, or are too large to square; check the batches, and that the model runs on them in its dtype
 quantize_ failed during calibration. The model is unchanged.
 mat1 and mat2 shapes cannot be multiplied (2x5 and 64x64)
+The model failed on batch 0 of calibration, which should hold its arguments and no others.
 quantize_ failed during calibration. The model is unchanged.
 calibration has more than 65536 batches; a few hundred are plenty
 calibration_device has no effect without calibration; give batches, or leave it out

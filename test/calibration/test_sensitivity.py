@@ -6,6 +6,7 @@ import torch
 from expecttest import assert_expected_inline
 from tiny_models import tiny
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from mx_tensor import MXInferenceConfig, quantize_, sensitivity
 from mx_tensor.workflow.sensitivity_report import LayerSensitivity, SensitivityReport
@@ -35,6 +36,17 @@ def test_errors_match_float64(device):
             decibels = 10 * ((x.double() @ weight.double().T).square().sum() / noise).log10()
             assert layer.sqnr_db[fmt] == pytest.approx(decibels.item(), abs=0.01)
             assert layer.effect[fmt] == pytest.approx(factor**2 * noise.item() / output, rel=0.2)
+
+
+def test_every_output_counts_and_checkpointed_layers_keep_no_gradient():
+    class Pair(Branches):
+        def forward(self, x):
+            return self.quiet(x), checkpoint(self.loud, self.other(x)[:, :70], use_reentrant=True)
+
+    with torch.inference_mode():
+        model = Pair()
+    assert all(layer.effect["mxfp4"] > 0 for layer in sensitivity(model, [torch.randn(9, 70)]).layers)
+    assert all(p.grad is None for p in model.parameters())
 
 
 def test_a_language_models_effects_estimate_kl():
@@ -95,7 +107,7 @@ other    19.5 dB  3.7e-04     32.3 dB  2.3e-05
 $\\idle$        -  0.0e+00           -  0.0e+00
 all               1.1e-02              5.9e-04
 dB is the SQNR of the layer's output. An effect is the estimated relative squared error in the model's.
-no batch gave these layers anything but zeros, so they seem free: $\\idle$
+these layers seem to have no effect, since no batch used them, or no gradient reaches them: $\\idle$
 no mix averages 4 bits: with their scales, these layers take at least 5.824
 bits must be a number, such as 5.25, not '5'
 this model has no linear layer to study; quiet.weight is skipped: already mxfp8_e4m3; call dequantize_ first to change its config

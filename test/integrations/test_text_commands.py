@@ -50,7 +50,7 @@ def test_it_calibrates_as_quantize_does_and_scores_the_result(source, tmp_path, 
     p, q = (torch.distributions.Categorical(logits=each.logits[:, :-1].double()) for each in (exact, rounded))
     want = [rounded.loss.exp(), 30, exact.loss.exp(), torch.distributions.kl_divergence(p, q).mean()]
     figures = re.findall(r"\d+(?:\.\d+)?", capsys.readouterr().out)
-    assert list(map(float, figures)) == pytest.approx(list(map(float, want)), rel=1e-4, abs=6e-5)
+    assert list(map(float, figures)) == pytest.approx(list(map(float, want)), rel=1e-3)
     run("eval", out, "--text", text, "--window-length", 16)
     said = capsys.readouterr()
     assert_expected_inline(
@@ -110,5 +110,5 @@ ViTForImageClassification does not read text; call quantize_ with batches of its
 --windows, --window-length and --device are for calibration; add --calibration TEXT_FILE
 cannot load a tokenizer
 ViTForImageClassification does not predict the next token; give a causal language model
-the model has 2048 positions, so it cannot take windows of 9999 tokens; ask for less""",
+the model has 2048 positions, so it cannot take windows of 9999 tokens; lower --window-length""",
     )

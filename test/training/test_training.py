@@ -138,6 +138,15 @@ def test_stochastic_operands_are_seeded_and_right_on_average(operand, device):
         assert (torch.stack(products).cpu().double().mean(0) - want).norm() < 0.03 * want.norm()
 
 
+@pytest.mark.parametrize("kept", [(), "output"])
+def test_dropout_repeats_when_a_reentrant_checkpoint_recomputes(kept, place):
+    model = nn.Sequential(nn.Linear(32, 64), nn.Dropout()).to(place, torch.bfloat16)
+    quantize_(model, MXTrainingConfig(stochastic=True, high_precision=kept))
+    x = torch.randn(1, 32, device=place, dtype=torch.bfloat16, requires_grad=True)
+    (out := checkpoint(model, x, use_reentrant=True)).sum().backward()
+    assert torch.equal(out[0] != 0, model[0].bias.grad != 0)
+
+
 def test_autocast_saves_only_packed_operands(device):
     layer, saved = nn.Linear(64, 96, device=device), []
     quantize_(layer, MXTrainingConfig())
