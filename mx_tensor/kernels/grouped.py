@@ -67,10 +67,10 @@ def _grouped(
 ) -> None:
     """With `short_tiles`, the few rows that are left at the end of a group do not cost a whole tile."""
     TILE_M: gl.constexpr = x_tiles.block_shape[0]
-    # Each warp holds all the offsets, and so needs no barrier. As with the weights, reading them needs no wait.
-    EACH_WARP: gl.constexpr = gl.SliceLayout(0, gl.BlockedLayout([1, 1], [1, 32], [gl.num_warps(), 1], [1, 0]))
+    # As with the weights, reading the offsets needs no wait.
+    ONE_EACH: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     across = (N + TILE_N - 1) // TILE_N
-    expert, first_m, end, column = groups.locate(OFFSETS, gl.arange(0, SLOTS, EACH_WARP), experts, M, across, TILE_M)
+    expert, first_m, end, column = groups.locate(OFFSETS, gl.arange(0, SLOTS, ONE_EACH), experts, M, across, TILE_M)
     weights = word_tiles, DATA, SCALE, experts, N, K, data_vectors, scale_stride
     place = expert, first_m, end, column * TILE_N
     if first_m >= end:

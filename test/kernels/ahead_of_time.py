@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from mx_tensor import Format, Rounding, kernels
-from mx_tensor.backends import block_scaled, both_ways, casts, linear, nan
+from mx_tensor.backends import block_scaled, both_ways, casts, grouped, linear, nan
 from mx_tensor.backends.architectures import architecture_named
 from mx_tensor.backends.hardware import Hardware
 from mx_tensor.kernels import many_rows, tiles
@@ -37,7 +37,7 @@ def pretend_to_be(name):
 
     triton.runtime.driver.set_active(Driver)
     hardware, reports = Hardware(name=name, architecture=architecture_named(name)), []
-    for module in (block_scaled, casts, linear, nan):
+    for module in (block_scaled, casts, grouped, linear, nan):
         module.hardware_of = lambda device: hardware
 
     def compile_only(launch, *tensors):
@@ -75,6 +75,17 @@ def multiply(rows, weight, activation=None, backend="auto"):
     linear.linear(dense(rows), *parts, None, weight, 32, activation, Rounding.RCEIL, backend)
 
 
+def experts(rows, backward=False):
+    parts = [part.view(32, 128, -1) for part in casts.empty_parts(dense(4096), FP4, 32)]
+    offsets = dense(1, 32, torch.int32)[0]
+    if backward:
+        kernels.grouped_portable.multiply(dense(rows, 128), *parts, offsets, 1024, FP4, 32, True)
+    elif grouped._route(torch.bfloat16, FP4, 32, 32, offsets.device, "auto") == "triton":
+        kernels.grouped.linear(dense(rows), *parts, offsets, FP4, None, Rounding.RNE)
+    else:
+        kernels.grouped_portable.multiply(dense(rows), *parts, offsets, 1024, FP4, 32, False)
+
+
 def train(rows=1024):
     """The casts and the repair around torch's product."""
     settings = "mxfp8_e4m3", "rceil", 32
@@ -91,6 +102,7 @@ def compile_what_routing_picks(architecture):
         multiply(*product)
     if architecture.mma_sync and architecture.fp8 is None:
         multiply(1, FP6)  # There, fp8 does not reach the kernel for few rows.
+    experts(4)
     if architecture.torch_row_scaled:
         train()
     if architecture.block_scaled:
@@ -104,6 +116,7 @@ def compile_what_routing_picks(architecture):
 def compile_for_hopper():
     """Every tile, and the kernels that run there only when forced, since any of them could hold the race."""
     nan.has_nan(dense(128), torch.bfloat16)
+    experts(4), experts(16384), experts(16384, backward=True)
     train()
     both_ways._fold(dense(1, 70), None, "mxfp8_e4m3", "rceil", 32, True, False)
     multiply(64, E4M3, None, "portable")

@@ -79,7 +79,7 @@ def test_hopper_machine_code(tmp_path, kernel_device):
     needs |= {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_repair": "HGMMA", "_find_nan": "LDG.E.128"}
     needs |= {"_portable": "HMMA", "_dot_scaled": "HGMMA", "_extremes": "HGMMA"}
     needs |= {"_survey": "LDG.E.128", "_fold_both_ways": "STG.E.128", "_fold_held_rows": "STG.E.128"}
-    needs |= {"_repair_lines": "HGMMA"}
+    needs |= {"_repair_lines": "HGMMA", "_grouped": "HGMMA", "_grouped_portable": "HGMMA"}
     assert needs.keys() <= {report["kernel"] for report in reports}
     for report in reports:
         name, instruction = report["kernel"], needs.get(report["kernel"], "")
@@ -101,6 +101,8 @@ def test_other_architectures(architecture, tmp_path, kernel_device):
         assert "FNUZ" not in ir, name
         if name in ("_quantize", "_stage"):
             assert not re.search(r"cvt\S*m\dx2\.f16x2", report["assembly"]), "a cast rounds twice"
-        if name == "_portable" or (architecture.startswith("gfx") and name != "_dot_scaled"):
+        if name == "_grouped_portable":
+            assert re.search(instructions["_portable"], report["assembly"])
+        if name.endswith("_portable") or (architecture.startswith("gfx") and name != "_dot_scaled"):
             assert "inline_asm" not in ir, name
             assert "f8E" not in ir, name
