@@ -22,6 +22,8 @@ def linear(
     keep_packed: bool,
 ) -> torch.Tensor:
     """With `keep_packed`, our own kernel multiplies, and folds the weight as it goes."""
+    # For rows of a single block, the survey compiles to add.s16x2, which the assembler gets wrong.
+    keep_packed &= x.shape[1] > block_size
     aligned = kernels.launch.with_rows_aligned
     x, data, scale = aligned(x), aligned(data, 16 if keep_packed else 4), aligned(scale)
     bias = None if bias is None else bias.contiguous()

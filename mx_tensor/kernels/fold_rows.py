@@ -116,8 +116,7 @@ def survey_fp4(
 ) -> tuple[tl.tensor, tl.tensor]:
     """What fold_words would give for a column of rows in blocks of 32, nearly always from their scales alone."""
     BLOCKS: tl.constexpr = (K + 31) // 32
-    # With a single column, LLVM would pair the rows up in add.s16x2, which the assembler gets wrong.
-    block = tl.arange(0, triton.next_power_of_2(BLOCKS if BLOCKS > 1 else 2))[None, :]
+    block = tl.arange(0, triton.next_power_of_2(BLOCKS))[None, :]
     scale = tl.load(scales + block, is_real & (block < BLOCKS), 0).to(tl.int32)
     top = tl.max(scale, 1)
     lowest = tl.where(_out_of_range(top, FMT, dtype), 256, top - DEEPEST)[:, None]
