@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from . import __version__
-from .checkpoint import native
+from .checkpoint import gpt_oss, native
 from .checkpoint.reading import Checkpoint
 from .checkpoint.summary import describe
 from .checkpoint.writing import LAYOUTS
@@ -47,7 +47,12 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PATTERN",
         help="layers to leave dense, such as '*.mlp'; repeatable",
     )
-    quantize.add_argument("--layout", choices=LAYOUTS, default=native.NAME, help="vLLM serves compressed-tensors")
+    quantize.add_argument(
+        "--layout",
+        choices=LAYOUTS,
+        default=native.NAME,
+        help="vLLM serves compressed-tensors; gpt-oss packs only the experts",
+    )
     quantize.add_argument(
         "--calibration", metavar="TEXT_FILE", help="round so as to keep the outputs on this text; loads the whole model"
     )
@@ -105,9 +110,12 @@ def _quantize(options: argparse.Namespace) -> str:
     config = MXInferenceConfig(weight=options.weight, activation=options.activation, rounding=options.rounding)
     if options.calibration is None and (options.windows or options.window_length or options.device):
         raise ValueError("--windows, --window-length and --device are for calibration; add --calibration TEXT_FILE")
+    only_experts = options.layout == gpt_oss.NAME
+    if only_experts and options.calibration is not None:
+        raise ValueError("the gpt-oss layout packs only experts, which are plainly rounded; leave --calibration out")
     study = None if options.calibration is None else _study(options, options.calibration, _CALIBRATION_WINDOWS)
     source, configs = _open_for_conversion(options), dict.fromkeys(options.skip)
-    configs.setdefault("*", config)
+    configs.setdefault("*.experts" if only_experts else "*", config)
     calibrate: Callable[[], Any] = dict
     if study is not None:
         calibrate = functools.partial(module_needing_transformers("language").calibrated_state, source, configs, *study)
@@ -131,7 +139,7 @@ def _evaluate(options: argparse.Namespace) -> str:
     line = f"Perplexity {ours.perplexity:.2f} on {ours.tokens:,} tokens"
     if not theirs:
         return f"{line}. For KL, name the unquantized model with --reference."
-    return f"{line}; the reference has {theirs[0].perplexity:.2f}. KL {ours.kl:.4f} nats a token."
+    return f"{line}; the reference has {theirs[0].perplexity:.2f}. KL {ours.kl:.4g} nats a token."
 
 
 def _dequantize(options: argparse.Namespace) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..numerics.formats import DENSE_DTYPES
-from . import compressed_tensors, native
+from . import compressed_tensors, gpt_oss, native
 from .packed import Packed
 from .shards import INDEX_FILE, SINGLE_FILE, Shards, read_json
 
@@ -33,12 +33,14 @@ class Checkpoint:
         self.ties: dict[str, str] = {}
         if method == compressed_tensors.NAME:
             self.packed = compressed_tensors.read(self.shards, quantization, self.dtype)
+        elif method == gpt_oss.QUANT_METHOD:
+            method, self.packed = gpt_oss.NAME, gpt_oss.read(self.shards, self.dtype)
         elif method in (None, native.NAME):
             native.check_version(quantization.get("version", native.VERSION), folder / CONFIG_FILE)
             self.packed, self.ties = native.read(self.shards)
         else:
             raise ValueError(
-                f"{self.path} is quantized by {method!r}; mx_tensor reads its own layout and compressed-tensors"
+                f"{self.path} is quantized by {method!r}; mx_tensor reads its layout, compressed-tensors and gpt-oss"
             )
         if method and not self.packed and (folder / INDEX_FILE).is_file() and (folder / SINGLE_FILE).is_file():
             raise ValueError(f"{folder / SINGLE_FILE} is dense, and hides the quantized shards beside it; remove it")

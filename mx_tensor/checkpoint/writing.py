@@ -17,12 +17,13 @@ from safetensors.torch import save_file
 from ..tensor.core import MXTensor
 from ..workflow.interrupts import interrupts_deferred
 from ..workflow.weights import stored_bytes
-from . import compressed_tensors, native
+from . import compressed_tensors, gpt_oss, native
 from .shards import INDEX_FILE, SINGLE_FILE
 
 LAYOUTS: dict[str, Callable[[str, MXTensor], dict[str, torch.Tensor]]] = {
     native.NAME: native.flatten,
     compressed_tensors.NAME: compressed_tensors.flatten,
+    gpt_oss.NAME: gpt_oss.flatten,
 }
 MOST_SHARD_BYTES = 5 * 10**9
 _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.core_model_loading import revert_weight_conversion
 
 from ..checkpoint import native
 from ..checkpoint.modules import listed, without_ties
@@ -20,8 +21,8 @@ from ..workflow.patterns import Configs
 from ..workflow.progress import progress
 from ..workflow.quantize import quantize_
 from ..workflow.weights import cast_like, is_finite
-from .names import model_names
-from .pretrained import COMPANIONS, class_and_config, quantization_config
+from .names import InModel, model_names
+from .pretrained import COMPANIONS, check_layout_suits, class_and_config, quantization_config
 
 
 def quantize_checkpoint(
@@ -40,6 +41,7 @@ def quantize_checkpoint(
     with torch.device("meta"):
         model = model_class(config).to(source.dtype)
     quantize_(model, configs)
+    check_layout_suits(model, layout)
     tensors, ties = without_ties(model.state_dict(keep_vars=True), allow_meta=True)
 
     plan, stored, in_model = {}, {}, model_names(model, source.names)
@@ -54,6 +56,9 @@ def quantize_checkpoint(
                         f"{name} has shape {source.shape(name)}, but {CONFIG_FILE} gives {tuple(like.shape)}"
                     )
     planned = {id(like) for like in plan.values()}
+    for model_name, pieces in _pieces_of_experts(model, source, tensors, in_model).items():
+        plan |= pieces
+        planned.add(id(tensors[model_name]))
     for layer in layers_of(model):
         if isinstance(like := tensors.get(layer.full_name), MXTensor) and id(like) not in planned:
             warnings.warn(
@@ -72,10 +77,34 @@ def quantize_checkpoint(
         if t.dtype not in DENSE_DTYPES or not is_finite(t):
             problem = "holds NaN or Inf" if t.dtype in DENSE_DTYPES else f"is {t.dtype}"
             raise ValueError(f"{name} {problem}; leave it out with --skip")
-        packed = calibrated().get(in_model[name][0])
+        packed = None if in_model[name].is_reshaped else calibrated().get(in_model[name].name)
         return cast_like(plan[name], t) if packed is None else packed.to(t.dtype)
 
     return len(plan), _rewrite(source, out, layout, fields, convert, "quantizing")
+
+
+def _pieces_of_experts(
+    model: Any, source: Checkpoint, tensors: dict[str, torch.Tensor], in_model: dict[str, InModel]
+) -> dict[str, dict[str, MXTensor]]:
+    """For each packed stack that the checkpoint splits or transposes, what its tensors there are to be like.
+
+    Splitting the packed stack as transformers would to save it shows where each piece has its blocks. A stack is left
+    out unless every piece keeps them whole, since only then does it load packed.
+    """
+    stacks = {layer.full_name for layer in layers_of(model) if layer.is_experts and isinstance(layer.tensor, MXTensor)}
+    names = [name for name, found in in_model.items() if found.is_reshaped and found.name in stacks]
+    prefix = f"{model.base_model_prefix}."
+    saved = revert_weight_conversion(model, dict(tensors)) if names else {}
+    saved = {name.removeprefix(prefix): t for name, t in saved.items()}
+    pieces: dict[str, dict[str, Any]] = {}
+    for name in names:
+        like = saved.get(name.removeprefix(prefix))
+        if like is not None and like.shape != source.shape(name):
+            # Some models take a stack either way round, and tell by its shape.
+            like = like.mT
+        fits = isinstance(like, MXTensor) and like._spec.window is None and like.shape == source.shape(name)
+        pieces.setdefault(in_model[name].name, {})[name] = like if fits else None
+    return {stack: own for stack, own in pieces.items() if all(like is not None for like in own.values())}
 
 
 def dequantize_checkpoint(source: Checkpoint, out: Path) -> int:

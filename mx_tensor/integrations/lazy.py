@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from ..workflow.experts import expert_weights
 from .saving import wrap_save_pretrained
 
 
@@ -19,7 +20,7 @@ def module_needing_transformers(name: str) -> ModuleType:
 
 
 def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> Any:
-    """A transformers model from a folder or the Hub, in our layout or compressed-tensors, with its weights packed.
+    """A transformers model from a folder or the Hub, in any of the layouts, with its weights packed.
 
     A dense checkpoint loads dense, or is quantized a tensor at a time if `quantization_config` is a config for
     `quantize_`. Other options, such as `dtype` and `device_map`, go to transformers. No code from the folder is run.
@@ -28,7 +29,7 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> A
 
 
 def export(model: nn.Module, folder: str | os.PathLike[str], layout: str = "compressed-tensors") -> None:
-    """Writes a quantized transformers model in `layout`, with its bytes unchanged.
+    """Writes a quantized transformers model with its bytes unchanged, as "compressed-tensors" or "gpt-oss".
 
     What the layout cannot express is refused before anything is written. Save the tokenizer there yourself.
     """
@@ -43,3 +44,5 @@ def tell_transformers(model: nn.Module) -> None:
     wrap_save_pretrained(modeling.PreTrainedModel)
     if any(isinstance(module, modeling.PreTrainedModel) for module in model.modules()):
         module_needing_transformers("quantizer").update_quantizers(model)
+    if any(map(expert_weights, model.modules())):
+        module_needing_transformers("experts").update_implementations(model)

@@ -12,16 +12,17 @@ import torch
 import transformers
 from torch import nn
 
-from ..checkpoint import compressed_tensors, native
+from ..checkpoint import compressed_tensors, gpt_oss, native
 from ..checkpoint.modules import listed, unwrapped
 from ..checkpoint.reading import CONFIG_FILE, Checkpoint
 from ..checkpoint.shards import SINGLE_FILE, read_json
 from ..checkpoint.writing import MOST_SHARD_BYTES, check_layout, staged_folder, write_json, write_shards
 from ..numerics.formats import as_format
 from ..tensor.core import MXTensor
+from ..workflow.layers import layers_of
 from ..workflow.originals import after_weights_change
 from .names import as_in_checkpoint, reshaped, without_declared_ties
-from .quantizer import MXQuantizationConfig, check_device_map, freeze_packed
+from .quantizer import MXQuantizationConfig, PackedStateConfig
 
 _HUB_OPTIONS = ("subfolder", "revision", "token", "cache_dir", "local_files_only", "force_download")
 COMPANIONS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.spm", "*.codes", "LICENSE*", "NOTICE*")
@@ -86,7 +87,6 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> A
     if not checkpoint.packed:
         return model_class.from_pretrained(folder, config=config, use_safetensors=True, **options)
 
-    check_device_map(options.get("device_map"))
     if (folder / "generation_config.json").is_file():
         fields = read_json(folder / "generation_config.json")
         options.setdefault("generation_config", transformers.GenerationConfig.from_dict(fields))
@@ -94,16 +94,18 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> A
     state = {name: checkpoint.read(name) for name in checkpoint.names}
     wants_info = options.pop("output_loading_info", False)
     options |= {"config": config, "state_dict": state, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    options["quantization_config"] = PackedStateConfig(checkpoint)
     model, info = model_class.from_pretrained(None, **options)
+    del model.config.quantization_config
     if info["missing_keys"]:
         raise ValueError(f"{folder} lacks {listed(info['missing_keys'])}; fetch or save it again")
-    if info["mismatched_keys"]:
-        raise ValueError(
-            f"in {folder}, the shape of {listed(name for name, *_ in info['mismatched_keys'])} does not fit the config"
-        )
+    if misfits := {name for name, *_ in info["mismatched_keys"]} | model.hf_quantizer.misfits:
+        raise ValueError(f"in {folder}, the shape of {listed(misfits)} does not fit the config")
     model.config.name_or_path = model.name_or_path = str(folder_or_name)
-    freeze_packed(model)
+    del model.hf_quantizer
     after_weights_change(model)
+    if options.get("experts_implementation") is not None:
+        model.set_experts_implementation(options["experts_implementation"])
     return (model, info) if wants_info else model
 
 
@@ -115,6 +117,7 @@ def export(model: Any, folder: str | os.PathLike[str], layout: str) -> None:
     tensors, ties = without_declared_ties(model, model.state_dict())
     if not any(isinstance(t, MXTensor) for t in tensors.values()):
         raise ValueError("this model has no packed weights; call quantize_ first")
+    check_layout_suits(model, layout)
     stored = as_in_checkpoint(model, tensors)
     if layout == compressed_tensors.NAME and (names := reshaped(tensors, stored)):
         raise ValueError(
@@ -131,6 +134,17 @@ def export(model: Any, folder: str | os.PathLike[str], layout: str) -> None:
             model.generation_config.to_json_file(staged / "generation_config.json")
 
 
+def check_layout_suits(model: Any, layout: str) -> None:
+    if layout == gpt_oss.NAME:
+        gpt_oss.check_model_type(model.config.model_type)
+    experts = [layer.name for layer in layers_of(model) if layer.is_experts and isinstance(layer.tensor, MXTensor)]
+    if layout == compressed_tensors.NAME and experts:
+        raise ValueError(
+            f"compressed-tensors cannot hold {listed(experts)}: it has no stacked experts. Use the layout mx_tensor "
+            "or gpt-oss, or leave them dense: map the pattern '*.experts' to None, or give it to --skip"
+        )
+
+
 def quantization_config(
     model: nn.Module,
     layout: str,
@@ -141,6 +155,8 @@ def quantization_config(
     """Raises for what `layout` cannot express. `tensors` go by the model's names, and `stored` by the checkpoint's."""
     if layout == native.NAME:
         return native.quantization_config()
+    if layout == gpt_oss.NAME:
+        return gpt_oss.quantization_config(tensors)
     linears = [name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, nn.Linear)]
     for name, t in tensors.items():
         if isinstance(t, MXTensor):

@@ -15,9 +15,10 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..checkpoint import native
 from ..checkpoint.modules import listed
+from ..checkpoint.packed import Packed
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.writing import flattened
-from ..numerics.formats import as_format
+from ..numerics.formats import FormatLike, as_format
 from ..tensor.core import MXTensor
 from ..workflow.config import MXInferenceConfig
 from ..workflow.layers import block_axis
@@ -25,6 +26,7 @@ from ..workflow.patterns import Configs, as_patterns
 from ..workflow.quantize import quantize_
 from ..workflow.selection import select
 from ..workflow.weights import cast_weight, is_finite
+from .experts import update_implementations
 from .names import as_in_checkpoint, model_names, without_declared_ties
 from .saving import any_packed, wrap_save_pretrained
 
@@ -54,6 +56,17 @@ class MXQuantizationConfig(QuantizationConfigMixin):
 
     def to_dict(self) -> dict[str, Any]:
         return native.quantization_config()
+
+
+class PackedStateConfig(MXQuantizationConfig):
+    """For a state dict that already holds a checkpoint's MXTensors.
+
+    Without a quantizer, transformers would plan a device map, and reserve GPU memory, for the dense model.
+    """
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__()
+        self.packed = checkpoint.packed
 
 
 @dataclasses.dataclass(repr=False)
@@ -90,13 +103,21 @@ class MXQuantizer(HfQuantizer):
         self._reads_packed, self.pre_quantized = self.pre_quantized, False
         self._pack = _Pack({}, None)
         self._matrices: set[str] = set()
+        self._element_bytes: dict[str, float] = {}
+        self._shapes: dict[str, torch.Size] = {}
+        self.misfits: set[str] = set()
+        """The tensors of a packed state dict that have the wrong shape. transformers leaves this check to us."""
         self._state: dict[str, Any] | None = None
         """What to save in place of the model's own state dict."""
 
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
-        check_device_map(device_map)
+        _check_device_map(device_map)
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
+        if isinstance(self.quantization_config, PackedStateConfig):
+            self._element_bytes = _element_bytes_in(model, self.quantization_config.packed)
+            self._shapes = {name: t.shape for name, t in model.state_dict().items()}
+            return
         if not self._reads_packed:
             chosen = [
                 c for c in select(model, self.quantization_config.patterns, None) if not isinstance(c.outcome, str)
@@ -107,6 +128,9 @@ class MXQuantizer(HfQuantizer):
                 for layer in c.layers
             }
             self._matrices = set(self._pack.plan)
+            self._element_bytes = {
+                name: _element_bytes(config.weight, config.block_size) for name, (_, config) in self._pack.plan.items()
+            }
             return
         if not checkpoint_files:
             raise ValueError("this config is that of a packed model; load it with mx_tensor.from_pretrained")
@@ -116,6 +140,7 @@ class MXQuantizer(HfQuantizer):
             raise ValueError(
                 f"transformers must reshape {listed(names)}, which is packed; use mx_tensor.from_pretrained"
             )
+        self._element_bytes = _element_bytes_in(model, checkpoint.packed)
         self._matrices = {name for name, p in model.named_parameters(remove_duplicate=False) if p.ndim >= 2}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), r"\.scale$"}
 
@@ -123,10 +148,7 @@ class MXQuantizer(HfQuantizer):
         return param_name in self._matrices
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
-        if param_name not in self._pack.plan:
-            return param.element_size()
-        config = self._pack.plan[param_name][1]
-        return (as_format(config.weight).bits + 8 / config.block_size) / 8
+        return self._element_bytes.get(param_name, param.element_size())
 
     def get_quantize_ops(self) -> ConversionOps:
         return self._pack
@@ -136,10 +158,15 @@ class MXQuantizer(HfQuantizer):
         # With these, transformers would refuse to change the model's dtype or to train adapters, both of which work.
         model.is_quantized = False
         del model.quantization_method
-        if not self._reads_packed:
+        if isinstance(self.quantization_config, PackedStateConfig):
+            self.misfits = {
+                name for name, t in model.state_dict().items() if t.shape != self._shapes.get(name, t.shape)
+            }
+        elif not self._reads_packed:
             # For the layers that were not in the checkpoint.
             quantize_(model, self.quantization_config.patterns)
-        freeze_packed(model)
+        _freeze_packed(model)
+        update_implementations(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
         # transformers saves only the adapters, if it has added any; and a merge may have left nothing packed.
@@ -165,12 +192,22 @@ class MXQuantizer(HfQuantizer):
         return True
 
 
-def check_device_map(device_map: Any) -> None:
+def _element_bytes(fmt: FormatLike, block_size: int) -> float:
+    return (as_format(fmt).bits + 8 / block_size) / 8
+
+
+def _element_bytes_in(model: Any, packed: dict[str, Packed]) -> dict[str, float]:
+    """By the model's names."""
+    names = model_names(model, list(packed))
+    return {names[name].name: _element_bytes(p.spec.format, p.spec.block_size) for name, p in packed.items()}
+
+
+def _check_device_map(device_map: Any) -> None:
     if isinstance(device_map, Mapping) and "disk" in device_map.values():
         raise ValueError("packed weights cannot be offloaded to disk; give a device_map of GPUs and the CPU")
 
 
-def freeze_packed(model: nn.Module) -> None:
+def _freeze_packed(model: nn.Module) -> None:
     for parameter in model.parameters():
         if isinstance(parameter, MXTensor):
             parameter.requires_grad_(False)

@@ -10,6 +10,7 @@ from torch import nn
 from ..tensor.core import MXTensor
 from ..tensor.geometry import extent
 from ..training.mixins import class_from
+from .experts import expert_weights
 
 
 class Holder(NamedTuple):
@@ -21,7 +22,7 @@ class Holder(NamedTuple):
 
     @property
     def name(self) -> str:
-        """A layer goes by its module's name, and one of attention's projections by its own, such as attn.in_proj."""
+        """A layer goes by its module's name, and a projection of attention or experts by its own, as attn.in_proj."""
         suffix = "" if self.attribute == "weight" else self.attribute.removesuffix("_weight")
         return ".".join(filter(None, (self.module_name, suffix)))
 
@@ -29,6 +30,11 @@ class Holder(NamedTuple):
     def full_name(self) -> str:
         """As in a state dict."""
         return f"{self.module_name}.{self.attribute}".lstrip(".")
+
+    @property
+    def is_experts(self) -> bool:
+        """Whether it is a stack of matrices, one for each expert."""
+        return self.attribute in expert_weights(self.module)
 
     @property
     def tensor(self) -> Any:
@@ -53,10 +59,14 @@ def layers_of(model: nn.Module) -> Iterator[Holder]:
                 yield Holder(name, module, f"{projection}_proj_weight")
         elif isinstance(module, nn.Linear | nn.Embedding) or _is_conv1d(module):
             yield Holder(name, module, "weight")
+        else:
+            yield from (Holder(name, module, attribute) for attribute in expert_weights(module))
 
 
 def block_axis(layer: Holder) -> int:
     """The axis of its weight that a layer sums along, or looks up whole."""
+    if layer.is_experts:
+        return 1 if layer.module.is_transposed else 2
     return 0 if _is_conv1d(layer.module) else 1
 
 

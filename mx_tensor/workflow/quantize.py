@@ -39,13 +39,13 @@ def quantize_(
     calibration: Iterable[Any] | None = None,
     calibration_device: torch.device | str | int | None = None,
 ) -> QuantizeReport:
-    """Replaces the weights of `model`'s linear layers with frozen MXTensors, and reports on each layer.
+    """Replaces the weights of `model`'s linear layers and experts with frozen MXTensors, and reports on each layer.
 
-    By default that is every linear layer that would shrink, but an output head and weights tied to an embedding.
-    `filter_fn(module, name)` replaces that choice, among linear layers, attention and embeddings. Shared weights stay
-    shared. `config` may be a dict by name pattern, such as `{"*.mlp": fp4, "*": fp8}`: the first match counts, and None
-    leaves a layer alone. With an MXTrainingConfig or an MXQATConfig the weights stay as they are, and only the
-    products change.
+    By default that is every one that would shrink, but an output head, routers and weights tied to an embedding.
+    `filter_fn(module, name)` replaces that choice, among linear layers, attention, experts and embeddings. Shared
+    weights stay shared. `config` may be a dict by name pattern, such as `{"*.mlp": fp4, "*": fp8}`: the first match
+    counts, and None leaves a layer alone. With an MXTrainingConfig or an MXQATConfig the weights stay as they are, and
+    only the products change.
 
     `calibration` is batches of sample inputs, each a tensor, a tuple or a dict. Weights are then rounded so that the
     model's outputs on them change least. With `calibration_device`, that runs there, a block of the model at a time.
@@ -121,7 +121,8 @@ def _warn_of_what_matches_nothing(candidates: list[Candidate], patterns: Pattern
 def _check_backend_serves(candidate: Candidate, config: MXInferenceConfig | MXQATConfig) -> None:
     layer = candidate.layers[0]
     weight = layer.tensor
-    n, k = weight.shape[1 - block_axis(layer)], weight.shape[block_axis(layer)]
+    k = weight.shape[block_axis(layer)]
+    n = weight.shape[-2 if block_axis(layer) == weight.ndim - 1 else -1]
     activation = None if config.activation is None else as_format(config.activation)
     biases = (getattr(user.module, name, None) for user in candidate.layers for name in ("bias", "in_proj_bias"))
     has_bias = any(bias is not None for bias in biases)

@@ -13,6 +13,7 @@ from ..training.mixins import class_from
 from ..training.switching import is_training
 from .adapters import adapter_modules, without_adapters
 from .config import Config, MXInferenceConfig, MXTrainingConfig
+from .experts import router_modules
 from .layers import Holder, block_axis, holders_by_tensor, identity, layers_of, partly_shared
 from .patterns import Patterns, is_exact, matches
 from .weights import is_finite
@@ -41,6 +42,7 @@ def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> 
     for layer in layers_of(model):
         users[(id(layer.module), layer.attribute) if layer.tensor is None else identity(layer.tensor)].append(layer)
     heads, overlaps, adapters = _output_heads(model), partly_shared(holders), adapter_modules(model)
+    routers = router_modules(model)
     candidates = []
     for key, layers in users.items():
         pattern, places = _pattern_for(layers, patterns), holders.get(key, [])
@@ -54,7 +56,7 @@ def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> 
             outcome = "no pattern matches it" if pattern is None else f"the pattern {pattern!r} leaves it"
         elif layers[0].module in adapters:
             outcome, pattern = "part of an adapter", None
-        elif not asked_for and (reason := _why_not_by_default(layers, heads)):
+        elif not asked_for and (reason := _why_not_by_default(layers, heads, routers)):
             outcome, pattern = reason, None
         elif reason := _why_impossible(layers, places, config, overlaps.get(key)):
             outcome = reason
@@ -79,8 +81,10 @@ def _output_heads(model: nn.Module) -> list[nn.Module]:
     return [without_adapters(head) for head in heads + [getter() for getter in getters if callable(getter)]]
 
 
-def _why_not_by_default(layers: list[Holder], heads: list[nn.Module]) -> str | None:
+def _why_not_by_default(layers: list[Holder], heads: list[nn.Module], routers: set[nn.Module]) -> str | None:
     modules = {layer.module for layer in layers}
+    if modules & routers:
+        return "a router"
     if any(isinstance(module, nn.Embedding) for module in modules):
         return "an embedding" if len(modules) == 1 else "a tied embedding"
     return "the output head" if any(module in heads for module in modules) else None
@@ -97,11 +101,13 @@ def _why_impossible(layers: list[Holder], holders: list[Holder], config: Config,
         has = packed.format, packed.block_size, packed._spec.activation, packed._spec.backend
         is_as_asked = has == (config.weight, config.block_size, config.activation, config.backend)
         return f"already {packed.format}" + ("" if is_as_asked else "; call dequantize_ first to change its config")
+    if layers[0].is_experts and not packs:
+        return "experts have no MX training or QAT, and train in high precision"
     if nn.parameter.is_lazy(weight):
         return "not initialised yet; run the model once first"
     is_known = type(weight) in (nn.Parameter, torch.Tensor)
     is_known |= not packs and (is_sharded or is_training(layers[0].module))
-    if not is_known or weight.layout != torch.strided or weight.ndim != 2:
+    if not is_known or weight.layout != torch.strided or weight.ndim != (3 if layers[0].is_experts else 2):
         return f"its weight is a {weight.ndim}-d {weight.layout} {type(weight).__name__}, not a plain matrix"
     if weight.dtype not in DENSE_DTYPES:
         return f"its weight is {weight.dtype}"

@@ -33,10 +33,11 @@ def stored_bytes(t: torch.Tensor) -> int:
 
 
 def sqnr_db(weight: torch.Tensor, packed: MXTensor) -> float:
-    dense, blocks = weight.movedim(packed.axis, 1), packed.movedim(packed.axis, 1)
+    whole = weight.movedim(packed.axis, -1), packed.movedim(packed.axis, -1)
     squares = []
-    for tile in row_tiles(len(dense), dense.shape[1], dense.device):
-        exact = dense[tile].float()
-        squares.append(torch.stack([exact.norm(), (exact - blocks[tile].dequantize().float()).norm()]))
+    for dense, blocks in zip(*whole, strict=True) if weight.ndim == 3 else [whole]:
+        for tile in row_tiles(len(dense), dense.shape[1], dense.device):
+            exact = dense[tile].float()
+            squares.append(torch.stack([exact.norm(), (exact - blocks[tile].dequantize().float()).norm()]))
     signal, noise = torch.stack(squares).norm(dim=0).tolist() if squares else (0.0, 0.0)
     return 20 * math.log10(signal / noise) if noise else math.inf
