@@ -16,11 +16,11 @@ _FAMILIES = {
     # [E, N, K], and their checkpoints hold a tensor for each expert.
     "Mixtral": {"num_local_experts": 4},
     "Qwen3Moe": {"num_experts": 4, "moe_intermediate_size": 32},
-    # Its router is an nn.Linear.
-    "Jamba": {"num_experts": 4, "attn_layer_period": 1, "attn_layer_offset": 0, "expert_layer_offset": 1},
-    # Its router contains one.
+    # An nn.Linear weighs its shared expert.
+    "Qwen2Moe": {"num_experts": 4, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+    # Its router contains an nn.Linear.
     "HunYuanMoEV1": {"num_experts": 4, "moe_topk": 2, "head_dim": 32},
-    # Its experts have no gate.
+    # Its experts have no gate, and its config holds an infinity.
     "NemotronH": {"n_routed_experts": 4, "moe_intermediate_size": 32, "layers_block_type": ["attention", "moe"]},
 }
 

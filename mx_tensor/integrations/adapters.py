@@ -61,6 +61,16 @@ class _MergesIntoPlainWeights(Mixin):
                 dequantize_(child)
         return result
 
+    def _activate_lora(self, *args: Any, **kwargs: Any) -> Any:
+        """With `target_parameters`, PEFT gives the layer a plain sum of weight and change, for one call."""
+        weight = self.get_param()  # type: ignore[operator]
+        if isinstance(weight, MXTensor) and weight._spec.activation is not None:
+            raise RuntimeError(
+                f"an adapter in target_parameters would skip the cast of the activations of {self.parameter_name}; "
+                "quantize that weight without an activation format, or adapt only linear layers"
+            )
+        return super()._activate_lora(*args, **kwargs)  # type: ignore[misc]
+
     @contextlib.contextmanager
     def _plain_weights(self) -> Iterator[None]:
         # DoRA unmerges and merges again in the midst of a merge, while it holds the weight.

@@ -61,7 +61,9 @@ def class_and_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
     kind, names = fields.get("model_type"), fields.get("architectures") or [None]
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise ValueError(f"transformers has no model type {kind!r}, and code in a checkpoint is never run; upgrade it")
-    config = transformers.CONFIG_MAPPING[kind].from_dict(fields)
+    config_class = transformers.CONFIG_MAPPING[kind]
+    # transformers writes an infinity as an object, which from_dict does not take.
+    config = config_class.from_dict(config_class._decode_special_floats(fields))
     found = getattr(transformers, str(names[0]), None) if names[0] else transformers.MODEL_MAPPING[type(config)]
     if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
         raise ValueError(f"transformers has no model class {names[0]!r}; correct the architectures in {CONFIG_FILE}")

@@ -1,7 +1,5 @@
 """The stacked experts of transformers' models, and their routers, recognised without importing it."""
 
-from typing import Any
-
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -24,14 +22,13 @@ def router_modules(model: nn.Module) -> set[nn.Module]:
     routers: set[nn.Module] = set()
     for block in model.modules():
         children = {name: without_adapters(child) for name, child in block.named_children()}
-        for experts in filter(expert_weights, children.values()):
-            for name, child in children.items():
-                if _is_router(name, child, experts):
-                    routers.update(child.modules())
+        if any(map(expert_weights, children.values())):
+            routers.update(
+                part for name, child in children.items() if _is_router(name, child) for part in child.modules()
+            )
     return routers
 
 
-def _is_router(name: str, sibling: nn.Module, experts: Any) -> bool:
+def _is_router(name: str, sibling: nn.Module) -> bool:
     # One with a single output weighs a shared expert.
-    gives_scores = isinstance(sibling, nn.Linear) and sibling.out_features in (1, getattr(experts, "num_experts", 1))
-    return gives_scores or name == "gate" or "router" in name
+    return name == "gate" or "router" in name or (isinstance(sibling, nn.Linear) and sibling.out_features == 1)

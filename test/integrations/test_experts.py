@@ -127,7 +127,9 @@ def test_patterns_and_filters_choose_among_experts(device):
     assert_near(logits(model, device), logits(dense_twin(model), device))
 
 
-@pytest.mark.parametrize(("family", "router"), [("Jamba", "feed_forward.router"), ("HunYuanMoEV1", "mlp.gate.wg")])
+@pytest.mark.parametrize(
+    ("family", "router"), [("Qwen2Moe", "mlp.shared_expert_gate"), ("HunYuanMoEV1", "mlp.gate.wg")]
+)
 def test_routers_stay_dense_unless_named(family, router):
     model, name = tiny_moe(family), f"model.layers.1.{router}"
     skipped = {layer.name: layer.skipped for layer in quantize_(model, FP4).layers if layer.skipped}
@@ -195,6 +197,14 @@ def test_adapters_get_the_gradients_of_the_twin(family, targets, device):
     assert_near(logits(tuned.merge_and_unload(), device), want)
 
 
+def test_an_adapter_on_experts_cannot_drop_their_activation_cast():
+    peft = pytest.importorskip("peft")
+    model = packed("GptOss", config=MXInferenceConfig(weight="mxfp4", activation="mxfp8"))
+    tuned = peft.get_peft_model(model, peft.LoraConfig(target_modules=[], target_parameters=["experts.down_proj"]))
+    with pytest.raises(RuntimeError, match="down_proj; quantize that weight without an activation format"):
+        logits(tuned)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_way_to_and_from_a_checkpoint(family, tmp_path):
     model = tiny_moe(family, torch.bfloat16)
@@ -219,6 +229,14 @@ def test_every_way_to_and_from_a_checkpoint(family, tmp_path):
     main(["dequantize", str(tmp_path / "command"), str(tmp_path / "plain")])
     dequantize_(model)
     assert_same(type(model).from_pretrained(tmp_path / "plain"), model)
+
+
+def test_the_command_on_experts_without_a_gate(tmp_path):
+    (model := tiny_moe("NemotronH")).save_pretrained(tmp_path / "dense")
+    main(["quantize", str(tmp_path / "dense"), str(tmp_path / "packed"), "--weight", "mxfp4"])
+    quantize_(model, FP4)
+    assert "model.layers.1.mixer.experts.up_proj" in packed_names(model)
+    assert_same(mx_tensor.from_pretrained(tmp_path / "packed"), model)
 
 
 def test_compressed_tensors_refuses_packed_experts(tmp_path):

@@ -70,7 +70,7 @@ def test_it_loads_packed_and_matches_transformers(folder, device):
 
 
 def test_transformers_plans_memory_for_the_packed_size(folder):
-    """The dense model takes 397 KB, and would be offloaded to disk."""
+    """The dense model takes 392 KB, and would be offloaded to disk."""
     model = mx_tensor.from_pretrained(folder, device_map="sequential", max_memory={"cpu": 300_000})
     assert len(packed_names(model)) == 4 and not any(p.is_meta for p in model.parameters())
 
