@@ -67,7 +67,7 @@ def eager_microseconds(step: Callable[[], object], repeats: int = 10) -> float:
 def compare(pair: tuple[nn.Module, nn.Module], *tensors: torch.Tensor) -> str:
     steps, figures = [step_of(module, *tensors) for module in pair], []
     for name, timer in (("eager", eager_microseconds), ("graph", lambda step: microseconds([step], 1))):
-        rounds = [[timer(step) for step in steps] for _ in range(3)]
+        rounds = [[timer(step) for step in steps] for _ in range(5)]
         dense, mx = map(statistics.median, zip(*rounds, strict=True))
         figures.append(f"{name} {dense / 1e3:.2f} -> {mx / 1e3:.2f} ms, {dense / mx:.2f}x")
     return "; ".join(figures)

@@ -238,14 +238,14 @@ def _fold_held_rows(
     rows: tl.tensor,
     columns: tl.tensor,
     COLUMNS: tl.constexpr,
-    HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     FMT: tl.constexpr,
     CARRY: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0) * HEIGHT
-    x = _load_tile(X, row, 0, rows, columns, COLUMNS, False, HEIGHT, WIDTH, BLOCK, True)
+    """A program takes one row. With a few, their lanes would interleave, and Triton 3.6 would mix up their peaks."""
+    row = tl.program_id(0)
+    x = _load_tile(X, row, 0, rows, columns, COLUMNS, False, 1, WIDTH, BLOCK, True)
     _fold_tile(x, None, SEED, DATA, BLOCK_SCALE, SCALE, row, 0, rows, COLUMNS, False, FMT, CARRY)
 
 
@@ -262,17 +262,9 @@ def _plan(
     cast = {"FMT": fmt, "CARRY": exponent_carry(fmt, rounding)}
     if not directions[1] and columns <= _LONGEST_HELD_ROW:
         width = max(triton.next_power_of_2(columns), 256)
-        height = max(4096 // width, 1)
-        held = {
-            "rows": rows,
-            "columns": columns,
-            "COLUMNS": columns,
-            "HEIGHT": height,
-            "WIDTH": width,
-            "BLOCK": block_size,
-        }
-        programs = triton.cdiv(rows, 16) * 16 // height
-        return None, Launch(_fold_held_rows, (programs,), device, **held, **cast, num_warps=height * width // 2048)
+        held = {"rows": rows, "columns": columns, "COLUMNS": columns, "WIDTH": width, "BLOCK": block_size}
+        grid = (triton.cdiv(rows, 16) * 16,)
+        return None, Launch(_fold_held_rows, grid, device, **held, **cast, num_warps=max(width // 2048, 1))
     # On an H100, larger tiles or more warps are up to a third slower. A tile holds whole blocks.
     tile = max(64, block_size)
     grid = (triton.cdiv(rows, tile) * triton.cdiv(columns, tile),)

@@ -58,12 +58,26 @@ def overwritten_operands(instructions):
     return found
 
 
+def reduces_scattered_lanes(ir):
+    """Triton 3.6 takes the lanes along a reduced axis for adjacent bits of the lane's number, and mixes rows if not."""
+    lanes = {name: json.loads(bases) for name, bases in re.findall(r"(#\w+) = #ttg.linear<.*lane = (.*?), warp", ir)}
+    reductions = re.findall(r'"tt.reduce".*?axis = (\d).*?\n\s*}\) : \(tensor<[^,]*, (.*?)\) ->', ir, re.DOTALL)
+    for axis, layout in reductions:
+        if bases := lanes.get(re.findall(r"#\w+", layout)[-1]):
+            for sliced in reversed(re.findall(r"dim = (\d)", layout)):
+                bases = [base[: int(sliced)] + base[int(sliced) + 1 :] for base in bases]
+            if "0" in "".join("1" if base[int(axis)] else "0" for base in bases).strip("0"):
+                return True
+    return False
+
+
 def compiled_for(architecture, cache):
     here = Path(__file__).parent
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache), "PYTHONPATH": str(here.parents[1])}
     reports = json.loads(subprocess.check_output([sys.executable, here / "ahead_of_time.py", architecture], env=env))
     # The assembler that comes with Triton 3.6 can lose this instruction's constant.
     assert [report["kernel"] for report in reports if "add.s16x2" in report["assembly"]] == []
+    assert [report["kernel"] for report in reports if reduces_scattered_lanes(report["ir"])] == []
     return reports
 
 
@@ -71,6 +85,13 @@ def test_the_check_sees_a_race_across_the_end_of_a_loop():
     loop = ["LOP3.LUT R8, R1, R2", "HGMMA.64x16x16 R24, R8, gdesc[UR4], R24, gsb0", "WARPGROUP.DEPBAR.LE gsb0, 0x7"]
     assert overwritten_operands(list(enumerate([*loop, "BRA 0x0"]))) == [loop[0]]
     assert overwritten_operands(list(enumerate([*loop, "WARPGROUP.DEPBAR.LE gsb0, 0x0", "BRA 0x0"]))) == []
+
+
+def test_the_check_sees_a_reduction_over_scattered_lanes():
+    ir = """#linear = #ttg.linear<{register = [], lane = [[0, 1], [1, 0], [2, 0]], warp = []}>
+    %0 = "tt.reduce"(%x) <{axis = 1 : i32}> ({
+    }) : (tensor<4x4xf32, #linear>) -> tensor<4xf32>"""
+    assert not reduces_scattered_lanes(ir) and reduces_scattered_lanes(ir.replace("[2, 0]", "[0, 2]"))
 
 
 def test_hopper_machine_code(tmp_path, kernel_device):

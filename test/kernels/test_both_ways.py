@@ -64,15 +64,18 @@ def test_one_direction_gives_what_both_give(shape, kernel_device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("columns", "block_size"), [(70, 32), (70, 128), (1000, 16), (33, 64), (384, 128)])
-def test_any_number_of_rows_in_memory_full_of_nan(columns, block_size):
-    for rows in (1, 17, 50, 65, 74, 128, 129, 200):
-        x = torch.randn(rows, columns).bfloat16()
-        torch.full((2**19,), 255, dtype=torch.uint8, device="cuda")
-        alone = both_ways.fold_both_ways(x.cuda(), None, "mxfp8_e4m3", "rceil", block_size, True, False)
-        for lines, dense in zip((*fold(x.cuda(), block_size=block_size), alone), (x, x.T, x), strict=True):
-            want = oracle.round_trip(dense.double(), "mxfp8_e4m3", "rceil", block_size)
-            torch.testing.assert_close(values_of(lines, "mxfp8_e4m3", dense.shape), want, rtol=0, atol=1e-4)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(("columns", "block_size"), [(70, 32), (300, 128), (1000, 16), (33, 64), (4352, 32)])
+def test_rows_of_any_size_in_memory_full_of_nan(columns, block_size, dtype):
+    """In fp4, a scale from the wrong row shows, and folding is exact."""
+    for rows in (1, 17, 74, 128, 129):
+        x = (torch.randn(rows, columns) * 2.0 ** torch.randint(5, (rows, 1))).to(dtype)
+        for fmt, tolerance in (("mxfp4", 0), ("mxfp8_e4m3", 1e-3))[: 2 if columns == 70 else 1]:
+            torch.full((2**19,), 255, dtype=torch.uint8, device="cuda")
+            alone = both_ways.fold_both_ways(x.cuda(), None, fmt, "rceil", block_size, True, False)
+            for lines, dense in zip((*fold(x.cuda(), fmt, "rceil", block_size), alone), (x, x.T, x), strict=True):
+                want = oracle.round_trip(dense.double(), fmt, "rceil", block_size)
+                torch.testing.assert_close(values_of(lines, fmt, dense.shape), want, rtol=0, atol=tolerance)
 
 
 def test_ordinary_data_is_all_folded(kernel_device):
