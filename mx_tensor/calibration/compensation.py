@@ -18,7 +18,7 @@ from .moments import Moments
 # Damping, as a share of the Hessian's mean diagonal, is this plus half the inputs' width over the number of tokens.
 _LEAST_DAMPING = 0.05
 # Undoing the inputs' error fits noise more readily than rounding does.
-_DRIFT_DAMPING_FACTOR = 3
+_DRIFT_DAMPING_FACTOR = 8
 _RUN = 64
 
 
