@@ -2,7 +2,7 @@
 
 import torch
 
-# A few tokens, such as a text's first, can be a thousand times the others. They would leave the rest no say.
+# A few tokens, such as a text's first, can be vastly larger than the others. They would leave the rest no say.
 _MOST_TIMES_THE_MEDIAN = 2
 
 
