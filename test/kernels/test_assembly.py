@@ -99,7 +99,7 @@ def test_hopper_machine_code(tmp_path, kernel_device):
     needs = {"_quantize": "LDG.E.128", "_few_rows": "HMMA", "_many_rows": "HGMMA", "_fp4_by_fp8": "QGMMA"}
     needs |= {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_repair": "HGMMA", "_find_nan": "LDG.E.128"}
     needs |= {"_portable": "HMMA", "_dot_scaled": "HGMMA", "_extremes": "HGMMA"}
-    needs |= {"_survey": "LDG.E.128", "_fold_both_ways": "STG.E.128", "_fold_held_rows": "STG.E.128"}
+    needs |= {"_survey": "LDG.E.128", "_fold_both_ways": "STG.E.128", "_fold_held_rows": "F2FP.SATFINITE"}
     needs |= {"_repair_lines": "HGMMA", "_grouped": "HGMMA", "_grouped_portable": "HGMMA"}
     assert needs.keys() <= {report["kernel"] for report in reports}
     for report in reports:
