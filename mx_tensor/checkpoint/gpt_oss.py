@@ -19,7 +19,7 @@ _MODEL_TYPE = "gpt_oss"
 _BLOCK, _BLOCK_BYTES = 32, 16
 _PROJECTIONS = ("gate_up_proj", "down_proj")
 _ALWAYS_DENSE = ("model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head")
-_CURE = 'Quantize only the experts, with {"*.experts": MXInferenceConfig(weight="mxfp4")}, or use the layout mx_tensor'
+_CURE = 'Quantize just the experts (the pattern "*.experts"), to mxfp4 in blocks of 32, or use the layout mx_tensor'
 
 
 def flatten(name: str, t: MXTensor) -> dict[str, torch.Tensor]:
@@ -61,6 +61,10 @@ def _why_inexpressible(name: str, t: MXTensor, tensors: dict[str, torch.Tensor])
     if not all(isinstance(tensors.get(f"{name.rpartition('.')[0]}.{other}"), MXTensor) for other in _PROJECTIONS):
         return f"it packs both of a layer's projections, or neither. {_CURE}"
     return None
+
+
+def has_blocks(shards: Shards) -> bool:
+    return any(name.endswith("_blocks") and _is_experts(name.removesuffix("_blocks")) for name in shards.tensors)
 
 
 def read(shards: Shards, dtype: torch.dtype) -> dict[str, Packed]:

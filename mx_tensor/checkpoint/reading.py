@@ -35,6 +35,11 @@ class Checkpoint:
             self.packed = compressed_tensors.read(self.shards, quantization, self.dtype)
         elif method == gpt_oss.QUANT_METHOD:
             method, self.packed = gpt_oss.NAME, gpt_oss.read(self.shards, self.dtype)
+        elif method is None and self.config and gpt_oss.has_blocks(self.shards):
+            raise ValueError(
+                f"{self.path} has experts in the gpt-oss layout, but its {CONFIG_FILE} does not say so; "
+                'add "quantization_config": {"quant_method": "mxfp4"}'
+            )
         elif method in (None, native.NAME):
             native.check_version(quantization.get("version", native.VERSION), folder / CONFIG_FILE)
             self.packed, self.ties = native.read(self.shards)

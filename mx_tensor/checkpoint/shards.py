@@ -72,7 +72,11 @@ class Shards:
 
 def _index_of(path: Path) -> dict[str, Path] | None:
     # As in transformers, a single file wins over an index beside it.
-    if not (path / INDEX_FILE).is_file() or (path / SINGLE_FILE).is_file():
+    if (path / SINGLE_FILE).is_file():
+        return None
+    if not (path / INDEX_FILE).is_file():
+        if path.is_dir() and any(path.glob("model*-of-*.safetensors")):
+            raise FileNotFoundError(f"{path} has shards, but no {INDEX_FILE}; fetch the checkpoint again")
         return None
     weight_map = read_json(path / INDEX_FILE).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:

@@ -57,6 +57,8 @@ def quantize_checkpoint(
                     )
     planned = {id(like) for like in plan.values()}
     for model_name, pieces in _pieces_of_experts(model, source, tensors, in_model).items():
+        if sum(piece.numel() for piece in pieces.values()) < tensors[model_name].numel():
+            raise ValueError(f"{source.path} lacks some of the experts of {model_name}; fetch or save it again")
         plan |= pieces
         planned.add(id(tensors[model_name]))
     for layer in layers_of(model):

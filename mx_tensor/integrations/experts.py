@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
 
 from ..tensor.core import MXTensor
@@ -70,15 +71,18 @@ def update_implementations(model: nn.Module) -> None:
     by_config: dict[int, list[Any]] = {}
     for module in filter(expert_weights, model.modules()):
         by_config.setdefault(id(module.config), []).append(module)
+    owned = {id(module.config) for module in model.modules() if isinstance(module, PreTrainedModel)}
     for modules in by_config.values():
         config = modules[0].config
         kept = [vars(module).pop(_BEFORE) for module in modules if _BEFORE in vars(module)]
         before = kept[0] if kept else _Before(config._experts_implementation)
         packed = [module for module in modules if any(isinstance(p, MXTensor) for p in module.parameters())]
-        for module in packed:
+        # Given only a part of a model, other layers with this config may still be packed.
+        is_over = not packed and (id(config) in owned or not kept)
+        for module in [] if is_over else packed or modules:
             vars(module)[_BEFORE] = before
         # The public setter would also change the configs below this one.
         if packed and not kept and before.implementation in _DEFAULTS:
             config._experts_implementation_internal = NAME
-        elif kept and not packed and config._experts_implementation == NAME:
+        elif kept and is_over and config._experts_implementation == NAME:
             config._experts_implementation_internal = before.implementation

@@ -59,6 +59,8 @@ def class_and_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
         raise FileNotFoundError(f"{checkpoint.path} has no {CONFIG_FILE}, so it is not a transformers model; use load")
     fields = checkpoint.dense_config()
     kind, names = fields.get("model_type"), fields.get("architectures") or [None]
+    if kind is None:
+        raise ValueError(f"{checkpoint.path / CONFIG_FILE} has no model_type; give a folder in transformers' layout")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise ValueError(f"transformers has no model type {kind!r}, and code in a checkpoint is never run; upgrade it")
     config_class = transformers.CONFIG_MAPPING[kind]
@@ -83,6 +85,8 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> A
             raise ValueError(f"{folder_or_name} is already quantized; leave quantization_config out")
         is_ours = not isinstance(wanted, transformers.utils.quantization_config.QuantizationConfigMixin)
         options["quantization_config"] = MXQuantizationConfig(wanted) if is_ours else wanted
+    if "torch_dtype" in options:
+        options.setdefault("dtype", options.pop("torch_dtype"))
     # Settings of the config may come as options too, as in transformers.
     for key in [key for key in options if hasattr(config, key) and key != "dtype"]:
         setattr(config, key, options.pop(key))

@@ -40,7 +40,7 @@ def _grouped_mm(
     bias: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Any:
-    """Unlike torch's own, it takes any widths, strides and float dtype."""
+    """With whole blocks it takes any widths, strides and float dtype. A lazy view falls back to torch's own."""
     if bias is not None or out_dtype not in (None, a.dtype):
         return NotImplemented
     if a.ndim == b.ndim == 3 and offs is None:

@@ -14,8 +14,9 @@ from ..backends.obstacles import Product
 from ..backends.routing import choose_route
 from ..numerics.formats import as_format
 from ..tensor.core import MXTensor
-from .calibrated import calibrated_weights
+from .calibrated import calibrated_weights, some_of
 from .config import MXInferenceConfig, MXQATConfig
+from .experts import is_unknown_experts
 from .interrupts import interrupts_deferred
 from .layers import block_axis, layers_of
 from .originals import after_weights_change
@@ -61,6 +62,9 @@ def quantize_(
     candidates = select(model, patterns, filter_fn)
     _warn_of_what_matches_nothing(candidates, patterns if isinstance(config, Mapping) else {})
     chosen = [(c, c.outcome) for c in candidates if isinstance(c.outcome, MXInferenceConfig)]
+    if chosen and (unknown := [name for name, module in model.named_modules() if is_unknown_experts(module)]):
+        cause = "only those with transformers' use_experts_implementation can be packed"
+        warnings.warn(f"the experts {some_of(unknown)} stay dense, and are not in the report: {cause}", stacklevel=2)
     switches = switches_for(model, candidates)
     for candidate in candidates:
         if isinstance(candidate.outcome, MXInferenceConfig | MXQATConfig):

@@ -149,10 +149,13 @@ def test_bad_operands():
         with pytest.raises((RuntimeError, ValueError)) as error:
             torch._grouped_mm(rows, stack, offsets)
         lines.append(str(error.value))
-    assert_expected_inline("\n".join(lines), """\
+    assert_expected_inline(
+        "\n".join(lines),
+        """\
 offs must be 2 values of torch.int32 on cpu, the end of each group, not None
 offs must be 2 values of torch.int32 on cpu, the end of each group, not torch.int64 of shape (2,) on cpu
 offs must be the running total of the groups' sizes, rising from 0 to at most 3 rows
 offs must be the running total of the groups' sizes, rising from 0 to at most 3 rows
 shapes cannot be multiplied: the MX operand sums over 32 values, and the other over 31
-the MX operand has dtype torch.float32 and another torch.float16; convert one with .to(dtype)""")
+the MX operand has dtype torch.float32 and another torch.float16; convert one with .to(dtype)""",
+    )

@@ -6,7 +6,7 @@ import warnings
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tiny_experts import TOKENS, assert_near, dense_twin, logits, packed_names, tiny_moe
 from tiny_models import assert_same, transformers
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -157,6 +157,35 @@ def test_sensitivity_and_calibration(family):
     assert {layer.name for layer in report.layers if layer.calibrated is False} == names
     quantize_(plain, FP4)
     assert all(torch.equal(model.get_parameter(name), plain.get_parameter(name)) for name in names)
+
+
+def test_dequantizing_one_layer_leaves_the_others_their_implementation():
+    model = tiny_moe("Mixtral")
+    before = model.config._experts_implementation
+    quantize_(model, FP4)
+    dequantize_(model.model.layers[0])
+    assert model.config._experts_implementation == "mx_tensor"
+    dequantize_(model.model.layers[1])
+    dequantize_(model)
+    assert model.config._experts_implementation == before
+
+
+def test_unknown_experts_are_named_and_keep_their_router():
+    experts = type("OtherExperts", (torch.nn.Module,), {})()
+    experts.weight = torch.nn.Parameter(torch.ones(2, 64, 64))
+    block = torch.nn.ModuleDict(
+        {"experts": experts, "router": torch.nn.Linear(64, 2), "shared": torch.nn.Linear(64, 8)}
+    )
+    with pytest.warns(UserWarning, match="the experts experts stay dense"):
+        assert [layer.skipped for layer in quantize_(block, FP4).layers] == ["a router", None]
+
+
+def test_the_command_notices_a_missing_expert(tmp_path):
+    tiny_moe("Mixtral").save_pretrained(tmp_path / "dense")
+    file = tmp_path / "dense" / "model.safetensors"
+    save_file({name: t.clone() for name, t in load_file(file).items() if ".experts.2." not in name}, file)
+    with pytest.raises(SystemExit, match="lacks some of the experts"):
+        main(["quantize", str(file.parent), str(tmp_path / "out"), "--weight", "mxfp4"])
 
 
 def test_copies_and_dequantize_keep_track_of_the_implementation():

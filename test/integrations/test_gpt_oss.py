@@ -75,6 +75,15 @@ def test_transformers_plans_memory_for_the_packed_size(folder):
     assert len(packed_names(model)) == 4 and not any(p.is_meta for p in model.parameters())
 
 
+def test_the_older_name_for_dtype_and_a_config_that_hides_the_layout(folder):
+    assert mx_tensor.from_pretrained(folder, torch_dtype="auto").dtype == torch.bfloat16
+    fields = json.loads((folder / "config.json").read_text())
+    del fields["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(fields))
+    with pytest.raises(ValueError, match="does not say so"):
+        mx_tensor.from_pretrained(folder)
+
+
 def test_an_implementation_that_is_asked_for_stays(folder):
     model = mx_tensor.from_pretrained(folder, experts_implementation="grouped_mm")
     assert model.config._experts_implementation == "grouped_mm"
@@ -116,7 +125,7 @@ def test_transformers_reads_a_fine_tuned_model_that_we_quantize(skipped, folder,
 @pytest.mark.parametrize(
     ("family", "changes", "config", "message"),
     [
-        ("GptOss", {}, FP4, r'self_attn.*nothing but experts. Quantize only the experts, with \{"\*.experts"'),
+        ("GptOss", {}, FP4, r"self_attn.*nothing but experts. Quantize just the experts"),
         ("GptOss", {}, {"*.experts": MXInferenceConfig(weight="mxfp8")}, "only mxfp4"),
         ("GptOss", {}, {"*.experts": MXInferenceConfig(weight="mxfp4", block_size=16)}, "only blocks of 32"),
         ("GptOss", {}, {"*.experts": MXInferenceConfig(weight="mxfp4", activation="mxfp8")}, "activations"),
