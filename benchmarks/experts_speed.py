@@ -44,5 +44,5 @@ if __name__ == "__main__":
     for count in TOKENS:
         print(compare(count, dense, packed), flush=True)
     print("the input's gradient")
-    for count in (16, 4096):
+    for count in (16, 1024, 4096):
         print(compare(count, *([stack.mT for stack in stacks] for stacks in (dense, packed))), flush=True)

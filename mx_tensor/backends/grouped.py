@@ -21,6 +21,9 @@ from .obstacles import Product
 from .ops import custom_op
 from .routing import choose_grouped_route
 
+# From this many rows an expert, decoding each weight once beats the portable kernel.
+_ROWS_TO_DEQUANTIZE = 256
+
 
 @functools.lru_cache(maxsize=4096)
 def _route(dtype: torch.dtype, fmt: Format, block_size: int, searched: int, device: torch.device, backend: str) -> str:
@@ -75,6 +78,12 @@ def _(x: torch.Tensor, data: torch.Tensor, *_: object) -> torch.Tensor:
     return x.new_empty(x.shape[0], data.shape[1])
 
 
+def _repays_dequantizing(x: torch.Tensor, experts: int, length: int) -> bool:
+    """And whether torch's own product takes the operands, which on Hopper it multiplies without waiting."""
+    is_aligned = x.is_contiguous() and x.data_ptr() % 16 == x.shape[1] % 8 == length % 8 == 0
+    return is_aligned and x.dtype == torch.bfloat16 and experts < 1024 and len(x) >= _ROWS_TO_DEQUANTIZE * experts
+
+
 @custom_op
 def grouped_across_blocks(
     x: torch.Tensor,
@@ -90,8 +99,13 @@ def grouped_across_blocks(
     experts, weight = len(data), as_format(fmt)
     if x.numel() * data.numel() == 0:
         return x.new_zeros(len(x), length)
-    if _route(x.dtype, weight, block_size, 0 if offsets is None else experts, x.device, backend) != "each expert":
-        offsets = None if offsets is None else offsets.contiguous()
+    route = _route(x.dtype, weight, block_size, 0 if offsets is None else experts, x.device, backend)
+    offsets = None if offsets is None else offsets.contiguous()
+    if route == "triton" and offsets is not None and _repays_dequantizing(x, experts, length):
+        out = torch._grouped_mm(x, casts.dequantize(data, scale, weight, length, x.dtype), offsets)
+        # torch leaves these rows unwritten.
+        return out.masked_fill_(torch.arange(len(x), device=x.device)[:, None] >= offsets[-1], 0)
+    if route != "each expert":
         return kernels.grouped_portable.multiply(x, data, scale, offsets, length, weight, block_size, True)
 
     def multiply(rows: torch.Tensor, expert: int) -> torch.Tensor:

@@ -145,7 +145,5 @@ def grouped_portable_tiles(experts: int, m: int, across_blocks: bool) -> Tiles:
     """Across blocks, a tile is as wide as the largest block."""
     rows = _rows_of_a_group(experts, m)
     if across_blocks:
-        if rows <= 32:
-            return Tiles(16, 128, 32, 4, 2, 255)
-        return Tiles(128 if rows <= 256 else 256, 128, 32, 8, 3, 255)
+        return Tiles(16, 128, 32, 4, 2, 255) if rows <= 32 else Tiles(128, 128, 32, 8, 3, 255)
     return portable_tiles(int(rows), 1, 1, 1)

@@ -69,7 +69,7 @@ def test_float32_and_many_experts(device):
 @pytest.mark.parametrize("mean", [1, 6, 16, 40, 90, 300])
 def test_every_tile(mean, fmt):
     counts = [0, *torch.randint(2 * mean + 1, (38,)).tolist(), 3 * mean]
-    check(counts, 1000 if mean == 40 else 200, 608, ("auto", "cuda"), spare=2 * mean, fmt=fmt, backward=mean == 300)
+    check(counts, 1000 if mean == 40 else 200, 608, ("auto", "cuda"), spare=2 * mean, fmt=fmt, backward=mean >= 90)
 
 
 def test_no_rows(route):
