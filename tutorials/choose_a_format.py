@@ -2,7 +2,7 @@
 
     python tutorials/choose_a_format.py wikitext2_valid.txt wikitext2_test.txt
 
-The first text calibrates and the second scores. On two CPU cores it takes about 20 minutes. It needs transformers and
+The first text calibrates and the second scores. On one CPU core it takes about half an hour. It needs transformers and
 matplotlib. docs/accuracy.md has the results.
 """
 

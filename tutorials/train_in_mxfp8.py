@@ -2,7 +2,7 @@
 
     python tutorials/train_in_mxfp8.py wikitext2_valid.txt wikitext2_test.txt
 
-It takes about a minute on an H100, and needs matplotlib. Both runs start from the same weights and see the same
+It takes about two minutes on an H100, and needs matplotlib. Both runs start from the same weights and see the same
 batches. The last twentieth of the text is kept for validation. docs/training.md has the plot.
 """
 
