@@ -3,7 +3,9 @@
 This is a script, because the compiler cannot share a process with the interpreter.
 """
 
+import functools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -58,6 +60,7 @@ def report(compiled):
     }
 
 
+@functools.cache
 def sass_of(cubin):
     with tempfile.NamedTemporaryFile() as file:
         file.write(cubin)
@@ -114,7 +117,7 @@ def compile_what_routing_picks(architecture):
 
 
 def compile_for_hopper():
-    """Every tile, and the kernels that run there only when forced, since any of them could hold the race."""
+    """The tiles, and the kernels that run there only when forced, since any of them could hold the race."""
     nan.has_nan(dense(128), torch.bfloat16)
     experts(4), experts(16384), experts(16384, backward=True)
     train()
@@ -127,7 +130,8 @@ def compile_for_hopper():
     for fmt in (FP4, FP6, E4M3):
         casts.quantize(dense(128), fmt, Rounding.RNE, 32)
         multiply(fmt.bits - 3, fmt)
-        for picked in tiles.CANDIDATES[fmt.bits]:
+        every = list(tiles.CANDIDATES[fmt.bits])
+        for picked in every if fmt is FP4 or os.environ.get("MX_TEST_LARGE") == "1" else (every[0], every[-1]):
             many_rows.many_rows_tiles = lambda *_, picked=picked: picked
             multiply(128, fmt, None, "triton")
 

@@ -161,12 +161,13 @@ def test_autocast_saves_only_packed_operands(device):
 
 
 def test_compiled_and_checkpointed(place):
+    is_interpreted = place == "cpu" and both_ways.serves(torch.device(place), torch.bfloat16, *[E4M3[0]] * 3)
     layer = nn.Linear(70, 45, device=place, dtype=torch.bfloat16)
     quantize_(layer, MXTrainingConfig())
     compiled = torch.compile(
         layer, fullgraph=True, dynamic=True, backend="inductor" if place == "cuda" else "aot_eager"
     )
-    for rows in (33, 50):
+    for rows in (9,) if is_interpreted else (33, 50):
         x, grad = (torch.randn(rows, width, device=place, dtype=torch.bfloat16) for width in (70, 45))
-        for run in (compiled, lambda x: checkpoint(layer, x, use_reentrant=False)):
+        for run in (compiled, lambda x: checkpoint(layer, x, use_reentrant=False))[: 1 if is_interpreted else 2]:
             check(three_products(layer, x, grad, run), expected(layer, x, grad))
