@@ -85,7 +85,7 @@ def _load_tile(
 def _line_peaks(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each line's highest block peak, and the complement of its lowest but zero, so that both are maxima."""
     peak = blocks.peak_bits(widen(x))
-    return tl.max(peak, 1), tl.max(tl.where(peak == 0, 0, _LARGEST_BITS.value - peak), 1)
+    return tl.max(peak, 1), tl.max(tl.where(peak == 0, 0, _LARGEST_BITS - peak), 1)
 
 
 @triton.jit
@@ -161,7 +161,7 @@ def _fold_tile(
         highest, lowest = highest[:, None], lowest[:, None]
     else:
         highest, lowest = tl.load(PEAKS + line, line < lines, 0), tl.load(PEAKS + lines + line, line < lines, 0)
-    top, folds = _line_scales(highest, _LARGEST_BITS.value - lowest, FMT, CARRY)
+    top, folds = _line_scales(highest, _LARGEST_BITS - lowest, FMT, CARRY)
 
     values = widen(x)
     scale = blocks.choose_scales(blocks.peak_bits(values), FMT, CARRY)
@@ -185,8 +185,7 @@ def _fold_tile(
 
     count, is_stored = (length + BLOCK - 1) // BLOCK, True if WHOLE else line < (lines + 15) // 16 * 16
     place, block = tl.arange(0, BLOCKS * BLOCK)[None, :], tl.arange(0, BLOCKS)[None, :]
-    first_block = line.to(tl.int64) * count + start // BLOCK
-    left = BLOCKS if WHOLE else tl.cast(count, tl.int32) - start // BLOCK
+    first_block, left = line.to(tl.int64) * count + start // BLOCK, BLOCKS if WHOLE else count - start // BLOCK
     codes = codes.to(tl.uint8).reshape(LINES, BLOCKS * BLOCK)
     tl.store(DATA + first_block * BLOCK + place, codes, (place < left * BLOCK) & is_stored)
     # A folded line has no use for these, and writing them a few bytes at a time is slow.
