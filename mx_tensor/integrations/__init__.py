@@ -1,1 +1,1 @@
-"""Glue for transformers. Only these modules import it, and `import mx_tensor` imports only `lazy`."""
+"""Glue for transformers and PEFT. Only these modules import transformers, and not at `import mx_tensor`."""
