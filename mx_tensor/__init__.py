@@ -12,6 +12,7 @@ from .integrations.lazy import export, from_pretrained
 from .kernels.arguments import as_bytes
 from .numerics.formats import Format
 from .numerics.rounding import Rounding
+from .tensor import core as _core
 from .tensor.convert import to_mx
 from .tensor.core import MXTensor, _rebuild
 from .tensor.nan import has_nan, raise_if_nan
@@ -50,7 +51,7 @@ __all__ = [
 torch.serialization.add_safe_globals([_rebuild])
 _originals.LISTENERS.append(_lazy.tell_transformers)
 _originals.LISTENERS.append(_adapters.adapt_wrappers)
-torch.nn.modules.module.register_module_module_registration_hook(_adapters.adapt_wrapper)
+_core.BEFORE_FIRST_TENSOR.append(_adapters.watch_for_wrappers)
 
 
 def __getattr__(name: str) -> Any:

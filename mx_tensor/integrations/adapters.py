@@ -124,8 +124,12 @@ def _leave_freezing_to_peft(module: nn.Module) -> None:
         take_requires_grad(holder)
 
 
+def watch_for_wrappers() -> None:
+    """Has torch tell us whenever any module is given a child."""
+    nn.modules.module.register_module_module_registration_hook(adapt_wrapper)
+
+
 def adapt_wrapper(wrapper: nn.Module, name: str, wrapped: nn.Module | None) -> None:
-    """torch calls this whenever any module is given a child."""
     if name == "base_layer" and class_from(wrapper, "peft", "BaseTunerLayer"):
         mixin: type[Mixin] = _MergesIntoPlainWeights
     elif name == "original_module" and class_from(wrapper, "peft", "ModulesToSaveWrapper"):
