@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import nn
 from ..tensor.core import MXTensor
 from ..workflow.interrupts import interrupts_deferred
 from ..workflow.layers import Holder, holders_of, identity
+from ..workflow.messages import listed
 from ..workflow.originals import after_weights_change, keep_requires_grad, take_requires_grad
 from . import native
 from .reading import Checkpoint
@@ -106,11 +107,6 @@ def _not_persistent(model: nn.Module) -> dict[str, Holder]:
         for name, holder in _holders(model).items()
         if holder.attribute in holder.module._non_persistent_buffers_set and holder.tensor.layout == torch.strided
     }
-
-
-def listed(names: Iterable[str]) -> str:
-    names = sorted(names)
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _check_fit(checkpoint: Checkpoint, sources: dict[str, str], targets: dict[str, Any]) -> None:

@@ -11,16 +11,18 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from ..checkpoint import native
-from ..checkpoint.modules import listed, without_ties
+from ..checkpoint.modules import without_ties
 from ..checkpoint.reading import CONFIG_FILE, Checkpoint
 from ..checkpoint.writing import MOST_SHARD_BYTES, check_layout, staged_folder, write_json, write_shards
 from ..numerics.formats import DENSE_DTYPES
+from ..tensor.convert import cast_like
 from ..tensor.core import MXTensor
 from ..workflow.layers import layers_of
+from ..workflow.messages import listed
 from ..workflow.patterns import Configs
 from ..workflow.progress import progress
 from ..workflow.quantize import quantize_
-from ..workflow.weights import cast_like, is_finite
+from ..workflow.weights import is_finite
 from .names import InModel, model_names
 from .pretrained import COMPANIONS, check_layout_suits, class_and_config, quantization_config
 

@@ -11,8 +11,9 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from ..checkpoint.modules import listed, without_ties
+from ..checkpoint.modules import without_ties
 from ..tensor.core import MXTensor
+from ..workflow.messages import listed
 
 
 class InModel(NamedTuple):

@@ -13,13 +13,14 @@ import transformers
 from torch import nn
 
 from ..checkpoint import compressed_tensors, gpt_oss, native
-from ..checkpoint.modules import listed, unwrapped
+from ..checkpoint.modules import unwrapped
 from ..checkpoint.reading import CONFIG_FILE, Checkpoint
 from ..checkpoint.shards import SINGLE_FILE, read_json
 from ..checkpoint.writing import MOST_SHARD_BYTES, check_layout, staged_folder, write_json, write_shards
 from ..numerics.formats import as_format
 from ..tensor.core import MXTensor
 from ..workflow.layers import layers_of
+from ..workflow.messages import listed
 from ..workflow.originals import after_weights_change
 from .names import as_in_checkpoint, reshaped, without_declared_ties
 from .quantizer import MXQuantizationConfig, PackedStateConfig

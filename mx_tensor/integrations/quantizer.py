@@ -14,7 +14,6 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..checkpoint import native
-from ..checkpoint.modules import listed
 from ..checkpoint.packed import Packed
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.writing import flattened
@@ -22,6 +21,7 @@ from ..numerics.formats import FormatLike, as_format
 from ..tensor.core import MXTensor
 from ..workflow.config import MXInferenceConfig
 from ..workflow.layers import block_axis
+from ..workflow.messages import listed
 from ..workflow.patterns import Configs, as_patterns
 from ..workflow.quantize import quantize_
 from ..workflow.selection import select

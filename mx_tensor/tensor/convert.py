@@ -45,3 +45,8 @@ def to_mx(
     data, scale = ops.quantize(values.movedim(axis, -1), fmt.value, rounding.value, block_size, seed)
     spec = Spec(fmt.value, axis, block_size, rounding.value)
     return MXTensor(data.movedim(-1, axis), scale.movedim(-1, axis), spec, x.dtype, x.shape)
+
+
+def cast_like(like: MXTensor, values: torch.Tensor) -> MXTensor:
+    packed = to_mx(values, like.format, like._spec.rounding, like.axis, like.block_size)
+    return packed._with(packed._data, packed._scale, like._spec)

@@ -5,15 +5,11 @@ from typing import Any
 import torch
 
 from ..numerics.formats import DENSE_DTYPES
-from .convert import to_mx
+from .convert import cast_like
 from .core import MXTensor
 from .table import SHORTCUTS, implements
 
 aten = torch.ops.aten
-
-
-def _cast_like(target: MXTensor, values: torch.Tensor) -> MXTensor:
-    return to_mx(values, target.format, target._spec.rounding, target.axis, target.block_size)
 
 
 @implements(aten.copy_.default)
@@ -27,7 +23,7 @@ def _copy_into(op: Any, target: torch.Tensor, source: torch.Tensor, non_blocking
         )
     if not (isinstance(source, MXTensor) and _same_blocks(source, target)):
         values = source.dequantize() if isinstance(source, MXTensor) else source
-        source = _cast_like(target, values.to(target.device, target.dtype).expand(target.shape))
+        source = cast_like(target, values.to(target.device, target.dtype).expand(target.shape))
     data, scale = source._data, source._scale
     if (
         data.untyped_storage() is target._data.untyped_storage()
@@ -64,8 +60,7 @@ def _assign_data(target: MXTensor, source: torch.Tensor) -> None:
                 f"the .data of an MXTensor takes another one, or a {target.ndim}-d float tensor to cast; "
                 "for anything else, replace the parameter"
             )
-        packed = _cast_like(target, source)
-        source = packed._with(packed._data, packed._scale, target._spec)
+        source = cast_like(target, source)
     target.data = source
     target._data, target._scale, target._spec = source._data, source._scale, source._spec
 

@@ -14,6 +14,7 @@ from ..calibration.taps import Target
 from ..tensor.core import MXTensor
 from .config import MXInferenceConfig
 from .layers import block_axis
+from .messages import some_of
 from .progress import progress
 from .selection import Candidate
 from .weights import cast_weight
@@ -65,10 +66,6 @@ def target_of(candidate: Candidate, config: MXInferenceConfig) -> Target:
 def check_has_data(candidates: list[Candidate]) -> None:
     if empty := [candidate.layers[0] for candidate in candidates if candidate.layers[0].tensor.is_meta]:
         raise ValueError(f"{empty[0].full_name} is on the meta device, so the model cannot run; load its weights first")
-
-
-def some_of(names: list[str]) -> str:
-    return ", ".join(name or "(the model)" for name in names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
 def usable_device(device: torch.device | str | int) -> torch.device:

@@ -14,11 +14,12 @@ from ..backends.obstacles import Product
 from ..backends.routing import choose_route
 from ..numerics.formats import as_format
 from ..tensor.core import MXTensor
-from .calibrated import calibrated_weights, some_of
+from .calibrated import calibrated_weights
 from .config import MXInferenceConfig, MXQATConfig
 from .experts import is_unknown_experts
 from .interrupts import interrupts_deferred
 from .layers import block_axis, layers_of
+from .messages import some_of
 from .originals import after_weights_change
 from .patterns import Configs, Patterns, as_patterns, matches
 from .progress import progress
@@ -56,9 +57,6 @@ def quantize_(
     if not isinstance(model, nn.Module):
         raise TypeError(f"quantize_ takes an nn.Module, not {type(model).__name__}; for a tensor, use to_mx")
     patterns = as_patterns(config)
-    if filter_fn is not None and not callable(filter_fn):
-        raise TypeError(f"filter_fn must be a function of (module, name), not {filter_fn!r}")
-
     candidates = select(model, patterns, filter_fn)
     _warn_of_what_matches_nothing(candidates, patterns if isinstance(config, Mapping) else {})
     chosen = [(c, c.outcome) for c in candidates if isinstance(c.outcome, MXInferenceConfig)]

@@ -38,6 +38,8 @@ class Candidate:
 
 def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> list[Candidate]:
     """Every weight of a supported layer, in the model's order. Changes nothing."""
+    if filter_fn is not None and not callable(filter_fn):
+        raise TypeError(f"filter_fn must be a function of (module, name), not {filter_fn!r}")
     holders, users = holders_by_tensor(model), defaultdict(list)
     for layer in layers_of(model):
         users[(id(layer.module), layer.attribute) if layer.tensor is None else identity(layer.tensor)].append(layer)

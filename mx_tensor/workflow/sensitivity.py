@@ -11,8 +11,9 @@ from torch import nn
 from ..calibration.batches import as_batches
 from ..calibration.effects import Effects
 from ..numerics.formats import FormatLike, as_format
-from .calibrated import check_has_data, some_of, target_of
+from .calibrated import check_has_data, target_of
 from .config import MXInferenceConfig
+from .messages import some_of
 from .progress import progress
 from .selection import FilterFn, select
 from .sensitivity_report import LayerSensitivity, SensitivityReport
@@ -32,8 +33,6 @@ def sensitivity(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"sensitivity takes an nn.Module, not {type(model).__name__}")
-    if filter_fn is not None and not callable(filter_fn):
-        raise TypeError(f"filter_fn must be a function of (module, name), not {filter_fn!r}")
     listed = formats if isinstance(formats, Iterable) and not isinstance(formats, str) else [formats]
     configs = {fmt.value: MXInferenceConfig(weight=fmt) for fmt in sorted(map(as_format, listed), key=lambda f: f.bits)}
     if not configs:

@@ -19,11 +19,6 @@ def cast_weight(weight: torch.Tensor, axis: int, config: MXInferenceConfig) -> M
     return packed._with(packed._data, packed._scale, spec)
 
 
-def cast_like(like: MXTensor, weight: torch.Tensor) -> MXTensor:
-    packed = to_mx(weight, like.format, like._spec.rounding, like.axis, like.block_size)
-    return packed._with(packed._data, packed._scale, like._spec)
-
-
 def is_finite(weight: torch.Tensor) -> bool:
     return weight.is_meta or weight.numel() == 0 or bool(torch.stack(weight.detach().aminmax()).isfinite().all())
 
