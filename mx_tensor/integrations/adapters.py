@@ -39,22 +39,15 @@ class _MergesIntoPlainWeights(Mixin):
             return super().unmerge(*args, **kwargs)  # type: ignore[misc]
 
     def update_layer(self, *args: Any, **kwargs: Any) -> Any:
-        weights = [holder.tensor for holder in _packed_in(without_adapters(self))]
-        before = [(weight._data, weight.detach()) for weight in weights]
-        refusal = (
-            "this way to initialise an adapter, like PiSSA, OLoRA and LoftQ, rewrites the base weight, which is "
-            "packed; add the adapter to the plain model, and call quantize_ after that"
-        )
         try:
             result = super().update_layer(*args, **kwargs)  # type: ignore[misc]
         except RuntimeError as error:
-            if "would write to an MXTensor" in str(error):
-                raise RuntimeError(refusal) from error
-            raise
-        for weight, (data, original) in zip(weights, before, strict=True):
-            if weight._data is not data:
-                weight.data = original
-                raise RuntimeError(refusal)
+            if "would write to an MXTensor" not in str(error):
+                raise
+            raise RuntimeError(
+                "this way to initialise an adapter, like PiSSA, OLoRA and LoftQ, rewrites the base weight, which is "
+                "packed; add the adapter to the plain model, and call quantize_ after that"
+            ) from error
         # Trainable tokens start as rows of the weight, which are packed as it is.
         for name, child in self.named_children():
             if name != "base_layer":
