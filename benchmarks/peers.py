@@ -1,6 +1,6 @@
 """Other libraries' MX products, for gpu_speed.py to time beside ours.
 
-PEERS holds those that are installed (written against humming-kernels 0.1.21 and torchao 0.18).
+PEERS holds those that are installed (written against humming-kernels 0.1.21.post1 and torchao 0.18).
 PEERS[name](weight, weight_format, activation_format) quantizes a bf16 weight [N, K] into storage of its own and returns
 a function from bf16 [M, K] to bf16 [M, N], or None if the library has no such mode. The first call at each shape and M
 compiles; later ones can be captured in a CUDA graph.
