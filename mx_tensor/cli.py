@@ -93,7 +93,7 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 def _open(source: str) -> Checkpoint:
     is_local = os.path.exists(source) or source.endswith(".safetensors")
-    return Checkpoint(source if is_local else module_needing_transformers("pretrained").local_folder(source))
+    return Checkpoint(source if is_local else module_needing_transformers("hub").local_folder(source))
 
 
 def _open_for_conversion(options: argparse.Namespace) -> Checkpoint:

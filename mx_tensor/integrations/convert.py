@@ -23,8 +23,10 @@ from ..workflow.patterns import Configs
 from ..workflow.progress import progress
 from ..workflow.quantize import quantize_
 from ..workflow.weights import is_finite
+from .exporting import check_layout_suits, quantization_config
+from .hub import COMPANIONS
 from .names import InModel, model_names
-from .pretrained import COMPANIONS, check_layout_suits, class_and_config, quantization_config
+from .pretrained import class_and_config
 
 
 def quantize_checkpoint(

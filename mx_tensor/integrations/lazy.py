@@ -33,7 +33,7 @@ def export(model: nn.Module, folder: str | os.PathLike[str], layout: str = "comp
 
     What the layout cannot express is refused before anything is written. Save the tokenizer there yourself.
     """
-    module_needing_transformers("pretrained").export(model, folder, layout)
+    module_needing_transformers("exporting").export(model, folder, layout)
 
 
 def tell_transformers(model: nn.Module) -> None:

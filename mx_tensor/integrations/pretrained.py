@@ -1,57 +1,18 @@
-"""Whole transformers models, to and from checkpoint folders."""
+"""Whole transformers models, from checkpoint folders."""
 
-import contextlib
 import os
-import warnings
-from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
 from typing import Any
 
-import huggingface_hub
-import torch
 import transformers
-from torch import nn
 
-from ..checkpoint import compressed_tensors, gpt_oss, native
-from ..checkpoint.modules import unwrapped
 from ..checkpoint.reading import CONFIG_FILE, Checkpoint
-from ..checkpoint.shards import SINGLE_FILE, read_json
-from ..checkpoint.writing import MOST_SHARD_BYTES, check_layout, staged_folder, write_json, write_shards
-from ..numerics.formats import as_format
-from ..tensor.core import MXTensor
-from ..workflow.layers import layers_of
+from ..checkpoint.shards import read_json
 from ..workflow.messages import listed
 from ..workflow.originals import after_weights_change
-from .names import as_in_checkpoint, reshaped, without_declared_ties
+from .hub import local_folder
 from .quantizer import MXQuantizationConfig, PackedStateConfig
 
 _HUB_OPTIONS = ("subfolder", "revision", "token", "cache_dir", "local_files_only", "force_download")
-COMPANIONS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.spm", "*.codes", "LICENSE*", "NOTICE*")
-"""The files besides weights that make up a model: configs, tokenizers, chat templates and licences."""
-
-
-def local_folder(folder_or_name: str | os.PathLike[str], subfolder: str = "", **hub_options: Any) -> Path:
-    if (path := Path(folder_or_name).expanduser()).is_dir():
-        return path / subfolder
-    if path.exists():
-        raise NotADirectoryError(f"{path} is a file; give the model's folder")
-    wanted = [str(PurePosixPath(subfolder, name)) for name in (*COMPANIONS, SINGLE_FILE, "model*-of-*.safetensors")]
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(str(folder_or_name), allow_patterns=wanted, **hub_options), subfolder
-        )
-    except (OSError, ValueError) as error:
-        # Offline, the Hub's client refuses a cached model that lacks any of those files, such as its licence.
-        with contextlib.suppress(ValueError):
-            place = {key: hub_options.get(key) for key in ("revision", "cache_dir")}
-            if isinstance(
-                cached := huggingface_hub.try_to_load_from_cache(str(folder_or_name), CONFIG_FILE, **place), str
-            ):
-                return Path(cached).parent / subfolder
-        cause = str(error).strip().partition("\n")[0]
-        raise FileNotFoundError(
-            f"{folder_or_name} is not a folder, and could not be fetched from the Hub: {cause}"
-        ) from None
 
 
 def class_and_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
@@ -114,97 +75,3 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> A
     if options.get("experts_implementation") is not None:
         model.set_experts_implementation(options["experts_implementation"])
     return (model, info) if wants_info else model
-
-
-def export(model: Any, folder: str | os.PathLike[str], layout: str) -> None:
-    model = unwrapped(model, "export")
-    check_layout(layout)
-    if not isinstance(model, transformers.PreTrainedModel):
-        raise TypeError(f"export takes a transformers model, not {type(model).__name__}; for any module, use save")
-    tensors, ties = without_declared_ties(model, model.state_dict())
-    if not any(isinstance(t, MXTensor) for t in tensors.values()):
-        raise ValueError("this model has no packed weights; call quantize_ first")
-    check_layout_suits(model, layout)
-    stored = as_in_checkpoint(model, tensors)
-    if layout == compressed_tensors.NAME and (names := reshaped(tensors, stored)):
-        raise ValueError(
-            f"compressed-tensors cannot hold {listed(names)}: this model's checkpoints join or reshape them. "
-            "Leave them dense, or use the layout mx_tensor"
-        )
-    config = model.config.to_diff_dict() | {"architectures": [type(model).__name__]}
-    config |= {"dtype": str(model.dtype).removeprefix("torch.")}
-    config["quantization_config"] = quantization_config(model, layout, tensors, stored, ties)
-    with staged_folder(Path(folder)) as staged:
-        write_shards(staged, stored.items(), layout, MOST_SHARD_BYTES)
-        write_json(staged / CONFIG_FILE, config)
-        if model.can_generate():
-            model.generation_config.to_json_file(staged / "generation_config.json")
-
-
-def check_layout_suits(model: Any, layout: str) -> None:
-    if layout == gpt_oss.NAME:
-        gpt_oss.check_model_type(model.config.model_type)
-    experts = [layer.name for layer in layers_of(model) if layer.is_experts and isinstance(layer.tensor, MXTensor)]
-    if layout == compressed_tensors.NAME and experts:
-        raise ValueError(
-            f"compressed-tensors cannot hold {listed(experts)}: it has no stacked experts. Use the layout mx_tensor "
-            "or gpt-oss, or leave them dense: map the pattern '*.experts' to None, or give it to --skip"
-        )
-
-
-def quantization_config(
-    model: nn.Module,
-    layout: str,
-    tensors: dict[str, torch.Tensor],
-    stored: dict[str, torch.Tensor],
-    ties: dict[str, str],
-) -> dict[str, Any]:
-    """Raises for what `layout` cannot express. `tensors` go by the model's names, and `stored` by the checkpoint's."""
-    if layout == native.NAME:
-        return native.quantization_config()
-    if layout == gpt_oss.NAME:
-        return gpt_oss.quantization_config(tensors)
-    linears = [name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, nn.Linear)]
-    for name, t in tensors.items():
-        if isinstance(t, MXTensor):
-            layer = name.removesuffix(".weight")
-            if layer not in linears:
-                reason: str | None = "it has only the weights of nn.Linear"
-            else:
-                reason = (
-                    "it has no tied packed weights"
-                    if name in ties.values()
-                    else compressed_tensors.why_inexpressible(t)
-                )
-            if reason:
-                raise ValueError(
-                    f"compressed-tensors cannot hold {layer}: {reason}. Leave it dense, or use the layout mx_tensor"
-                )
-
-    # transformers matches the model's names, and vLLM the checkpoint's.
-    renamed = [
-        name.removesuffix(".weight") for name, t in stored.items() if name not in tensors and _is_matrix(name, t)
-    ]
-    by_either_name = tensors | stored
-    weights = {layer: by_either_name.get(f"{layer}.weight") for layer in (*linears, *renamed)}
-    schemes = {
-        layer: compressed_tensors.scheme_of(t) if isinstance(t, MXTensor) else None for layer, t in weights.items()
-    }
-    if any(name.rpartition(".")[0].endswith("experts") and t.ndim == 3 for name, t in tensors.items()):
-        warnings.warn("the experts stay dense, and transformers cannot read that in this layout", stacklevel=4)
-    for caveat in (*compressed_tensors.vllm_caveats(schemes), *_rounding_caveat(weights.values())):
-        warnings.warn(caveat, stacklevel=4)
-    return compressed_tensors.quantization_config(schemes)
-
-
-def _is_matrix(name: str, t: torch.Tensor) -> bool:
-    return name.endswith(".weight") and t.ndim == 2
-
-
-def _rounding_caveat(weights: Iterable[torch.Tensor | None]) -> list[str]:
-    specs = (t._spec for t in weights if isinstance(t, MXTensor))
-    if any(
-        spec.activation and spec.activation_rounding != as_format(spec.activation).best_rounding.value for spec in specs
-    ):
-        return ["compressed-tensors does not record how activations are rounded, so each reader will use its default"]
-    return []
