@@ -7,6 +7,7 @@ import torch
 from .checkpoint.modules import load, save
 from .distributed.configure import configure_fsdp_
 from .integrations import adapters as _adapters
+from .integrations import install as _install
 from .integrations import lazy as _lazy
 from .integrations.lazy import export, from_pretrained
 from .kernels.arguments import as_bytes
@@ -52,6 +53,7 @@ torch.serialization.add_safe_globals([_rebuild])
 _originals.LISTENERS.append(_lazy.tell_transformers)
 _originals.LISTENERS.append(_adapters.adapt_wrappers)
 _core.BEFORE_FIRST_TENSOR.append(_adapters.watch_for_wrappers)
+_install.install()
 
 
 def __getattr__(name: str) -> Any:

@@ -4,12 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, grouped_mm_experts_forward
 
 from ..tensor.core import MXTensor
 from ..tensor.table import implements
 from ..workflow.experts import expert_weights
+from .transformers_internals import ALL_EXPERTS_FUNCTIONS, PreTrainedModel, grouped_mm_experts_forward
 
 NAME = "mx_tensor"
 # transformers' defaults. Both gather a copy of an expert's weights for each token when they decode.

@@ -10,7 +10,6 @@ from typing import Any
 from torch import nn
 
 from ..workflow.experts import expert_weights
-from .saving import wrap_save_pretrained
 
 
 def module_needing_transformers(name: str) -> ModuleType:
@@ -41,7 +40,6 @@ def tell_transformers(model: nn.Module) -> None:
     modeling = sys.modules.get("transformers.modeling_utils")
     if modeling is None:
         return
-    wrap_save_pretrained(modeling.PreTrainedModel)
     if any(isinstance(module, modeling.PreTrainedModel) for module in model.modules()):
         module_needing_transformers("quantizer").update_quantizers(model)
     if any(map(expert_weights, model.modules())):

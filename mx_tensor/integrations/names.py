@@ -3,17 +3,17 @@
 from typing import Any, NamedTuple
 
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    rename_source_key,
-    revert_weight_conversion,
-)
 
 from ..checkpoint.modules import without_ties
 from ..tensor.core import MXTensor
 from ..workflow.messages import listed
+from .transformers_internals import (
+    WeightConverter,
+    WeightRenaming,
+    get_model_conversion_mapping,
+    rename_source_key,
+    revert_weight_conversion,
+)
 
 
 class InModel(NamedTuple):

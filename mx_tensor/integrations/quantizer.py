@@ -8,10 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
-from transformers.core_model_loading import ConversionOps
-from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
-from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..checkpoint import native
 from ..checkpoint.packed import Packed
@@ -26,9 +22,17 @@ from ..workflow.patterns import Configs, as_patterns
 from ..workflow.quantize import quantize_
 from ..workflow.selection import select
 from ..workflow.weights import cast_weight, is_finite
-from .experts import update_implementations
+from . import experts  # Not its names: an unpickled model imports it first, and that leads here.
 from .names import as_in_checkpoint, model_names, without_declared_ties
 from .saving import any_packed, wrap_save_pretrained
+from .transformers_internals import (
+    ConversionOps,
+    HfQuantizer,
+    PreTrainedModel,
+    QuantizationConfigMixin,
+    register_quantization_config,
+    register_quantizer,
+)
 
 wrap_save_pretrained(PreTrainedModel)
 
@@ -166,7 +170,7 @@ class MXQuantizer(HfQuantizer):
             # For the layers that were not in the checkpoint.
             quantize_(model, self.quantization_config.patterns)
         _freeze_packed(model)
-        update_implementations(model)
+        experts.update_implementations(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
         # transformers saves only the adapters, if it has added any; and a merge may have left nothing packed.
