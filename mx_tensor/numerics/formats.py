@@ -57,16 +57,37 @@ class Format(str, Enum):
     def __str__(self) -> str:
         return self.value
 
+    @classmethod
+    def _missing_(cls, value: object) -> "Format":
+        return as_format(value)  # type: ignore[arg-type]
+
 
 FormatLike = Format | str | torch.dtype
 
-_BY_NAME = {fmt.value: fmt for fmt in Format} | {"mxfp8": Format.mxfp8_e4m3, "mxfp6": Format.mxfp6_e2m3}
 _BY_DTYPE = {
     torch.float8_e4m3fn: Format.mxfp8_e4m3,
     torch.float8_e5m2: Format.mxfp8_e5m2,
     torch.float4_e2m1fn_x2: Format.mxfp4,
     torch.int8: Format.mxint8,
 }
+
+
+def _names_of(fmt: Format) -> list[str]:
+    """Ours, and those that the specification, torchao, Triton, torch and ml_dtypes give it or its elements.
+
+    A bare "fp8", "fp4" or "int8" is not among them: elsewhere those are schemes with other scales.
+    """
+    names = [fmt.value, *(str(dtype) for dtype, its in _BY_DTYPE.items() if its is fmt)]
+    if fmt.is_integer:
+        return names
+    fields = f"e{fmt.bits - 1 - fmt.mantissa_bits}m{fmt.mantissa_bits}"
+    endings = [fields] if fmt is Format.mxfp8_e5m2 else [fields, f"{fields}fn"]
+    starts = ["", *(f"{kind}{fmt.bits}_" for kind in ("mxfp", "fp", "float"))]
+    return [*names, *(name.removeprefix("torch.") for name in names), *(a + b for a in starts for b in endings)]
+
+
+_BY_NAME = {name: fmt for fmt in Format for name in _names_of(fmt)}
+_BY_NAME |= {"mxfp8": Format.mxfp8_e4m3, "mxfp6": Format.mxfp6_e2m3}
 
 
 def as_format(fmt: FormatLike) -> Format:
