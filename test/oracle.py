@@ -34,7 +34,7 @@ def code_values(fmt):
 def quantize(x, fmt, rounding="floor", block_size=32):
     """Packed bytes and scale bytes, with blocks along the last axis."""
     *_, largest, rne_from, rceil_above = FORMATS[fmt]
-    x = x.detach().cpu().float().double().numpy()
+    x = x.detach().cpu().double().numpy()
     x = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % block_size)]).reshape(*x.shape[:-1], -1, block_size)
     broken = ~np.isfinite(x).all(-1, keepdims=True)
     x = np.where(broken, 0.0, x)

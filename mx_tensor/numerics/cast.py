@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from .elements import element_values, encode_elements
+from .float64 import round_to_odd
 from .formats import Format
 from .packing import pack, unpack_pairs
 from .rounding import Rounding
@@ -25,9 +26,12 @@ def quantize(
     A short last block is padded with zeros. A block holding NaN or Inf gets scale byte 255 and zero elements.
     With a seed, elements are rounded at random, as those of the rows from `first_row` on of a larger matrix would be.
     """
-    blocks = F.pad(x.float(), (0, -x.shape[1] % block_size)).contiguous().unflatten(1, (-1, block_size))
+    x = x if x.dtype == torch.float64 else x.float()
+    blocks = F.pad(x, (0, -x.shape[1] % block_size)).contiguous().unflatten(1, (-1, block_size))
     scale = choose_scales(blocks, fmt, rounding)
     scaled = (blocks / scale_values(scale)[..., None]).masked_fill_((scale == NAN_SCALE)[..., None], 0.0)
+    if x.dtype == torch.float64:
+        scaled = round_to_odd(scaled)
     if seed is not None:
         scaled = round_at_random(scaled, uniform(seed, first_row, *blocks.flatten(1).shape).view_as(blocks), fmt)
     return pack(encode_elements(scaled, fmt).flatten(1), fmt.bits), scale

@@ -2,6 +2,7 @@
 
 import torch
 
+from .float64 import round_to_odd
 from .formats import Format
 from .rounding import Rounding
 from .tables import lookup_table
@@ -23,12 +24,22 @@ def exponent_carry(fmt: Format, rounding: Rounding) -> int:
 
 
 def choose_scales(blocks: torch.Tensor, fmt: Format, rounding: Rounding) -> torch.Tensor:
-    """The scale byte of each float32 block along the last axis: 0 if all zero, 255 if it holds NaN or Inf."""
+    """The scale byte of each float32 or float64 block on the last axis: 0 if all zero, 255 if it holds NaN or Inf."""
+    if blocks.dtype == torch.float64:
+        return _choose_for_float64(blocks.abs().amax(-1), fmt, rounding)
     peak = (blocks.view(torch.int32) & 0x7FFFFFFF).amax(-1).clamp_(max=_INFINITY)
     # Subnormals from 2^-127 up are normalised to exponent field 0. Smaller ones go negative, and clamp.
     normalised = torch.where(peak < _BINADE, 2 * peak - _BINADE, peak)
     scale = (((normalised + exponent_carry(fmt, rounding)) >> 23) - fmt.emax).clamp_(0, 254)
     return scale.masked_fill_(peak == _INFINITY, NAN_SCALE).to(torch.uint8)
+
+
+def _choose_for_float64(peak: torch.Tensor, fmt: Format, rounding: Rounding) -> torch.Tensor:
+    # The largest scales serve values beyond float32's range, so large peaks are judged some binades lower.
+    is_large = peak > 2.0**64
+    lowered = round_to_odd(torch.where(is_large, peak * 2.0**-32, peak))
+    scale = choose_scales(lowered[..., None], fmt, rounding).to(torch.int32) + 32 * is_large
+    return scale.clamp_(max=254).masked_fill_(~peak.isfinite(), NAN_SCALE).to(torch.uint8)
 
 
 def scale_values(scale: torch.Tensor) -> torch.Tensor:

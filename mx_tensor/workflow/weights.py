@@ -19,8 +19,13 @@ def cast_weight(weight: torch.Tensor, axis: int, config: MXInferenceConfig) -> M
     return packed._with(packed._data, packed._scale, spec)
 
 
+def peak_of(weight: torch.Tensor) -> torch.Tensor:
+    """The largest magnitude, or NaN."""
+    return torch.stack(weight.detach().aminmax()).abs().amax() if weight.numel() else weight.new_zeros(())
+
+
 def is_finite(weight: torch.Tensor) -> bool:
-    return weight.is_meta or weight.numel() == 0 or bool(torch.stack(weight.detach().aminmax()).isfinite().all())
+    return weight.is_meta or bool(peak_of(weight).isfinite())
 
 
 def stored_bytes(t: torch.Tensor) -> int:
@@ -29,10 +34,13 @@ def stored_bytes(t: torch.Tensor) -> int:
 
 def sqnr_db(weight: torch.Tensor, packed: MXTensor) -> float:
     whole = weight.movedim(packed.axis, -1), packed.movedim(packed.axis, -1)
-    squares = []
+    wide = torch.promote_types(weight.dtype, torch.float32)
+    # In units of the peak, squares neither overflow nor all vanish.
+    unit, squares = peak_of(weight).to(wide).clamp(min=torch.finfo(wide).tiny), []
     for dense, blocks in zip(*whole, strict=True) if weight.ndim == 3 else [whole]:
         for tile in row_tiles(len(dense), dense.shape[1], dense.device):
-            exact = dense[tile].float()
-            squares.append(torch.stack([exact.norm(), (exact - blocks[tile].dequantize().float()).norm()]))
+            exact = dense[tile].to(wide)
+            error = exact - blocks[tile].dequantize().to(wide)
+            squares.append(torch.stack([(exact / unit).norm(), error.div_(unit).norm()]))
     signal, noise = torch.stack(squares).norm(dim=0).tolist() if squares else (0.0, 0.0)
     return 20 * math.log10(signal / noise) if noise else math.inf

@@ -10,7 +10,7 @@ import pytest
 import torch
 from oracle import FORMATS, ROUNDINGS, assert_identical
 
-from mx_tensor import MXTensor, to_mx
+from mx_tensor import Format, MXInferenceConfig, MXTensor, MXTrainingConfig, quantize_, to_mx
 
 
 def assert_matches_oracle(x, fmt, rounding, axis=-1, block_size=32):
@@ -117,3 +117,61 @@ def test_more_than_2_to_the_31_elements():
         inputs = torch.randn(rows, 4096, dtype=torch.bfloat16)
         got = torch.nn.functional.linear(inputs.cuda(), t)[:, -1].cpu().double()
         torch.testing.assert_close(got, inputs.double() @ want.double(), rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize("fmt", FORMATS)
+def test_float64_is_rounded_once_over_its_whole_range(fmt, device):
+    coarse = oracle.every_pattern(torch.bfloat16)[::31].double()
+    nudged = (coarse.view(torch.int64) + torch.randint(-1, 2, coarse.shape)).view(torch.float64)
+    for rounding, factor in zip(ROUNDINGS * 2, [1] * 4 + [2.0**20, 2.0**-20, 2.0**890, 2.0**-940], strict=True):
+        assert_matches_oracle((nudged * factor).to(device), fmt, rounding)
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+@pytest.mark.parametrize("fmt", FORMATS)
+def test_float64_saturates_at_the_largest_scale(fmt, stochastic, device):
+    x = torch.tensor([[1e300, 0], [-1.7e308, 2.0**127], [5e-324, -1e-300]], dtype=torch.float64, device=device)
+    largest = FORMATS[fmt][2] * 2.0**127
+    for rounding in ROUNDINGS:
+        t = to_mx(x, fmt, rounding, stochastic=stochastic)
+        assert t.tolist() == [[largest, 0], [-largest, 2.0**127], [0, 0]]
+        assert t.dequantize(torch.float32).isfinite().all()
+
+
+def test_float64_just_above_a_tie_rounds_up(device):
+    assert to_mx(torch.tensor([6, 2.5 + 1e-12], dtype=torch.float64, device=device), "mxfp4").tolist() == [6, 3]
+
+
+def test_float64_writes_and_activations_stay_finite(device):
+    x, largest = torch.tensor([[1e300, 1]], dtype=torch.float64, device=device), 448 * 2.0**127
+    t = to_mx(torch.zeros_like(x))
+    assert t.copy_(x).tolist() == [[largest, 0]] and t.fill_(-1e300).tolist() == [[-largest] * 2]
+    layer = torch.nn.Linear(2, 1, bias=False).to(x)
+    torch.nn.init.ones_(layer.weight)
+    quantize_(layer, {"": MXInferenceConfig(activation="mxfp8")})
+    assert layer(x).item() == largest
+
+
+@pytest.mark.parametrize(
+    ("fmt", "names"),
+    [
+        ("mxfp4", ["mxfp4_e2m1", "FP4_E2M1", "e2m1", "float4_e2m1fn", "float4_e2m1fn_x2", torch.float4_e2m1fn_x2]),
+        ("mxfp6_e2m3", ["fp6_e2m3", "float6_e2m3fn"]),
+        ("mxfp6_e3m2", ["fp6_e3m2", "E3M2"]),
+        ("mxfp8_e4m3", ["fp8_e4m3", "fp8_e4m3fn", "float8_e4m3fn", "torch.float8_e4m3fn", torch.float8_e4m3fn]),
+        ("mxfp8_e5m2", ["fp8_e5m2", "float8_e5m2", torch.float8_e5m2]),
+        ("mxint8", ["MXINT8", "torch.int8", torch.int8]),
+    ],
+)
+def test_other_libraries_names_for_a_format(fmt, names):
+    for name in names:
+        t = to_mx(torch.ones(32), name)
+        assert t.format == Format(name) == MXTensor.from_parts(t.qdata, t.scale, name).format == fmt
+        assert MXInferenceConfig(weight=name, activation=name) == MXInferenceConfig(weight=fmt, activation=fmt)
+        assert MXTrainingConfig(gradient=name).gradient == fmt
+
+
+@pytest.mark.parametrize("name", ["fp8", "nvfp4", "fp6_e2m1", "float8_e4m3fnuz", torch.float8_e5m2fnuz, torch.uint8])
+def test_names_of_other_schemes_are_refused(name):
+    with pytest.raises(ValueError, match="unknown MX format"):
+        to_mx(torch.ones(32), name)
