@@ -1,5 +1,7 @@
 """The compressed-tensors layout, which vLLM serves. Bytes are carried over as they are."""
 
+import functools
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -67,14 +69,14 @@ def vllm_caveats(layers: dict[str, Scheme | None]) -> Iterator[str]:
 
 
 def quantization_config(layers: dict[str, Scheme | None]) -> dict[str, Any]:
-    """From the name and the scheme, if any, of every linear layer."""
+    """From the name and the scheme, if any, of every layer that has a matrix."""
     names: dict[Scheme | None, set[str]] = defaultdict(set)
     for name, scheme in layers.items():
         names[scheme].add(name)
     ignored = names.pop(None, set())
     groups = {
         f"group_{index}": {
-            "targets": ["Linear", *sorted(filter(_is_head, targets))] if len(names) == 1 else sorted(targets),
+            "targets": ["Linear", *sorted(filter(_is_head, targets))] if len(names) == 1 else _exactly(targets),
             "weights": _MX | {"num_bits": scheme.weight.bits, "dynamic": False},
             "input_activations": scheme.activation and _MX | {"num_bits": scheme.activation.bits, "dynamic": True},
             "output_activations": None,
@@ -89,9 +91,14 @@ def quantization_config(layers: dict[str, Scheme | None]) -> dict[str, Any]:
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": groups,
-        "ignore": sorted(ignored),
+        "ignore": _exactly(ignored),
         "kv_cache_scheme": None,
     }
+
+
+def _exactly(names: set[str]) -> list[str]:
+    """Readers would take some names for a class, or for a regular expression."""
+    return [f"re:{re.escape(name)}$" if name == "Linear" or name.startswith("re:") else name for name in sorted(names)]
 
 
 def read(shards: Shards, config: dict[str, Any], dtype: torch.dtype) -> dict[str, Packed]:
@@ -106,11 +113,13 @@ def read(shards: Shards, config: dict[str, Any], dtype: torch.dtype) -> dict[str
         groups = [(list(group["targets"]), _scheme(name, group)) for name, group in config["config_groups"].items()]
     except (KeyError, TypeError, AttributeError):
         raise ValueError("the config_groups in config.json are damaged; fetch the checkpoint again") from None
-    packed = {}
+    packed, targets = {}, _Targets(groups)
     for name, stored in shards.tensors.items():
         if name.endswith(".weight_packed") or (name.endswith(".weight") and stored.dtype == "F8_E4M3"):
             layer = name.rpartition(".")[0]
-            packed[f"{layer}.weight"] = _packed(layer, name, shards, groups, dtype)
+            if name != f"{layer}.weight" and f"{layer}.weight" in shards.tensors:
+                raise ValueError(f"the checkpoint has {layer}.weight both dense and packed; remove the stale one")
+            packed[f"{layer}.weight"] = _packed(layer, name, shards, targets, dtype)
     for name in shards.tensors:
         if name.endswith(".weight_scale") and name.removesuffix("_scale") not in packed:
             raise ValueError(f"{name} has no MX elements beside it; fetch the checkpoint again")
@@ -138,42 +147,53 @@ def _scheme(name: str, group: dict[str, Any]) -> Scheme:
     )
 
 
-def _packed(
-    layer: str, data_name: str, shards: Shards, groups: list[tuple[list[str], Scheme]], dtype: torch.dtype
-) -> Packed:
+class _Targets:
+    """Which scheme a layer has. A config may name every layer, so names are looked up, not searched for."""
+
+    def __init__(self, groups: list[tuple[list[str], Scheme]]) -> None:
+        self.schemes = {scheme for _, scheme in groups}
+        self._by_target: dict[str, list[Scheme]] = defaultdict(list)
+        for targets, scheme in groups:
+            for target in targets:
+                self._by_target[str(target)].append(scheme)
+
+    @functools.cached_property
+    def _patterns(self) -> dict[str, re.Pattern[str]]:
+        try:
+            return {target: re.compile(target[3:]) for target in sorted(self._by_target) if target.startswith("re:")}
+        except re.error as error:
+            raise ValueError(f"a target in config.json is not a regular expression ({error}); repair it") from None
+
+    def best_match(self, layer: str, fitting: set[Scheme]) -> Scheme:
+        """As in compressed-tensors, a layer's name beats a regular expression, and that beats the name of a class."""
+        if len(fitting) == 1:
+            return next(iter(fitting))
+        matching = (target for target, pattern in self._patterns.items() if pattern.match(layer))
+        for target in itertools.chain([layer], matching, ["Linear"]):
+            for scheme in self._by_target.get(target, ()):
+                if scheme in fitting:
+                    return scheme
+        raise ValueError(f"no target in config.json matches {layer}, so its activations are unknown; add one")
+
+
+def _packed(layer: str, data_name: str, shards: Shards, targets: _Targets, dtype: torch.dtype) -> Packed:
     scale_name, data = f"{layer}.weight_scale", shards.tensors[data_name]
     if scale_name not in shards.tensors:
         raise ValueError(f"{scale_name} is missing from the checkpoint; fetch it again")
     scale, is_fp8 = shards.tensors[scale_name], data.dtype == "F8_E4M3"
-    fitting = [
-        (targets, scheme)
-        for targets, scheme in groups
+    fitting = {
+        scheme
+        for scheme in targets.schemes
         if (len(scale.shape), scale.dtype, data.dtype) == (2, "U8", "F8_E4M3" if scheme.weight.bits == 8 else "U8")
         and data.shape == (scale.shape[0], scale.shape[1] * _BLOCK * scheme.weight.bits // 8)
-    ]
+    }
     if not fitting:
         raise ValueError(
             f"{scale_name}, {scale.dtype} {scale.shape}, does not fit {data_name}, {data.dtype} {data.shape}, in any "
             f"{'8-bit' if is_fp8 else 'packed'} format of the config; fetch the checkpoint again"
         )
-    weight, activation = _best_match(layer, fitting)
+    weight, activation = targets.best_match(layer, fitting)
     spec = Spec(weight.value, 1, _BLOCK, weight.best_rounding.value)
     if activation is not None:
         spec = spec._replace(activation=activation.value, activation_rounding=activation.best_rounding.value)
     return Packed(data_name, scale_name, spec, dtype, (scale.shape[0], scale.shape[1] * _BLOCK))
-
-
-def _best_match(layer: str, groups: list[tuple[list[str], Scheme]]) -> Scheme:
-    """As in compressed-tensors, a layer's name beats a regular expression, and that beats the name of a class."""
-    if len({scheme for _, scheme in groups}) == 1:
-        return groups[0][1]
-    targets = sorted(((str(target), scheme) for names, scheme in groups for target in names), key=lambda item: item[0])
-    try:
-        found = [scheme for target, scheme in targets if target == layer]
-        found += [scheme for target, scheme in targets if target.startswith("re:") and re.match(target[3:], layer)]
-    except re.error as error:
-        raise ValueError(f"a target in config.json is not a regular expression ({error}); repair it") from None
-    found += [scheme for target, scheme in targets if target == "Linear"]
-    if not found:
-        raise ValueError(f"no target in config.json matches {layer}, so its activations are unknown; add one")
-    return found[0]

@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Hashable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,7 +30,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     state = model.state_dict(keep_vars=True)
     state |= {_NOT_PERSISTENT + name: holder.tensor for name, holder in _not_persistent(model).items()}
     tensors, ties = without_ties(state)
-    with staged_file(Path(path)) as staged:
+    with staged_file(path) as staged:
         write_file(staged, tensors, native.NAME, ties)
 
 
@@ -41,9 +40,10 @@ def load(model: nn.Module, path: str | os.PathLike[str], device: torch.device | 
     Tensors keep the model's device and dtype. Those on the meta device go to `device`, with the checkpoint's dtype.
     Everything is checked and read before the first change, so an error leaves the model as it was.
     """
-    model, checkpoint = unwrapped(model, "load"), Checkpoint(path)
-    sources = checkpoint.sources()
+    model = unwrapped(model, "load")
     targets, holders = model.state_dict(keep_vars=True), _holders(model)
+    checkpoint = Checkpoint(path, wanted=targets)
+    sources = checkpoint.sources()
     for name, holder in _not_persistent(model).items():
         if holder.tensor.is_meta:
             targets[_NOT_PERSISTENT + name], holders[_NOT_PERSISTENT + name] = holder.tensor, holder
@@ -53,7 +53,7 @@ def load(model: nn.Module, path: str | os.PathLike[str], device: torch.device | 
     for names in tied.values():
         # Other writers store a tied tensor once, and say nothing of its other names.
         if stored := [sources[name] for name in names if name in sources]:
-            sources = dict.fromkeys(names, stored[0]) | sources
+            sources |= {name: stored[0] for name in names if name not in sources}
     _check_fit(checkpoint, sources, targets)
 
     groups = defaultdict(list)

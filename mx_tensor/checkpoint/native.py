@@ -51,11 +51,11 @@ def read(shards: Shards) -> tuple[dict[str, Packed], dict[str, str]]:
     """The packed tensors, and for each name that is tied, the name under which its tensor is stored."""
     packed: dict[str, Packed] = {}
     ties: dict[str, str] = {}
-    for file, fields in shards.metadata.items():
-        if NAME not in fields:
-            continue
+    # save_pretrained gives every shard the table of them all.
+    tables = {fields[NAME]: file for file, fields in shards.metadata.items() if NAME in fields}
+    for table, file in tables.items():
         try:
-            header = json.loads(fields[NAME])
+            header = json.loads(table)
             version = header["version"]
             tensors, its_ties = (dict(header[key]) if version == VERSION else {} for key in ("tensors", "ties"))
         except (ValueError, KeyError, TypeError, RecursionError):

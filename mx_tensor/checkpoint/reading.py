@@ -1,16 +1,19 @@
 """A checkpoint in any layout, as tensors by name."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..numerics.formats import DENSE_DTYPES
+from ..workflow.messages import listed
 from . import compressed_tensors, gpt_oss, native
 from .packed import Packed
+from .paths import expanded
 from .shards import INDEX_FILE, SINGLE_FILE, Shards, read_json
+from .strays import strays
 
 CONFIG_FILE = "config.json"
 
@@ -18,8 +21,11 @@ CONFIG_FILE = "config.json"
 class Checkpoint:
     """Opening one reads only headers, and checks all that can be checked without a model."""
 
-    def __init__(self, path: str | os.PathLike[str], files: Sequence[Path] | None = None) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(
+        self, path: str | os.PathLike[str], files: Sequence[Path] | None = None, wanted: Container[str] = ()
+    ) -> None:
+        """`wanted` are the names of a model's own tensors, which are not taken for the parts of a quantized weight."""
+        self.path = expanded(path)
         self.shards = Shards(self.path, files)
         folder = self.path if self.path.is_dir() else self.path.parent
         # A file of ours stands alone. Another may be the only shard of a model, whose config is beside it.
@@ -35,7 +41,7 @@ class Checkpoint:
             self.packed = compressed_tensors.read(self.shards, quantization, self.dtype)
         elif method == gpt_oss.QUANT_METHOD:
             method, self.packed = gpt_oss.NAME, gpt_oss.read(self.shards, self.dtype)
-        elif method is None and self.config and gpt_oss.has_blocks(self.shards):
+        elif method is None and self.config and not is_ours and gpt_oss.has_blocks(self.shards):
             raise ValueError(
                 f"{self.path} has experts in the gpt-oss layout, but its {CONFIG_FILE} does not say so; "
                 'add "quantization_config": {"quant_method": "mxfp4"}'
@@ -49,10 +55,21 @@ class Checkpoint:
             )
         if method and not self.packed and (folder / INDEX_FILE).is_file() and (folder / SINGLE_FILE).is_file():
             raise ValueError(f"{folder / SINGLE_FILE} is dense, and hides the quantized shards beside it; remove it")
+        # What we wrote is a model's own state, whatever its names, and native.read has checked it.
+        is_native = is_ours and method in (None, native.NAME)
+        if not is_native and (unused := list(strays(self.shards, self.packed, wanted, bool(self.config)))):
+            raise ValueError(f"{self.path} has {listed(unused)}, which nothing would use: {self._why_unused(method)}")
         self.layout = (method or native.NAME) if self.packed else None
         parts = {part: name for name, packed in self.packed.items() for part in (packed.data_name, packed.scale_name)}
         self.names = list(dict.fromkeys(parts.get(name, name) for name in self.shards.tensors))
         """In the order of the files, and without those that are tied to another."""
+
+    def _why_unused(self, method: str | None) -> str:
+        if method:
+            return f"the layout {method}, which its {CONFIG_FILE} names, has no such parts; fetch the checkpoint again"
+        if self.config:
+            return f"it is quantized, but its {CONFIG_FILE} has no quantization_config; restore that, or export again"
+        return f"it is quantized, but no {CONFIG_FILE} says how; put the model's own beside it"
 
     @property
     def dtype(self) -> torch.dtype:

@@ -1,16 +1,33 @@
 """Reading safetensors: one file, or a folder of shards with an index. Nothing here knows of MX."""
 
+import contextlib
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from safetensors import SafetensorError, safe_open
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 _MOST_JSON_BYTES = 256 * 2**20
+_DTYPES = {
+    "BOOL": torch.bool,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    "F4": torch.float4_e2m1fn_x2,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
 
 
 class Stored(NamedTuple):
@@ -33,13 +50,19 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Shards:
-    """The headers of a checkpoint's files. Opening them checks that none is cut short."""
+    """The headers of a checkpoint's files. Opening them checks that none is cut short.
+
+    Tensors are read by their offsets. safetensors parses a whole header whenever it opens a file, and keeps all that
+    it has read in memory until it closes it.
+    """
 
     def __init__(self, path: Path, files: Sequence[Path] | None = None) -> None:
         """`files` are those to read, if another library has already chosen among the folder's."""
         self.tensors: dict[str, Stored] = {}
         self.metadata: dict[Path, dict[str, str]] = {}
-        index = None if files else _index_of(path)
+        self._spans: dict[str, tuple[int, int]] = {}
+        self._versions: dict[Path, tuple[int, int]] = {}
+        index = None if files else index_of(path)
         for file in files or (
             sorted(set(index.values())) if index else [path / SINGLE_FILE if path.is_dir() else path]
         ):
@@ -51,33 +74,60 @@ class Shards:
     def _read_header(self, file: Path) -> None:
         if not file.is_file():
             raise FileNotFoundError(f"there is no file {file}; a checkpoint is a safetensors file or a folder of them")
-        try:
-            with safe_open(file, "pt") as opened:
-                self.metadata[file] = opened.metadata() or {}
-                for name in opened.offset_keys():
-                    if name in self.tensors:
-                        raise ValueError(
-                            f"{name} is in both {self.tensors[name].file} and {file}; remove the stale one"
-                        )
-                    part = opened.get_slice(name)
-                    self.tensors[name] = Stored(file, part.get_dtype(), tuple(part.get_shape()))
-        except SafetensorError as error:
-            raise ValueError(f"{file} is cut short or is not safetensors ({error}); fetch or save it again") from None
+        with file.open("rb") as opened:
+            try:
+                with safe_open(file, "pt"):  # It checks the header against the format and the file's size.
+                    length = int.from_bytes(opened.read(8), "little")
+                    header = json.loads(opened.read(length))
+            except SafetensorError as error:
+                raise ValueError(
+                    f"{file} is cut short or is not safetensors ({error}); fetch or save it again"
+                ) from None
+            self._versions[file] = _version(opened.fileno())
+        self.metadata[file] = header.pop("__metadata__", None) or {}
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            if name in self.tensors:
+                raise ValueError(f"{name} is in both {self.tensors[name].file} and {file}; remove the stale one")
+            start, end = entry["data_offsets"]
+            self.tensors[name] = Stored(file, entry["dtype"], tuple(entry["shape"]))
+            self._spans[name] = 8 + length + start, end - start
 
     def read(self, name: str) -> torch.Tensor:
-        """A copy. The file is mapped only meanwhile, so that what has been read does not stay in memory."""
-        with safe_open(self.tensors[name].file, "pt") as opened:
-            return opened.get_tensor(name).clone()
+        """As it is stored, in memory of its own."""
+        (file, dtype, shape), (offset, size) = self.tensors[name], self._spans[name]
+        if dtype not in _DTYPES:
+            raise ValueError(f"{name} is {dtype}, which torch lacks; start from a checkpoint in floats")
+        with file.open("rb") as opened:
+            data = numpy.fromfile(opened, numpy.uint8, size, offset=offset)
+            if _version(opened.fileno()) != self._versions[file]:
+                raise OSError(f"{file} changed while it was being read; try again")
+        # A tensor on numpy's memory could not be resized.
+        raw = torch.empty(size, dtype=torch.uint8, device="cpu").copy_(torch.from_numpy(data))
+        shape = (*shape[:-1], shape[-1] // 2) if dtype == "F4" else shape
+        return raw.view(_DTYPES[dtype]).view(shape).detach()
 
 
-def _index_of(path: Path) -> dict[str, Path] | None:
-    # As in transformers, a single file wins over an index beside it.
+def _version(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
+
+
+def index_of(path: Path) -> dict[str, Path] | None:
+    """The file of each tensor, if an index says which files make up the checkpoint in this folder."""
     if (path / SINGLE_FILE).is_file():
+        # As in transformers, a single file wins over an index beside it, unless that has it as one shard of several.
+        with contextlib.suppress(OSError, ValueError):
+            if {path / SINGLE_FILE} < set((index := _read_index(path)).values()):
+                return index
         return None
     if not (path / INDEX_FILE).is_file():
         if path.is_dir() and any(path.glob("model*-of-*.safetensors")):
             raise FileNotFoundError(f"{path} has shards, but no {INDEX_FILE}; fetch the checkpoint again")
         return None
+    return _read_index(path)
+
+
+def _read_index(path: Path) -> dict[str, Path]:
     weight_map = read_json(path / INDEX_FILE).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise ValueError(f"{path / INDEX_FILE} has no weight_map; fetch the checkpoint again")

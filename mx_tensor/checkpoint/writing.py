@@ -4,8 +4,6 @@ import contextlib
 import json
 import os
 import re
-import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +16,9 @@ from ..tensor.core import MXTensor
 from ..workflow.interrupts import interrupts_deferred
 from ..workflow.weights import stored_bytes
 from . import compressed_tensors, gpt_oss, native
-from .shards import INDEX_FILE, SINGLE_FILE
+from .paths import destination
+from .shards import INDEX_FILE, SINGLE_FILE, index_of
+from .workspace import workspace_in
 
 LAYOUTS: dict[str, Callable[[str, MXTensor], dict[str, torch.Tensor]]] = {
     native.NAME: native.flatten,
@@ -95,51 +95,61 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _workspace(beside: Path) -> Iterator[Path]:
-    """A place on the same disk, from which a rename is atomic."""
-    beside.mkdir(parents=True, exist_ok=True)
-    workspace = Path(tempfile.mkdtemp(prefix=".mx_tensor-", dir=beside))
-    try:
-        yield workspace
-    finally:
-        shutil.rmtree(workspace, ignore_errors=True)
+def staged_file(path: str | os.PathLike[str]) -> Iterator[Path]:
+    if (target := destination(path)).is_dir():
+        raise IsADirectoryError(f"{path} is a folder; give a file's name, such as {Path(path, SINGLE_FILE)}")
+    with workspace_in(target.parent) as workspace:
+        yield workspace / target.name
+        (workspace / target.name).replace(target)
 
 
 @contextlib.contextmanager
-def staged_file(path: Path) -> Iterator[Path]:
-    path = path.expanduser().resolve()
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder; give a file's name, such as {path / SINGLE_FILE}")
-    with _workspace(path.parent) as workspace:
-        yield workspace / path.name
-        (workspace / path.name).replace(path)
-
-
-@contextlib.contextmanager
-def staged_folder(path: Path) -> Iterator[Path]:
+def staged_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
     """A new folder appears whole. In an old one, only the files that were written, and stale weights, are replaced."""
-    path = path.expanduser()
-    if path.exists() and not path.is_dir():
+    target = destination(path)
+    if (exists := target.exists()) and not target.is_dir():
         raise NotADirectoryError(f"{path} is a file; give a folder's name")
-    exists = path.exists()
-    with _workspace(path if exists else path.parent) as workspace:
+    with workspace_in(target if exists else target.parent) as workspace:
         staged = workspace / "new"
         staged.mkdir()
         yield staged
         if not exists:
-            staged.rename(path)
+            staged.rename(target)
             return
         with interrupts_deferred():
-            _move_into(path, staged)
+            _move_into(target, staged, workspace / "old")
 
 
-def _move_into(path: Path, staged: Path) -> None:
-    # The old weights go first and the new index last, so that no reader finds a mixture of the two.
-    for stale in sorted(path.iterdir(), key=lambda file: file.name != INDEX_FILE):
-        if _WEIGHT_FILE.fullmatch(stale.name):
-            stale.unlink()
-    for file in sorted(staged.rglob("*"), key=lambda file: file.name in (INDEX_FILE, SINGLE_FILE)):
-        if file.is_file():
-            target = path / file.relative_to(staged)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            file.replace(target)
+def _move_into(folder: Path, staged: Path, aside: Path) -> None:
+    """What is replaced is first put aside, so that it can be put back if a move fails."""
+    new = {folder / file.relative_to(staged): file for file in staged.rglob("*") if file.is_file()}
+    for target in new:
+        if target.is_dir():
+            raise IsADirectoryError(f"{target} is a folder, where a file belongs; remove it, or write elsewhere")
+        target.parent.mkdir(parents=True, exist_ok=True)
+    # An adapter or a variant is written beside the weights, and does not replace them.
+    entries = (folder / INDEX_FILE, folder / SINGLE_FILE)
+    stale = _weight_files(folder) if any(entry in new for entry in entries) else set()
+    old = [file for file in stale | new.keys() if file.is_file() or file.is_symlink()]
+    # The old index goes first and the new one last, so that no reader finds a mixture of the two.
+    moves = [(file, aside / str(n)) for n, file in enumerate(sorted(old, key=lambda file: file not in entries))]
+    moves += [(new[target], target) for target in sorted(new, key=lambda file: file in entries)]
+    aside.mkdir()
+    begun = []
+    try:
+        for source, target in moves:
+            begun.append((source, target))
+            source.replace(target)
+    except BaseException:
+        for source, target in reversed(begun):
+            if not os.path.lexists(source):
+                target.replace(source)
+        raise
+
+
+def _weight_files(folder: Path) -> set[Path]:
+    files = {file for file in folder.iterdir() if _WEIGHT_FILE.fullmatch(file.name)}
+    with contextlib.suppress(OSError, ValueError):  # A damaged checkpoint can be replaced too.
+        named = set((index_of(folder) or {}).values())
+        files |= {file for file in named if file.parent == folder and file.suffix == ".safetensors"}
+    return files

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -39,7 +38,7 @@ def export(model: Any, folder: str | os.PathLike[str], layout: str) -> None:
     config = model.config.to_diff_dict() | {"architectures": [type(model).__name__]}
     config |= {"dtype": str(model.dtype).removeprefix("torch.")}
     config["quantization_config"] = quantization_config(model, layout, tensors, stored, ties)
-    with staged_folder(Path(folder)) as staged:
+    with staged_folder(folder) as staged:
         write_shards(staged, stored.items(), layout, MOST_SHARD_BYTES)
         write_json(staged / CONFIG_FILE, config)
         if model.can_generate():
