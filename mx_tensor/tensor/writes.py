@@ -1,7 +1,5 @@
 """Writes. One that replaces whole blocks lands; `fallback` refuses the rest."""
 
-import sys
-import traceback
 from typing import Any
 
 import torch
@@ -14,19 +12,6 @@ from .table import SHORTCUTS, implements
 aten = torch.ops.aten
 
 
-def _refuse_if_peft_writes() -> None:
-    """It is merging, and the cast would erase the change. Nothing announces weights that are assigned to a module."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package == "peft":
-            raise RuntimeError(
-                "PEFT would write to an MXTensor that came after its adapter, and rounding would erase the change; "
-                "load the weights with mx_tensor.load, or before adding the adapter"
-            )
-        if package != "mx_tensor" and frame.f_code.co_name != "__torch_function__":
-            return
-
-
 @implements(aten.copy_.default)
 def _copy_into(op: Any, target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     if not isinstance(target, MXTensor):
@@ -37,7 +22,6 @@ def _copy_into(op: Any, target: torch.Tensor, source: torch.Tensor, non_blocking
             "and copy_ it back"
         )
     if not (isinstance(source, MXTensor) and _same_blocks(source, target)):
-        _refuse_if_peft_writes()
         values = source.dequantize() if isinstance(source, MXTensor) else source
         source = cast_like(target, values.to(target.device, target.dtype).expand(target.shape))
     data, scale = source._data, source._scale
@@ -76,7 +60,6 @@ def _assign_data(target: MXTensor, source: torch.Tensor) -> None:
                 f"the .data of an MXTensor takes another one, or a {target.ndim}-d float tensor to cast; "
                 "for anything else, replace the parameter"
             )
-        _refuse_if_peft_writes()
         source = cast_like(target, source)
     target.data = source
     target._data, target._scale, target._spec = source._data, source._scale, source._spec

@@ -106,12 +106,16 @@ torch.testing.assert_close(model.merge_and_unload()(x), want)
 
 @pytest.mark.parametrize("config", [lora(use_dora=True), peft.IA3Config()])
 @pytest.mark.parametrize("safe_merge", [False, True])
-def test_merging_into_weights_assigned_after_the_adapter_is_refused(config, safe_merge):
+def test_merging_into_weights_assigned_after_the_adapter(config, safe_merge):
     packed, model = (adapted(each, config) for each in packed_and_plain("Llama"))
+    want = output(model)
+    with model.disable_adapter():
+        unchanged = output(model)
     model.load_state_dict(copy.deepcopy(packed.state_dict()), assign=True)
-    with pytest.raises(RuntimeError, match=r"load the weights with mx_tensor\.load, or before adding the adapter"):
-        model.merge_adapter(safe_merge=safe_merge)
-    assert torch.equal(output(model), output(packed)) and torch.equal(packed_bytes(model), packed_bytes(packed))
+    model.merge_adapter(safe_merge=safe_merge)
+    assert_near(output(model), want, unchanged)
+    model.unmerge_adapter()
+    assert torch.equal(packed_bytes(model), packed_bytes(packed))
 
 
 def test_two_dora_adapters_merge_and_a_failed_merge_loses_nothing():
