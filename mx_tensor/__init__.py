@@ -13,7 +13,6 @@ from .integrations.lazy import export, from_pretrained
 from .kernels.arguments import as_bytes
 from .numerics.formats import Format
 from .numerics.rounding import Rounding
-from .tensor import core as _core
 from .tensor.convert import to_mx
 from .tensor.core import MXTensor, _rebuild
 from .tensor.nan import has_nan, raise_if_nan
@@ -52,7 +51,6 @@ __all__ = [
 torch.serialization.add_safe_globals([_rebuild])
 _originals.LISTENERS.append(_lazy.tell_transformers)
 _originals.LISTENERS.append(_adapters.adapt_wrappers)
-_core.BEFORE_FIRST_TENSOR.append(_adapters.watch_for_wrappers)
 _install.install()
 
 

@@ -1,5 +1,7 @@
 """Small transformers models with random weights."""
 
+import json
+
 import pytest
 import torch
 
@@ -10,6 +12,9 @@ _SIZES = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "
 _FAMILIES = {
     "Llama": ("LlamaForCausalLM", {"vocab_size": 96, "tie_word_embeddings": True}),
     "GPT2": ("GPT2LMHeadModel", {"vocab_size": 96, "bos_token_id": 1, "eos_token_id": 2}),
+    "Bert": ("BertForMaskedLM", {"vocab_size": 96}),
+    # It computes otherwise if transformers has marked it as quantized.
+    "Jamba": ("JambaForCausalLM", {"vocab_size": 96, "num_key_value_heads": 2, "num_experts": 2, "mamba_dt_rank": 32}),
     # Its checkpoints join q, k and v.
     "NomicBert": ("NomicBertForMaskedLM", {"vocab_size": 96}),
     # Its checkpoints use other names than its modules.
@@ -23,12 +28,17 @@ def tiny(family, **changes):
     return getattr(transformers, name)(config).to(torch.bfloat16).eval()
 
 
+def edit_config(folder, **changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
 def output(model):
     generator = torch.Generator().manual_seed(0)
     is_text = model.main_input_name == "input_ids"
     x = torch.randint(96, (2, 7), generator=generator) if is_text else torch.randn(2, 3, 16, 16, generator=generator)
     with torch.no_grad():
-        return model(x.to(model.device)).logits
+        return model(x.to(model.device), **({"use_cache": False} if model.can_generate() else {})).logits
 
 
 def assert_same(got, want):

@@ -8,7 +8,17 @@ from torch import nn
 from ..tensor.core import MXTensor
 from ..tensor.table import implements
 from ..workflow.experts import expert_weights
-from .transformers_internals import ALL_EXPERTS_FUNCTIONS, PreTrainedModel, grouped_mm_experts_forward
+from .transformers_internals import (
+    ALL_EXPERTS_FUNCTIONS,
+    PreTrainedModel,
+    apply_expert_norm,
+    apply_gate,
+    experts_implementation,
+    grouped_mm_experts_forward,
+    grouped_mm_fallback,
+    has_expert_norm,
+    set_experts_implementation,
+)
 
 NAME = "mx_tensor"
 # transformers' defaults. Both gather a copy of an expert's weights for each token when they decode.
@@ -35,7 +45,7 @@ def experts_forward(
     chosen, order = top_k_index.flatten().sort(stable=True)
     every_expert = torch.arange(count, dtype=chosen.dtype, device=chosen.device)
     ends = torch.searchsorted(chosen, every_expert, right=True, out_int32=True)
-    has_norm = getattr(experts, "has_post_expert_norm", False)
+    has_norm = has_expert_norm(experts)
     if experts.has_bias or has_norm:
         # An index past the last expert stands for none, and has a routing weight of zero.
         chosen = chosen.clamp(max=count - 1)
@@ -45,9 +55,9 @@ def experts_forward(
         return rows + getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else rows
 
     rows = project(hidden_states[order // top_k], up, first)
-    rows = project(experts._apply_gate(rows) if experts.has_gate else experts.act_fn(rows), down, "down_proj")
+    rows = project(apply_gate(experts, rows) if experts.has_gate else experts.act_fn(rows), down, "down_proj")
     if has_norm:
-        rows = experts._apply_post_expert_norm(rows, chosen)
+        rows = apply_expert_norm(experts, rows, chosen)
     # Unlike index_add_, putting the rows back and then summing gives the same bits on every run.
     rows = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, rows.shape[1])
     return (rows * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
@@ -56,7 +66,7 @@ def experts_forward(
 ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
 
 
-@implements(torch.ops.transformers.grouped_mm_fallback.default)
+@implements(grouped_mm_fallback())
 def _grouped_mm_fallback(op: Any, x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> Any:
     """transformers' "grouped_mm" compiles to this unless in bfloat16. Dequantizing would skip an activation cast."""
     if not isinstance(weight, MXTensor):
@@ -74,14 +84,13 @@ def update_implementations(model: nn.Module) -> None:
     for modules in by_config.values():
         config = modules[0].config
         kept = [vars(module).pop(_BEFORE) for module in modules if _BEFORE in vars(module)]
-        before = kept[0] if kept else _Before(config._experts_implementation)
+        before = kept[0] if kept else _Before(experts_implementation(config))
         packed = [module for module in modules if any(isinstance(p, MXTensor) for p in module.parameters())]
         # Given only a part of a model, other layers with this config may still be packed.
         is_over = not packed and (id(config) in owned or not kept)
         for module in [] if is_over else packed or modules:
             vars(module)[_BEFORE] = before
-        # The public setter would also change the configs below this one.
         if packed and not kept and before.implementation in _DEFAULTS:
-            config._experts_implementation_internal = NAME
-        elif kept and is_over and config._experts_implementation == NAME:
-            config._experts_implementation_internal = before.implementation
+            set_experts_implementation(config, NAME)
+        elif kept and is_over and experts_implementation(config) == NAME:
+            set_experts_implementation(config, before.implementation)

@@ -9,8 +9,6 @@ from typing import Any
 
 from torch import nn
 
-from ..workflow.experts import expert_weights
-
 
 def module_needing_transformers(name: str) -> ModuleType:
     if importlib.util.find_spec("transformers") is None:
@@ -23,6 +21,7 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> A
 
     A dense checkpoint loads dense, or is quantized a tensor at a time if `quantization_config` is a config for
     `quantize_`. Other options, such as `dtype` and `device_map`, go to transformers. No code from the folder is run.
+    An adapter's folder gives its base model with the adapter loaded. A weight that the checkpoint lacks is an error.
     """
     return module_needing_transformers("pretrained").from_pretrained(folder_or_name, **options)
 
@@ -37,10 +36,11 @@ def export(model: nn.Module, folder: str | os.PathLike[str], layout: str = "comp
 
 def tell_transformers(model: nn.Module) -> None:
     # A model of theirs cannot exist unless that module is loaded.
-    modeling = sys.modules.get("transformers.modeling_utils")
-    if modeling is None:
+    if sys.modules.get("transformers.modeling_utils") is None:
         return
-    if any(isinstance(module, modeling.PreTrainedModel) for module in model.modules()):
-        module_needing_transformers("quantizer").update_quantizers(model)
-    if any(map(expert_weights, model.modules())):
-        module_needing_transformers("experts").update_implementations(model)
+    try:
+        quantizer, experts = map(module_needing_transformers, ("quantizer", "experts"))
+    except ImportError:
+        return  # Its import gave a warning, and packed weights run without our help.
+    quantizer.update_quantizers(model)
+    experts.update_implementations(model)

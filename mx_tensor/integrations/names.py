@@ -10,6 +10,7 @@ from ..workflow.messages import listed
 from .transformers_internals import (
     WeightConverter,
     WeightRenaming,
+    declared_ties,
     get_model_conversion_mapping,
     rename_source_key,
     revert_weight_conversion,
@@ -38,7 +39,7 @@ def model_names(model: Any, checkpoint_names: list[str]) -> dict[str, InModel]:
 def without_declared_ties(model: Any, state: dict[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     """transformers restores only the ties that a model declares, so any other name gets a copy."""
     tensors, ties = without_ties(state)
-    declared = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+    declared = {name for pair in declared_ties(model).items() for name in pair}
     copies = {name: tensors[first].clone() for name, first in ties.items() if name not in declared}
     return tensors | copies, {name: first for name, first in ties.items() if name in declared}
 

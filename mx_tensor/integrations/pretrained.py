@@ -1,77 +1,166 @@
 """Whole transformers models, from checkpoint folders."""
 
+import copy
+import json
 import os
+from pathlib import Path
 from typing import Any
 
 import transformers
 
+from ..checkpoint import native
 from ..checkpoint.reading import CONFIG_FILE, Checkpoint
-from ..checkpoint.shards import read_json
+from ..checkpoint.shards import INDEX_FILE, SINGLE_FILE, read_json
 from ..workflow.messages import listed
-from ..workflow.originals import after_weights_change
+from .fit import check_fit, class_named, class_that_fits
 from .hub import local_folder
-from .quantizer import MXQuantizationConfig, PackedStateConfig
+from .quantizer import MXQuantizationConfig
+from .transformers_internals import QuantizationConfigMixin, config_from_json
 
-_HUB_OPTIONS = ("subfolder", "revision", "token", "cache_dir", "local_files_only", "force_download")
+_HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
+_ADAPTER_CONFIG = "adapter_config.json"
+_HEADS = {
+    "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM_MAPPING",
+    "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
+    "SEQ_CLS": "MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING",
+    "TOKEN_CLS": "MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING",
+    "QUESTION_ANS": "MODEL_FOR_QUESTION_ANSWERING_MAPPING",
+    "FEATURE_EXTRACTION": "MODEL_MAPPING",
+}
+"""For the task that an adapter was trained for, transformers' table of classes by config."""
 
 
 def class_and_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
-    """Of the dense model. Only transformers' own classes are used, so no code comes from the folder."""
+    """Of the dense model."""
+    config = _config_of(checkpoint)
+    return _class_of(checkpoint, config), config
+
+
+def _config_of(checkpoint: Checkpoint) -> Any:
     if not checkpoint.config:
         raise FileNotFoundError(f"{checkpoint.path} has no {CONFIG_FILE}, so it is not a transformers model; use load")
     fields = checkpoint.dense_config()
-    kind, names = fields.get("model_type"), fields.get("architectures") or [None]
-    if kind is None:
+    if (kind := fields.get("model_type")) is None:
         raise ValueError(f"{checkpoint.path / CONFIG_FILE} has no model_type; give a folder in transformers' layout")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise ValueError(f"transformers has no model type {kind!r}, and code in a checkpoint is never run; upgrade it")
-    config_class = transformers.CONFIG_MAPPING[kind]
-    # transformers writes an infinity as an object, which from_dict does not take.
-    config = config_class.from_dict(config_class._decode_special_floats(fields))
-    found = getattr(transformers, str(names[0]), None) if names[0] else transformers.MODEL_MAPPING[type(config)]
-    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
-        raise ValueError(f"transformers has no model class {names[0]!r}; correct the architectures in {CONFIG_FILE}")
-    return found, config
+    return config_from_json(transformers.CONFIG_MAPPING[kind], fields)
+
+
+def _class_of(checkpoint: Checkpoint, config: Any) -> Any:
+    if not (names := checkpoint.config.get("architectures") or config.architectures):
+        return class_that_fits(config, checkpoint.names, checkpoint.path)
+    if not isinstance(names, list | tuple) or (found := class_named(names[0])) is None:
+        name = names[0] if isinstance(names, list | tuple) else names
+        raise ValueError(f"transformers has no model class {name!r}; correct the architectures in {CONFIG_FILE}")
+    return found
 
 
 def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> Any:
     if options.get("variant"):
-        raise ValueError("for a variant, import MXQuantizationConfig and use transformers' own from_pretrained")
-    folder = local_folder(folder_or_name, **{key: options.pop(key) for key in _HUB_OPTIONS if key in options})
-    checkpoint = Checkpoint(folder)
-    model_class, config = class_and_config(checkpoint)
+        raise ValueError("for a variant, use transformers' own from_pretrained")
     if options.pop("trust_remote_code", False):
         raise ValueError("mx_tensor never runs code from a checkpoint; build the model yourself, and use load")
-    if (wanted := options.get("quantization_config")) is not None:
-        if checkpoint.packed:
-            raise ValueError(f"{folder_or_name} is already quantized; leave quantization_config out")
-        is_ours = not isinstance(wanted, transformers.utils.quantization_config.QuantizationConfigMixin)
-        options["quantization_config"] = MXQuantizationConfig(wanted) if is_ours else wanted
+    wants_info = options.pop("output_loading_info", False)
+    hub = {key: options.pop(key) for key in _HUB_OPTIONS if key in options}
+    place = {key: options.pop(key) for key in ("subfolder", "revision") if key in options}
+    if isinstance(config := options.get("config"), str | os.PathLike):
+        options["config"] = transformers.AutoConfig.from_pretrained(
+            os.path.expanduser(config), trust_remote_code=False, **hub
+        )
+    elif not isinstance(config, transformers.PreTrainedConfig | None):
+        raise TypeError(f"config must be one of transformers' configs or a path, not {type(config).__name__}")
+    folder = local_folder(folder_or_name, **place, **hub)
+    if (folder / _ADAPTER_CONFIG).is_file() and not any(
+        (folder / name).is_file() for name in (SINGLE_FILE, INDEX_FILE)
+    ):
+        is_local = Path(folder_or_name).expanduser().is_dir()
+        model, info = _with_adapter(folder, (folder, {}) if is_local else (folder_or_name, place | hub), hub, options)
+    else:
+        model, info = _load(folder, folder_or_name, None, options)
+    return (model, info) if wants_info else model
+
+
+def _load(folder: Path, name: object, adapter: dict[str, Any] | None, options: dict[str, Any]) -> tuple[Any, Any]:
+    _check_quantization_entry(folder / CONFIG_FILE)
+    checkpoint = Checkpoint(folder)
+    config = copy.deepcopy(options.pop("config", None)) or _config_of(checkpoint)
+    if (wanted := options.pop("quantization_config", None)) is not None:
+        options["quantization_config"] = _quantization_config(wanted, checkpoint)
     if "torch_dtype" in options:
         options.setdefault("dtype", options.pop("torch_dtype"))
     # Settings of the config may come as options too, as in transformers.
-    for key in [key for key in options if hasattr(config, key) and key != "dtype"]:
+    for key in [key for key in options if hasattr(config, key) and key not in ("dtype", "quantization_config")]:
         setattr(config, key, options.pop(key))
-    if not checkpoint.packed:
-        return model_class.from_pretrained(folder, config=config, use_safetensors=True, **options)
-
-    if (folder / "generation_config.json").is_file():
-        fields = read_json(folder / "generation_config.json")
-        options.setdefault("generation_config", transformers.GenerationConfig.from_dict(fields))
-    # transformers renames, joins and moves MXTensors as it would plain ones, and they stay packed.
-    state = {name: checkpoint.read(name) for name in checkpoint.names}
-    wants_info = options.pop("output_loading_info", False)
-    options |= {"config": config, "state_dict": state, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    options["quantization_config"] = PackedStateConfig(checkpoint)
-    model, info = model_class.from_pretrained(None, **options)
-    del model.config.quantization_config
-    if info["missing_keys"]:
-        raise ValueError(f"{folder} lacks {listed(info['missing_keys'])}; fetch or save it again")
-    if misfits := {name for name, *_ in info["mismatched_keys"]} | model.hf_quantizer.misfits:
-        raise ValueError(f"in {folder}, the shape of {listed(misfits)} does not fit the config")
-    model.config.name_or_path = model.name_or_path = str(folder_or_name)
-    del model.hf_quantizer
-    after_weights_change(model)
+    model_class = (adapter and _class_for(adapter, config)) or _class_of(checkpoint, config)
+    # The checkpoint says what is packed, whatever the caller's config does.
+    for part in (config, config.get_text_config(decoder=True)):
+        vars(part).pop("quantization_config", None)
+    # With an adapter in the folder, transformers reports only on that, so the quantizer must check the rest.
+    has_adapter = (folder / _ADAPTER_CONFIG).is_file()
+    if is_ours := checkpoint.packed or (has_adapter and wanted is None):
+        config.quantization_config = native.quantization_config()
+    if checkpoint.packed and config.dtype is None:
+        config.dtype = next(iter(checkpoint.packed.values())).dtype
+    options |= {"config": config, "use_safetensors": True, "output_loading_info": True}
+    model, info = model_class.from_pretrained(folder, **options)
+    if has_adapter:
+        _check_adapter(folder, info)
+    elif not is_ours:
+        saved = checkpoint.config.get("architectures") or [model_class.__name__]
+        check_fit(model, info["missing_keys"], (), str(folder), saved, [])
+    if is_ours:
+        vars(model.config).pop("quantization_config", None)
+    model.config.name_or_path = model.name_or_path = str(name)
     if options.get("experts_implementation") is not None:
         model.set_experts_implementation(options["experts_implementation"])
-    return (model, info) if wants_info else model
+    return model, info
+
+
+def _check_quantization_entry(file: Path) -> None:
+    if file.is_file() and not isinstance(entry := read_json(file).get("quantization_config"), dict | None):
+        raise ValueError(
+            f"the quantization_config of {file} must be an object, not {entry!r}. For weights that mx_tensor saved, "
+            f"write {json.dumps(native.quantization_config())}; for dense ones, remove it"
+        )
+
+
+def _quantization_config(wanted: Any, checkpoint: Checkpoint) -> Any:
+    if checkpoint.packed:
+        raise ValueError(f"{checkpoint.path} is already quantized; leave quantization_config out")
+    if isinstance(wanted, str):
+        raise TypeError(
+            f'quantization_config must be a config such as MXInferenceConfig(weight="mxfp4"), not {wanted!r}'
+        )
+    return wanted if isinstance(wanted, QuantizationConfigMixin) else MXQuantizationConfig(wanted)
+
+
+def _class_for(adapter: dict[str, Any], config: Any) -> Any:
+    """The one that the adapter was trained on, which may have another head than the base's checkpoint."""
+    if (table := _HEADS.get(str(adapter.get("task_type")))) is None:
+        return class_named((adapter.get("auto_mapping") or {}).get("base_model_class"))
+    found = getattr(transformers, table).get(type(config), None)
+    return found[0] if isinstance(found, tuple) else found
+
+
+def _with_adapter(
+    folder: Path, source: tuple[Any, dict[str, Any]], hub: dict[str, Any], options: dict[str, Any]
+) -> tuple[Any, Any]:
+    adapter = read_json(folder / _ADAPTER_CONFIG)
+    if not isinstance(base := adapter.get("base_model_name_or_path"), str) or not base:
+        raise ValueError(
+            f"{folder / _ADAPTER_CONFIG} names no base model; load that yourself, and then call its load_adapter"
+        )
+    name = options.pop("adapter_name", None)
+    model, base_info = _load(local_folder(base, revision=adapter.get("revision"), **hub), base, adapter, options)
+    info = model.load_adapter(str(source[0]), name, adapter_kwargs=source[1]).to_dict()
+    # A new head that the adapter brings has been wrapped, and so has other names by now.
+    info["missing_keys"] |= base_info["missing_keys"] & model.state_dict().keys()
+    _check_adapter(folder, info)
+    return model, info
+
+
+def _check_adapter(folder: Path, info: dict[str, Any]) -> None:
+    for problem, names in (("lacks", info["missing_keys"]), ("has the unused", info["unexpected_keys"])):
+        if names:
+            raise ValueError(f"the adapter in {folder} {problem} {listed(names)}; check that it is for this base model")

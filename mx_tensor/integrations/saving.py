@@ -1,39 +1,83 @@
-"""transformers' `save_pretrained`, for packed weights. This module does not import transformers.
+"""transformers' `save_pretrained`, for packed weights and over them.
 
 Its registry of quantizers is not enough. A quantizer is never shown the `state_dict` argument, and a model cannot be
-given one when quantize_ sees only a part of it.
+given one when quantize_ sees only a part of it. And it writes in place, where it leaves a stale file that it would
+later read in preference to new shards.
 """
 
-import functools
+import contextlib
 import inspect
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from ..tensor.core import MXTensor
+from safetensors import SafetensorError
+
+from ..checkpoint import compressed_tensors, gpt_oss, native
+from ..checkpoint.reading import CONFIG_FILE
+from ..checkpoint.shards import read_json
+from ..checkpoint.writing import staged_folder
 from ..training.mixins import class_from
+from .loading import are_ours
+from .methods import any_packed, has_packed
+from .transformers_internals import saves_only_adapters, writes_alone
+
+_OTHER_LAYOUTS = (compressed_tensors.NAME, gpt_oss.QUANT_METHOD)
 
 
-def any_packed(tensors: Iterable[Any]) -> bool:
-    return any(isinstance(t, MXTensor) for t in tensors)
-
-
-def wrap_save_pretrained(model_class: Any) -> None:
+def save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     """A call that has nothing to do with packed weights goes straight through."""
-    original = model_class.save_pretrained
-    if hasattr(original, "_saves_mx_tensors"):
-        return
-    position = list(inspect.signature(original).parameters).index("state_dict") - 1
+    options = dict(inspect.signature(original).bind(model, *args, **kwargs).arguments)
+    del options["self"]
+    options |= options.pop("kwargs", {})
+    folder, state = options.pop("save_directory"), options.get("state_dict")
+    is_ours = has_packed(model) or any_packed((state or {}).values())
+    is_ours |= class_from(getattr(model, "hf_quantizer", None), "mx_tensor") is not None
+    with contextlib.ExitStack() as stack:
+        if is_ours:
+            from .quantizer import ready_to_save
 
-    @functools.wraps(original)
-    def save_pretrained(self: Any, *args: Any, **kwargs: Any) -> Any:
-        state = args[position] if len(args) > position else kwargs.get("state_dict")
-        tensors = (*self.parameters(), *self.buffers(), *(state or {}).values())
-        if not any_packed(tensors) and class_from(getattr(self, "hf_quantizer", None), "mx_tensor") is None:
-            return original(self, *args, **kwargs)
-        from .quantizer import ready_to_save
+            stack.enter_context(ready_to_save(model, state))
+        # As for transformers, and so for the tokenizer that is saved next, a ~ is a name like any other.
+        path = Path(folder).absolute()
+        if (is_ours or _holds_packed(path, options.get("variant"))) and writes_alone(model, options):
+            if options.get("push_to_hub"):
+                options.setdefault("repo_id", os.path.basename(os.path.abspath(folder)))
+            folder = stack.enter_context(_staged(path, None if saves_only_adapters(model) else options.get("variant")))
+        return original(model, folder, **options)
 
-        with ready_to_save(self, state):
-            return original(self, *args, **kwargs)
 
-    vars(save_pretrained)["_saves_mx_tensors"] = True
-    model_class.save_pretrained = save_pretrained
+def _weight_files(folder: Path, variant: str | None) -> list[Path]:
+    tag = "" if variant is None else re.escape(f".{variant}")
+    names = re.compile(rf"model{tag}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{tag}\.json")
+    return [file for file in folder.iterdir() if names.fullmatch(file.name)] if folder.is_dir() else []
+
+
+def _quant_method(folder: Path) -> object:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return read_json(folder / CONFIG_FILE)["quantization_config"]["quant_method"]
+    return None
+
+
+def _holds_packed(folder: Path, variant: str | None) -> bool:
+    return _quant_method(folder) in (native.NAME, *_OTHER_LAYOUTS) or are_ours(_weight_files(folder, variant))
+
+
+@contextlib.contextmanager
+def _staged(folder: Path, variant: str | None) -> Iterator[Path]:
+    if variant is not None and (method := _quant_method(folder)) in _OTHER_LAYOUTS and _weight_files(folder, None):
+        raise ValueError(
+            f"the {method} checkpoint in {folder} needs its {CONFIG_FILE}, which a variant would replace; "
+            "save to another folder"
+        )
+    with staged_folder(folder) as staged:
+        try:
+            yield staged
+        except SafetensorError as error:
+            raise OSError(f"could not write the checkpoint ({error}); is the disk full?") from None
+        written = {file.name for file in staged.iterdir()}
+    for file in _weight_files(folder, variant) if variant is not None else ():
+        if file.name not in written:
+            file.unlink()

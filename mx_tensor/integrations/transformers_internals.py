@@ -1,12 +1,16 @@
-"""Every name of transformers that we use and that is not in its top-level API. A test checks each.
+"""Every private or moving name of transformers that we use. A test checks each.
 
 Names are fetched on first use. Fetching one can import transformers' models, which sets up our integration, which
 imports this module: so it has to be whole by then.
 """
 
+import functools
 import importlib
+import inspect
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import transformers
 from packaging.version import Version
 
@@ -27,6 +31,16 @@ HOMES = {
     "register_quantizer": "quantizers",
     "QuantizationConfigMixin": "utils.quantization_config",
 }
+WRAPPED = {
+    "load": ("_load_pretrained_model", "model", "state_dict", "checkpoint_files", "load_config"),
+    "finish": ("_finalize_model_loading", "model", "load_config", "loading_info"),
+    "save": ("save_pretrained", "self", "save_directory"),
+    "footprint": ("get_memory_footprint", "self", "return_buffers"),
+    "dequantize": ("dequantize", "self", "dtype"),
+}
+"""The methods of PreTrainedModel that we wrap, each with its first parameters."""
+CONVERSIONS = "_weight_conversions"
+"""A model's attribute: what loading did to the checkpoint's tensors, for save_pretrained to undo."""
 
 if Version(transformers.__version__).release < Version(LOWEST_VERSION).release:
     raise ImportError(
@@ -41,7 +55,84 @@ def __getattr__(name: str) -> Any:
     try:
         return getattr(importlib.import_module(f"transformers.{HOMES[name]}"), name)
     except (ImportError, AttributeError) as error:
-        raise ImportError(
-            f"mx_tensor needs {HOMES[name]}.{name}, which transformers {transformers.__version__} does not give "
-            f"({error}); upgrade mx_tensor, or install an earlier transformers"
-        ) from error
+        raise _moved(f"{HOMES[name]}.{name}", error) from error
+
+
+def _moved(name: str, cause: object) -> ImportError:
+    return ImportError(
+        f"mx_tensor needs {name}, which transformers {transformers.__version__} does not give ({cause}); "
+        "upgrade mx_tensor, or install an earlier transformers"
+    )
+
+
+def wrap_methods(**wrappers: Callable[..., Any]) -> None:
+    """Each wrapper gets the original and then its arguments. If any of the methods has changed, none is wrapped."""
+    owner, methods = __getattr__("PreTrainedModel"), {}
+    for key, wrapper in wrappers.items():
+        name, *parameters = WRAPPED[key]
+        original = getattr(owner, name, None)
+        found = list(inspect.signature(original).parameters) if original else []
+        if found[: len(parameters)] != parameters:
+            raise _moved(f"PreTrainedModel.{name}({', '.join(parameters)})", f"its parameters are {found}")
+        method = _wrapped(original, wrapper)
+        methods[name] = method if parameters[0] == "self" else staticmethod(method)
+    for name, method in methods.items():
+        setattr(owner, name, method)
+
+
+def _wrapped(original: Any, wrapper: Callable[..., Any]) -> Any:
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return method
+
+
+def config_from_json(config_class: Any, fields: dict[str, Any]) -> Any:
+    # transformers writes an infinity as an object, which from_dict does not take.
+    return config_class.from_dict(config_class._decode_special_floats(fields))
+
+
+def declared_ties(model: Any) -> dict[str, str]:
+    return model.all_tied_weights_keys
+
+
+def saves_only_adapters(model: Any) -> bool:
+    return model._hf_peft_config_loaded
+
+
+def names_not_saved(model: Any) -> set[str]:
+    return set(model._keys_to_ignore_on_save or ())
+
+
+def writes_alone(model: Any, options: dict[str, Any]) -> bool:
+    """Whether save_pretrained with these options writes from this process, with no other waiting for its files."""
+    is_distributed = options.get("distributed_checkpoint") or getattr(model.config, "distributed_config", None)
+    return not is_distributed and model.should_save_on_this_rank(options.get("is_main_process", True))
+
+
+def experts_implementation(config: Any) -> str | None:
+    return config._experts_implementation
+
+
+def set_experts_implementation(config: Any, name: str | None) -> None:
+    # The public setter would also change the configs below this one.
+    config._experts_implementation_internal = name
+
+
+def apply_gate(experts: Any, rows: Any) -> Any:
+    return experts._apply_gate(rows)
+
+
+def has_expert_norm(experts: Any) -> bool:
+    return getattr(experts, "has_post_expert_norm", False)
+
+
+def apply_expert_norm(experts: Any, rows: Any, chosen: Any) -> Any:
+    return experts._apply_post_expert_norm(rows, chosen)
+
+
+def grouped_mm_fallback() -> Any:
+    """The custom op, which exists once the module of experts has been imported."""
+    __getattr__("ALL_EXPERTS_FUNCTIONS")
+    return torch.ops.transformers.grouped_mm_fallback.default

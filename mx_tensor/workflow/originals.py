@@ -36,8 +36,10 @@ def keep_requires_grad(holder: Holder) -> None:
     _keep(holder.module, holder.attribute, holder.tensor.requires_grad)
 
 
-def take_requires_grad(holder: Holder) -> bool:
-    return _take(holder.module, holder.attribute, holder.tensor.requires_grad)
+def take_requires_grad(holder: Holder, if_unknown: bool = True) -> bool:
+    """A weight that was loaded packed has no record, and is frozen only because it is packed."""
+    was_loaded = isinstance(holder.tensor, MXTensor)
+    return _take(holder.module, holder.attribute, if_unknown if was_loaded else holder.tensor.requires_grad)
 
 
 def after_weights_change(model: nn.Module) -> None:

@@ -245,6 +245,7 @@ def test_every_way_to_and_from_a_checkpoint(family, tmp_path):
         mx_tensor.save(model, tmp_path / "one.safetensors")
         mx_tensor.load(filled := tiny_moe(family, torch.bfloat16), tmp_path / "one.safetensors")
         loaded = [filled, *(mx_tensor.from_pretrained(tmp_path / name) for name in ("saved", "command"))]
+        loaded.append(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved"))
     config = mx_tensor.MXQuantizationConfig(FP4)
     loaded.append(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense", quantization_config=config))
     for other in loaded:

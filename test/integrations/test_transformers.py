@@ -4,7 +4,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny_models import assert_same, tiny, transformers
+from tiny_models import assert_same, edit_config, tiny, transformers
 
 import mx_tensor
 from mx_tensor import MXInferenceConfig, MXTensor, dequantize_, quantize_
@@ -82,11 +82,13 @@ def test_quantizing_while_loading_holds_one_dense_weight_at_a_time(family, tmp_p
     assert_same(mx_tensor.from_pretrained(tmp_path / "packed"), model)
 
 
-def test_a_reader_that_knows_nothing_of_mx_fails(tmp_path):
+def test_a_reader_that_knows_nothing_of_mx_fails(tmp_path, monkeypatch):
     quantize_(model := tiny("Llama"), MXInferenceConfig(weight="mxfp8"))
     mx_tensor.export(model, tmp_path, layout="mx_tensor")
     assert_same(mx_tensor.from_pretrained(tmp_path), model)
     config = copy.deepcopy(model.config)
+    theirs = transformers.PreTrainedModel._load_pretrained_model.__wrapped__
+    monkeypatch.setattr(transformers.PreTrainedModel, "_load_pretrained_model", staticmethod(theirs))
     with pytest.raises(RuntimeError, match="mismatch"):
         transformers.LlamaForCausalLM.from_pretrained(tmp_path, config=config)
 
@@ -96,6 +98,7 @@ def test_a_reader_that_knows_nothing_of_mx_fails(tmp_path):
     [
         ({"intermediate_size": 128}, "shape of model.layers.0.mlp.down_proj.weight"),
         ({"num_hidden_layers": 3}, "lacks model.layers.2"),
+        ({"quantization_config": "mx_tensor"}, '"quant_method": "mx_tensor"'),
         ({"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}, "never run"),
         ({"architectures": ["pipeline"]}, "no model class 'pipeline'"),
         ({"quantization_config": {"quant_method": "mx_tensor", "version": 2}}, "upgrade mx_tensor"),
@@ -105,8 +108,7 @@ def test_a_reader_that_knows_nothing_of_mx_fails(tmp_path):
 def test_a_config_that_does_not_fit(change, message, tmp_path):
     quantize_(model := tiny("Llama"), FP4)
     model.save_pretrained(tmp_path)
-    config = tmp_path / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    edit_config(tmp_path, **change)
     with pytest.raises(ValueError, match=message):
         mx_tensor.from_pretrained(tmp_path)
 
@@ -127,10 +129,10 @@ def test_a_missing_scale_is_named_by_both_loaders(tmp_path):
 def test_weights_that_a_checkpoint_joins_stay_packed_or_are_refused(tmp_path):
     quantize_(model := tiny("NomicBert"), FP4)
     model.save_pretrained(tmp_path)
-    assert_same(mx_tensor.from_pretrained(tmp_path), model)
+    for load in (mx_tensor.from_pretrained, type(model).from_pretrained):
+        assert_same(load(tmp_path), model)
     quantize_(mixed := tiny("NomicBert"), {"*.q_proj": None, "*": FP4})
     for call, message in (
-        (lambda: type(model).from_pretrained(tmp_path), "use mx_tensor.from_pretrained"),
         (lambda: mx_tensor.export(model, tmp_path), "cannot hold .*k_proj"),
         (lambda: mixed.save_pretrained(tmp_path), "k_proj.*could not stay packed"),
     ):
@@ -140,14 +142,15 @@ def test_weights_that_a_checkpoint_joins_stay_packed_or_are_refused(tmp_path):
 
 def test_variants_subfolders_and_stale_files_never_give_another_model(tmp_path):
     first, second = tiny("Llama"), tiny("Llama")
-    first.save_pretrained(stale := tmp_path / "stale")
+    first.save_pretrained(tmp_path / "dense")
     second.model.layers[1].mlp.up_proj.weight = second.model.layers[0].mlp.up_proj.weight  # a tie of the user's own
     for model in (first, second):
         quantize_(model, FP4)
     first.save_pretrained(tmp_path)
     second.save_pretrained(tmp_path, variant="b")
     second.save_pretrained(tmp_path / "sub")
-    second.save_pretrained(stale, max_shard_size="20KB")
+    second.save_pretrained(stale := tmp_path / "stale", max_shard_size="20KB")
+    (tmp_path / "dense" / "model.safetensors").rename(stale / "model.safetensors")
     for loaded in (
         type(first).from_pretrained(tmp_path, variant="b"),
         mx_tensor.from_pretrained(tmp_path, subfolder="sub"),
