@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from packaging.version import Version
 from torch import nn
 
 from ..tensor.core import MXTensor
@@ -19,7 +18,7 @@ from ..training.mixins import Mixin, class_from
 from ..workflow.adapters import without_adapters
 from ..workflow.dequantize import dequantize_
 from ..workflow.layers import Holder, holders_of
-from ..workflow.originals import take_requires_grad
+from ..workflow.originals import keep_requires_grad
 
 LOWEST_VERSION = "0.19.1"
 
@@ -134,9 +133,9 @@ def _copying(wrapper: nn.Module) -> Iterator[None]:
 
 
 def _leave_freezing_to_peft(module: nn.Module) -> None:
-    """Otherwise dequantize_ would make a weight trainable because it was so before quantize_."""
+    """So that dequantize_ keeps the flags as they are now, and not as they were before quantize_."""
     for holder in _packed_in(module):
-        take_requires_grad(holder)
+        keep_requires_grad(holder)
 
 
 _AROUND_LAYERS = {
@@ -188,6 +187,8 @@ def _is_or_was_packed(layer: Any) -> bool:
 
 
 def _check_version() -> None:
+    from packaging.version import Version  # It comes with PEFT.
+
     version = sys.modules["peft"].__version__
     if Version(version).release < Version(LOWEST_VERSION).release:
         raise RuntimeError(

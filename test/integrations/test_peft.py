@@ -118,6 +118,47 @@ def test_merging_into_weights_assigned_after_the_adapter(config, safe_merge):
     assert torch.equal(packed_bytes(model), packed_bytes(packed))
 
 
+def test_an_older_pickle_of_a_merged_model():
+    pytest.importorskip("peft", "0.22", "it was made with this version")
+    saved = torch.load(Path(__file__).parents[1] / "fixtures/peft_model_v1.pt", weights_only=False)
+    model, x = saved["model"], saved["x"]
+    torch.testing.assert_close(model(x), saved["y"])
+    model[0].unmerge()
+    assert isinstance(model[0].base_layer.weight, MXTensor)
+    torch.testing.assert_close(model(x), saved["y"])
+
+
+def test_a_layer_class_that_is_defined_later_merges_into_a_plain_weight():
+    class Nudge(nn.Module, peft.tuners.tuners_utils.BaseTunerLayer):
+        def merge(self):
+            self.base_layer.weight.data = self.base_layer.weight + 1e-3
+            self.merged_adapters = ["default"]
+
+    quantize_(base := nn.Linear(32, 2), FP4)
+    want, layer = base.weight.dequantize() + 1e-3, Nudge()
+    layer.base_layer = base
+    layer.merge()
+    assert torch.equal(base.weight, want)
+
+
+def test_stacked_adapters_are_unmerged_one_by_one():
+    quantize_(base := nn.Linear(32, 2), FP4)
+    config, before = lora(init_lora_weights=False), base.weight.dequantize()
+    inner = peft.tuners.lora.Linear(base, "a", r=4, config=config)
+    outer = peft.tuners.lora.Linear(inner, "b", r=4, config=config)
+    for step in (inner.merge, outer.merge, inner.unmerge):
+        step()
+    torch.testing.assert_close(base.weight, before + outer.get_delta_weight("b"))
+
+
+def test_an_old_peft_is_refused_only_with_packed_weights(monkeypatch):
+    monkeypatch.setattr(peft, "__version__", "0.17.1")
+    packed, plain = packed_and_plain("Llama")
+    adapted(plain, lora()).merge_and_unload()
+    with pytest.raises(RuntimeError, match=r"need PEFT 0\.19\.1 or later, and this is 0\.17\.1; pip install"):
+        adapted(packed, lora())
+
+
 def test_two_dora_adapters_merge_and_a_failed_merge_loses_nothing():
     packed, plain = packed_and_plain("Llama")
     unchanged, before = output(packed), packed_bytes(packed)
@@ -191,7 +232,8 @@ def test_quantizing_after_adding_adapters_leaves_them_trainable(filter_fn):
 def test_a_packed_classifier_is_trained_as_a_plain_copy():
     quantize_(model := tiny("ViT").float(), FP4)
     values = model.classifier.weight.dequantize()
-    model = peft.get_peft_model(model, lora(modules_to_save=["classifier"]))
+    with torch.no_grad():
+        model = peft.get_peft_model(model, lora(modules_to_save=["classifier"]))
     model(torch.randn(2, 3, 16, 16)).logits.sum().backward()
     weight = model.classifier.modules_to_save["default"].weight
     assert type(weight) is nn.Parameter and torch.equal(weight, values) and weight.grad.any()
@@ -227,7 +269,7 @@ def test_lora_on_torchs_attention():
     assert_near(ours.merge_and_unload()(x), theirs(x), unchanged)
 
 
-@pytest.mark.parametrize("method", ["pissa", "olora"])
+@pytest.mark.parametrize("method", ["pissa", "pissa_niter_2", "olora"])
 def test_initialisations_that_rewrite_the_weight_are_refused(method):
     model, _ = packed_and_plain("Llama")
     before = packed_bytes(model)
