@@ -1,8 +1,11 @@
 """Writes. One that replaces whole blocks lands; `fallback` refuses the rest."""
 
+import functools
+import warnings
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..numerics.formats import DENSE_DTYPES
 from .convert import cast_like
@@ -15,6 +18,12 @@ aten = torch.ops.aten
 @implements(aten.copy_.default)
 def _copy_into(op: Any, target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     if not isinstance(target, MXTensor):
+        if isinstance(target, torch.nn.Parameter) and isinstance(source, MXTensor) and source._spec.activation:
+            warnings.warn(
+                "a packed weight was copied into a plain one, whose layer will not cast its activations; "
+                "to keep it packed, use load_state_dict(assign=True) or mx_tensor.load",
+                stacklevel=1,
+            )
         return op(target, source.dequantize(), non_blocking)
     if target._spec.window is not None:
         raise RuntimeError(
@@ -63,6 +72,36 @@ def _assign_data(target: MXTensor, source: torch.Tensor) -> None:
         source = cast_like(target, source)
     target.data = source
     target._data, target._scale, target._spec = source._data, source._scale, source._spec
+
+
+@implements(torch.Tensor.requires_grad_, table=SHORTCUTS)
+def _ask_for_gradient(t: MXTensor, requires_grad: bool = True) -> Any:
+    """Loaders, as `load_state_dict(assign=True)`, hand on the flag of the plain weight. They do so under no_grad."""
+    if requires_grad and not torch.is_grad_enabled():
+        return t
+    return _set_requires_grad(t, requires_grad)
+
+
+@implements(torch.Tensor.requires_grad.__set__, table=SHORTCUTS)  # type: ignore[attr-defined]
+def _set_requires_grad(t: MXTensor, requires_grad: bool) -> Any:
+    if requires_grad:
+        _watch_optimizers()
+    return NotImplemented
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """Only a process in which an MXTensor can get a gradient pays for this."""
+    register_optimizer_step_pre_hook(_refuse_step)
+
+
+def _refuse_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    """Otherwise it would stop at the first packed weight, with some of the others changed."""
+    if any(isinstance(p, MXTensor) and p.grad is not None for g in optimizer.param_groups for p in g["params"]):
+        raise RuntimeError(
+            "an optimizer cannot change packed weights, since rounding would erase its steps; freeze them with "
+            "requires_grad_(False) and add LoRA, or call dequantize_ and then train with an MXQATConfig"
+        )
 
 
 def _refuse_mx_as_plain_data(target: torch.Tensor, source: torch.Tensor) -> bool:
