@@ -8,6 +8,9 @@ import wrapt
 
 _INTEGRATIONS = {
     "transformers.modeling_utils": "quantizer",
+    "transformers.trainer": "trainer:set_up",
+    "safetensors.torch": "serialization:set_up_safetensors",
+    "accelerate": "serialization:set_up_accelerate",
     "peft": "adapters:watch_for_wrappers",
 }
 """For a module of another library, the module of ours that sets itself up on import, or else `module:function`."""

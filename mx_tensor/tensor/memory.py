@@ -43,6 +43,22 @@ def _data_ptr(t: MXTensor) -> int:
     return t._data.data_ptr() + (0 if window is None else window.offset * t.format.bits // 8)
 
 
+@implements(torch.Tensor.untyped_storage, table=SHORTCUTS)
+def _untyped_storage(t: MXTensor) -> torch.UntypedStorage:
+    """Libraries find tied weights by the address of this too. It still has no data, and torch cannot read it."""
+    storage = t.untyped_storage()
+    # Parts that were cut from one buffer make separate tensors, unlike views of one MXTensor.
+    address = t._data.untyped_storage().data_ptr() if t.storage_offset() else _data_ptr(t)
+    vars(storage)["data_ptr"] = lambda: address
+    return storage
+
+
+@implements(torch.Tensor.storage, table=SHORTCUTS)
+def _typed_storage(t: MXTensor) -> Any:
+    _untyped_storage(t)
+    return NotImplemented
+
+
 @implements(torch.Tensor.share_memory_, table=SHORTCUTS)
 def _share_memory(t: MXTensor) -> MXTensor:
     t._data.share_memory_()
