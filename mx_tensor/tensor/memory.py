@@ -47,6 +47,8 @@ def _data_ptr(t: MXTensor) -> int:
 def _untyped_storage(t: MXTensor) -> torch.UntypedStorage:
     """Libraries find tied weights by the address of this too. It still has no data, and torch cannot read it."""
     storage = t.untyped_storage()
+    if type(t._data) is not torch.Tensor:  # Parts that are being traced have no address.
+        return storage
     # Parts that were cut from one buffer make separate tensors, unlike views of one MXTensor.
     address = t._data.untyped_storage().data_ptr() if t.storage_offset() else _data_ptr(t)
     vars(storage)["data_ptr"] = lambda: address
