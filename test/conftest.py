@@ -59,6 +59,24 @@ def kernel_device():
     return "cuda" if ON_GPU else "cpu"
 
 
+@pytest.fixture(scope="session")
+def download():
+    """Gives the folder of a model on the Hub. Only a failure to fetch it skips a test, not one to load it."""
+    hub = pytest.importorskip("huggingface_hub")
+
+    def folder_of(name):
+        if name.endswith("/all-MiniLM-L6-v2") and "MX_TEST_ENCODER" in os.environ:
+            return os.environ["MX_TEST_ENCODER"]
+        try:
+            return hub.snapshot_download(
+                name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"
+            )
+        except OSError as error:
+            pytest.skip(f"{name} could not be downloaded: {error}")
+
+    return folder_of
+
+
 def let_a_constexpr_subtract_a_tensor():
     """The compiler gives a tensor. The interpreter of 3.8 wraps that in a constexpr, which no later step takes."""
     import triton.language as tl

@@ -23,7 +23,8 @@ def quantize(
     """Contiguous bytes of packed elements and of scales. With a seed, elements are rounded at random."""
     if x.numel() == 0:
         return empty_parts(x, fmt, block_size)
-    if hardware_of(x.device).prefers_kernels:
+    # The kernel would round float64 to float32 first.
+    if hardware_of(x.device).prefers_kernels and x.dtype != torch.float64:
         data, scale = empty_parts(x, fmt, block_size)
         kernels.cast.quantize(x, data, scale, fmt, rounding, block_size, seed)
         return data, scale

@@ -8,6 +8,7 @@ import torch
 from .. import kernels
 from ..numerics.formats import Format
 from ..numerics.rounding import Rounding
+from ..torch_internals import scaled_mm
 
 
 def linear(
@@ -91,5 +92,5 @@ def row_scaled_product(
         out = ((a.float() @ b.float()) * a_scale * b_scale + (0 if bias is None else bias)).to(dtype)
     else:
         # Never use_fast_accum: on all-positive data its error reaches 20%.
-        out = torch._scaled_mm(a, b, a_scale, b_scale, bias=bias, out_dtype=dtype)
+        out = scaled_mm(a, b, a_scale, b_scale, bias=bias, out_dtype=dtype)
     return out[:, :n].clone(memory_format=torch.contiguous_format) if padding else out

@@ -12,14 +12,16 @@ from typing import Any
 import torch
 
 from .. import kernels
+from ..kernels.errors import CompileError
 from ..numerics.formats import Format, as_format
 from ..numerics.rounding import as_rounding
+from ..torch_internals import grouped_mm, without_autocast
 from . import casts
-from .hardware import hardware_of
+from .hardware import give_up_tuned_kernels, hardware_of
 from .linear import linear as routed_linear
 from .obstacles import Product
-from .ops import custom_op
-from .routing import choose_grouped_route
+from .ops import custom_op, fake_of
+from .routing import choose_grouped_route, forced_backend_failed
 
 # From this many rows an expert, decoding each weight once beats the portable kernel.
 _ROWS_TO_DEQUANTIZE = 256
@@ -38,7 +40,7 @@ def _each_expert(
     bounds, out = list(itertools.pairwise([0, *ends])), x.new_zeros(len(x), width)
     if not all(start <= end <= len(x) for start, end in bounds):
         raise ValueError(f"offs must be the running total of the groups' sizes, rising from 0 to at most {len(x)} rows")
-    with torch._C._DisableAutocast():
+    with without_autocast():
         for expert, (start, end) in enumerate(bounds):
             if start < end:
                 out[start:end] = multiply(x[start:end], expert)
@@ -65,7 +67,14 @@ def grouped_linear(
     route = _route(x.dtype, weight, block_size, 0 if offsets is None else experts, x.device, backend)
     offsets = None if offsets is None else offsets.contiguous()
     if route == "triton":
-        return kernels.grouped.linear(x, data, scale, offsets, weight, *cast)
+        try:
+            return kernels.grouped.linear(x, data, scale, offsets, weight, *cast)
+        except CompileError as error:
+            if backend != "auto":
+                raise forced_backend_failed(backend, error) from error
+            give_up_tuned_kernels(x.device, error)
+            _route.cache_clear()
+            route = "portable"
     if route == "portable":
         x = x if activation is None else kernels.staging.stage(x, *cast, block_size)
         return kernels.grouped_portable.multiply(x, data, scale, offsets, k, weight, block_size, False)
@@ -73,7 +82,7 @@ def grouped_linear(
     return _each_expert(x, offsets, experts, n, lambda rows, e: routed_linear(rows, data[e], scale[e], *settings))
 
 
-@torch.library.register_fake(grouped_linear)
+@fake_of(grouped_linear)
 def _(x: torch.Tensor, data: torch.Tensor, *_: object) -> torch.Tensor:
     return x.new_empty(x.shape[0], data.shape[1])
 
@@ -102,7 +111,7 @@ def grouped_across_blocks(
     route = _route(x.dtype, weight, block_size, 0 if offsets is None else experts, x.device, backend)
     offsets = None if offsets is None else offsets.contiguous()
     if route == "triton" and offsets is not None and _repays_dequantizing(x, experts, length):
-        out = torch._grouped_mm(x, casts.dequantize(data, scale, weight, length, x.dtype), offsets)
+        out = grouped_mm(x, casts.dequantize(data, scale, weight, length, x.dtype), offsets)
         # torch leaves these rows unwritten.
         return out.masked_fill_(torch.arange(len(x), device=x.device)[:, None] >= offsets[-1], 0)
     if route != "each expert":
@@ -114,7 +123,7 @@ def grouped_across_blocks(
     return _each_expert(x, offsets, experts, length, multiply)
 
 
-@torch.library.register_fake(grouped_across_blocks)
+@fake_of(grouped_across_blocks)
 def _(
     x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, offsets: object, length: int, *_: object
 ) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import warnings
 from dataclasses import dataclass, replace
 
 import torch
@@ -21,6 +22,8 @@ class Hardware:
     processors: int = 132
     bandwidth: float = 4.8e12
     """Of the device's memory, in bytes a second. The defaults are an H200's."""
+    only_portable_because: str | None = None
+    """Set once Triton has failed to compile a tuned kernel for it."""
 
     def __str__(self) -> str:
         if self.interpreted:
@@ -38,8 +41,30 @@ class Hardware:
         return self.no_kernels_because is None and not self.interpreted
 
 
+_COMPILE_ERRORS: dict[str, str] = {}
+"""By the name of the GPU, so that several of a kind give one warning."""
+
+
+def give_up_tuned_kernels(device: torch.device, error: Exception) -> None:
+    """From now on, only a forced backend tries one on this kind of device."""
+    name = hardware_of(device).name
+    if name not in _COMPILE_ERRORS:
+        _COMPILE_ERRORS[name] = str(error)
+        hardware_of.cache_clear()
+        warnings.warn(
+            f"{error}. On {name}, mx_tensor takes its portable kernels from now on, which are slower; "
+            "upgrade mx_tensor, or install an earlier Triton",
+            stacklevel=2,
+        )
+
+
 @functools.cache
 def hardware_of(device: torch.device) -> Hardware:
+    hardware = _described(device)
+    return replace(hardware, only_portable_because=_COMPILE_ERRORS.get(hardware.name))
+
+
+def _described(device: torch.device) -> Hardware:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     has_triton = importlib.util.find_spec("triton") is not None
     if os.environ.get("TRITON_INTERPRET") == "1" and device.type in ("cpu", "cuda"):

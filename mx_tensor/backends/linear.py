@@ -1,18 +1,20 @@
 """A linear layer on packed weights: picks the route and carries it out."""
 
 import functools
+import typing
 from typing import Any
 
 import torch
 
 from .. import kernels
+from ..kernels.errors import CompileError
 from ..numerics.formats import Format
 from ..numerics.rounding import Rounding
 from . import block_scaled, folded, plain
 from .architectures import Architecture
-from .hardware import hardware_of
+from .hardware import give_up_tuned_kernels, hardware_of
 from .obstacles import Product
-from .routing import choose_route, has_tuned_kernel
+from .routing import TUNED_BACKENDS, choose_route, forced_backend_failed, has_tuned_kernel
 
 
 def linear(
@@ -29,22 +31,30 @@ def linear(
     """`x @ weight.T + bias` for a matrix `x`, cast first to `activation` with `rounding` if that is given."""
     (m, k), n = x.shape, data.shape[0]
     settings = fmt, activation, block_size, bias is not None
-    backend, architecture = _backend_for((m, n, k, x.dtype, *settings), x.device, backend)
+    route, architecture = _backend_for((m, n, k, x.dtype, *settings), x.device, backend)
     if m * n * k == 0:
         out = x.new_zeros(m, n)
         return out if bias is None else out.add_(bias)
-    if backend == "triton":
-        return kernels.fused.linear(x, data, scale, bias, fmt, activation, rounding, architecture.wgmma)
-    if backend in ("portable", "dequantize"):
+    if route in TUNED_BACKENDS:
+        try:
+            if route == "triton":
+                return kernels.fused.linear(x, data, scale, bias, fmt, activation, rounding, architecture.wgmma)
+            cast = typing.cast(Format, activation), rounding
+            if route == "dot_scaled" or architecture.block_scaled:
+                return block_scaled.linear(x, data, scale, bias, fmt, *cast, route == "scaled_mm")
+            return folded.linear(x, data, scale, bias, fmt, block_size, *cast, route == "triton_fp8")
+        except CompileError as error:
+            if backend != "auto":
+                raise forced_backend_failed(backend, error) from error
+            give_up_tuned_kernels(x.device, error)
+            _backend_for.cache_clear()
+        return linear(x, data, scale, bias, fmt, block_size, activation, rounding, backend)
+    if route in ("portable", "dequantize"):
         if activation is not None:
             x = kernels.staging.stage(x, activation, rounding, block_size)
-        if backend == "portable":
+        if route == "portable":
             return kernels.portable.linear(x, data, scale, bias, fmt, block_size)
         return torch.nn.functional.linear(x, kernels.cast.dequantize(data, scale, fmt, k, x.dtype), bias)
-    if backend != "torch" and activation is not None:
-        if backend == "dot_scaled" or architecture.block_scaled:
-            return block_scaled.linear(x, data, scale, bias, fmt, activation, rounding, backend == "scaled_mm")
-        return folded.linear(x, data, scale, bias, fmt, block_size, activation, rounding, backend == "triton_fp8")
     if activation is not None:
         x = plain.dequantize(*plain.quantize(x, activation, rounding, block_size), activation, k, x.dtype)
     return plain.linear(x, data, scale, bias, fmt)

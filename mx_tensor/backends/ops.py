@@ -10,8 +10,10 @@ import torch
 
 from ..numerics.formats import as_format
 from ..numerics.rounding import as_rounding
+from ..torch_internals import without_autocast
 from . import casts, nan
 from .linear import linear as routed_linear
+from .onnx import refuse_onnx_export
 
 _library = torch.library.Library("mx_tensor", "DEF")
 
@@ -23,6 +25,18 @@ def custom_op(function: Callable[..., Any]) -> Any:
     return getattr(torch.ops.mx_tensor, function.__name__).default
 
 
+def fake_of(op: Any) -> Callable[[Callable[..., Any]], None]:
+    """Registers what gives the shapes of an op's results, to the compiler and to exporters."""
+
+    def register(function: Callable[..., Any]) -> None:
+        @torch.library.register_fake(op)
+        def fake(*args: Any) -> Any:
+            refuse_onnx_export()
+            return function(*args)
+
+    return register
+
+
 @custom_op
 def quantize(
     x: torch.Tensor, fmt: str, rounding: str, block_size: int, seed: torch.Tensor | None = None
@@ -30,7 +44,7 @@ def quantize(
     return casts.quantize(x, as_format(fmt), as_rounding(rounding), block_size, seed)
 
 
-@torch.library.register_fake(quantize)
+@fake_of(quantize)
 def _(x: torch.Tensor, fmt: str, rounding: str, block_size: int, seed: object = None) -> tuple[torch.Tensor, ...]:
     return casts.empty_parts(x, as_format(fmt), block_size)
 
@@ -40,7 +54,7 @@ def dequantize(data: torch.Tensor, scale: torch.Tensor, fmt: str, length: int, d
     return casts.dequantize(data, scale, as_format(fmt), length, dtype)
 
 
-@torch.library.register_fake(dequantize)
+@fake_of(dequantize)
 def _(data: torch.Tensor, scale: torch.Tensor, fmt: str, length: int, dtype: torch.dtype) -> torch.Tensor:
     return data.new_empty(*data.shape[:-1], length, dtype=dtype)
 
@@ -50,7 +64,7 @@ def has_nan(t: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return nan.has_nan(t, dtype)
 
 
-@torch.library.register_fake(has_nan)
+@fake_of(has_nan)
 def _(t: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return t.new_empty((), dtype=torch.bool)
 
@@ -69,13 +83,13 @@ def linear(
 ) -> torch.Tensor:
     activation_format = None if activation is None else as_format(activation)
     # Autocast has already chosen the dtype of x. It must not reach the products inside a route as well.
-    with torch._C._DisableAutocast():
+    with without_autocast():
         return routed_linear(
             x, data, scale, bias, as_format(fmt), block_size, activation_format, as_rounding(rounding), backend
         )
 
 
-@torch.library.register_fake(linear)
+@fake_of(linear)
 def _(x: torch.Tensor, data: torch.Tensor, *_: object) -> torch.Tensor:
     return x.new_empty(x.shape[0], data.shape[0])
 

@@ -8,6 +8,8 @@ from .hardware import Hardware
 from .obstacles import Product, obstacle
 
 BACKENDS = ("auto", "torch", "triton", "dequantize", "scaled_mm", "triton_fp8", "portable", "dot_scaled")
+TUNED_BACKENDS = ("triton", "scaled_mm", "triton_fp8", "dot_scaled")
+"""Those with kernels that the portable ones can stand in for."""
 
 _REASONS = {
     "triton": "with this many rows, it is cheapest to decode the weight in registers",
@@ -49,6 +51,9 @@ def choose_route(product: Product, hardware: Hardware, backend: str = "auto") ->
         return Route("torch", "Triton is set to interpret its kernels, which is slow")
     if reason := obstacle("dequantize", product, hardware):
         return Route("torch", reason)
+    if hardware.only_portable_because:
+        fuses = product.m <= _MOST_PORTABLE_ROWS and not obstacle("portable", product, hardware)
+        return Route("portable" if fuses else "dequantize", hardware.only_portable_because)
     return _by_estimate(product, hardware) if hardware.architecture.wgmma else _by_rule(product, hardware)
 
 
@@ -60,6 +65,8 @@ def choose_grouped_route(product: Product, offsets: int, hardware: Hardware, bac
         _forced(product, hardware, backend)
     elif hardware.interpreted or obstacle("portable", product, hardware):
         return "each expert"
+    elif hardware.only_portable_because:
+        return "portable"
     is_tuned = hardware.architecture.wgmma and not hardware.interpreted and not obstacle("triton", product, hardware)
     return "triton" if is_tuned and backend != "portable" else "portable"
 
@@ -71,6 +78,10 @@ def has_tuned_kernel(product: Product, hardware: Hardware) -> bool:
         return False
     converts_elements = architecture.fp8 == "ocp" or not product.weight.storage_dtype.is_floating_point
     return architecture.wgmma or (converts_elements and takes_few_rows(product.m))
+
+
+def forced_backend_failed(backend: str, error: Exception) -> RuntimeError:
+    return RuntimeError(f'backend "{backend}" cannot run: {error}. Use backend="auto", or install an earlier Triton.')
 
 
 def _forced(product: Product, hardware: Hardware, backend: str) -> Route:

@@ -9,22 +9,33 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 
 from ..tensor import parcels
+from ..torch_internals import (
+    FSDP_SHARD_PROPERTY,
+    fsdp_find_hooks,
+    fsdp_name,
+    fsdp_param_class,
+    fsdp_place,
+    fsdp_tensor_parallel_spec,
+    fsdp_whole_shape,
+    local_part,
+)
 from ..training.own_forward import OwnForward
 from ..training.parallel import cuts_blocks
 from ..training.recipe import Cast
 from . import encoding
 
+FSDPParam: Any = fsdp_param_class()
 
-def sent_dtype(param: FSDPParam) -> torch.dtype:
+
+def sent_dtype(param: Any) -> torch.dtype:
     return param.mp_policy.param_dtype or param.sharded_param.dtype
 
 
 def exact_block_size(param: Any) -> int | None:
     """The layer's block size, if sending this weight in MXFP8 changes no result and saves bytes. Alike on all ranks."""
-    place, shape, dtype = param._module_info, param.padded_sharded_param_size, sent_dtype(param)
+    place, shape, dtype = fsdp_place(param), param.padded_sharded_param_size, sent_dtype(param)
     recipe = getattr(place.module, "mx_recipe", None)
     if (
         recipe is None
@@ -44,7 +55,7 @@ def exact_block_size(param: Any) -> int | None:
     if param.fsdp_placement.dim != 0 or (after_forward is not None and after_forward.mesh != param.mesh_info.mesh):
         return None
     if param.is_dtensor:
-        spec = getattr(param, "_unsharded_dtensor_spec", None) or param._tp_spec
+        spec = fsdp_tensor_parallel_spec(param)
         if cuts_blocks(spec.shape, spec.placements, spec.mesh, recipe.block_size):
             return None
     sent = sum(part.numel() for part in encoding.part_shapes(shape[0], shape[1], recipe.block_size))
@@ -55,15 +66,17 @@ class MXGatheredParam(FSDPParam):
     mx_block_size: int
     mx_recipe: Any
 
-    @property
-    def _sharded_local_tensor(self) -> Any:
-        return _Shard(super()._sharded_local_tensor, self)
+    def _stand_in(self) -> "_Shard":
+        return _Shard(getattr(super(), FSDP_SHARD_PROPERTY), self)
+
+
+setattr(MXGatheredParam, FSDP_SHARD_PROPERTY, property(MXGatheredParam._stand_in))
 
 
 def gather_in_mx(param: Any, block_size: int) -> None:
     param.__class__ = MXGatheredParam
-    param.mx_block_size, param.mx_recipe = block_size, param._module_info.module.mx_recipe
-    param._init_extensions()
+    param.mx_block_size, param.mx_recipe = block_size, fsdp_place(param).module.mx_recipe
+    fsdp_find_hooks(param)
 
 
 class _Shard(NamedTuple):
@@ -79,11 +92,11 @@ class _Shard(NamedTuple):
     @torch.no_grad()
     def fsdp_pre_all_gather(
         self, mesh: Any, outer_size: torch.Size, outer_stride: Sequence[int], module: Any, mp_policy: Any
-    ) -> tuple[tuple[parcels.Parcel], int]:
+    ) -> tuple[tuple[Any], int]:
         param = self.param
         if getattr(module, "mx_recipe", None) != param.mx_recipe:
             raise RuntimeError(
-                f"{param._param_fqn} is gathered in MXFP8, but its layer's config has changed since configure_fsdp_; "
+                f"{fsdp_name(param)} is gathered in MXFP8, but its layer's config has changed since configure_fsdp_; "
                 "load the state dict into a new model"
             )
         shape = param.padded_sharded_param_size
@@ -98,7 +111,7 @@ class _Shard(NamedTuple):
         (gathered,), param = outputs, self.param
         rows, columns = param.padded_sharded_param_size
         # Through .data, or autograd would take a saved weight for overwritten.
-        whole = gathered.new_empty(param._orig_size, dtype=dtype) if out is None else parcels.local_part(out).data
+        whole = gathered.new_empty(fsdp_whole_shape(param), dtype=dtype) if out is None else local_part(out).data
         parts = parcels.unwrap(gathered, ranks, encoding.part_shapes(rows, columns, param.mx_block_size))
         for rank, target in enumerate(whole.split(rows)):
             values = encoding.decode([part[rank] for part in parts], rank * rows, param.mx_block_size, dtype)

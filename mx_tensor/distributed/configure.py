@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from ..torch_internals import fsdp_groups, fsdp_place
+
 
 def configure_fsdp_(model: nn.Module, *, mx_all_gather: bool = False, check_nan: bool = False) -> list[str]:
     """Call it on every rank, after `fully_shard` and before the first forward. Gives the weights gathered in MXFP8.
@@ -23,7 +25,7 @@ def configure_fsdp_(model: nn.Module, *, mx_all_gather: bool = False, check_nan:
     from .guard import guard
 
     prefixes = {module: name for name, module in model.named_modules()}
-    places = {param: param._module_info for group in groups for param in group.fsdp_params}
+    places = {param: fsdp_place(param) for group in groups for param in group.fsdp_params}
     names = {param: f"{prefixes.get(at.module, '')}.{at.param_name}".lstrip(".") for param, at in places.items()}
     if mx_all_gather:
         if not any(hasattr(at.module, "mx_recipe") for at in places.values()):
@@ -48,9 +50,6 @@ def configure_fsdp_(model: nn.Module, *, mx_all_gather: bool = False, check_nan:
 
 def _parameter_groups(model: nn.Module) -> list[Any]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    states = [m._get_fsdp_state() for m in model.modules() if fsdp is not None and isinstance(m, fsdp.FSDPModule)]
-    groups: list[Any] = []
-    for state in dict.fromkeys(states):
-        # torch 2.11 has at most one group for a module.
-        groups += state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return [group for group in groups if group is not None]
+    sharded = [module for module in model.modules() if fsdp is not None and isinstance(module, fsdp.FSDPModule)]
+    # Modules that were sharded together have the same groups.
+    return list(dict.fromkeys(group for module in sharded for group in fsdp_groups(module)))

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from ..tensor.convert import to_mx
 from ..tensor.nan import has_nan
-from ..tensor.parcels import local_part
+from ..torch_internals import fsdp_gradients, fsdp_is_gathering, local_part
 from . import encoding
 from .all_gather import MXGatheredParam, sent_dtype
 
@@ -19,7 +19,7 @@ def guard(group: Any, names: Mapping[Any, str], mesh: Any) -> None:
     its_names = [names[param] for param in params]
 
     def unshard(*args: Any, **kwargs: Any) -> None:
-        if not group.is_unsharded and group._all_gather_result is None:
+        if not group.is_unsharded and not fsdp_is_gathering(group):
             found = [has_nan(_shard_as_sent(param)).to(group.device) for param in params]
             _raise_together(found, its_names, mesh, "its shard of", "restore it from a checkpoint")
         kind.unshard(group, *args, **kwargs)
@@ -43,10 +43,8 @@ def _shard_as_sent(param: Any) -> torch.Tensor:
 
 def _gradient_has_nan(param: Any) -> torch.Tensor:
     found = torch.zeros((), dtype=torch.bool, device=param.device)
-    unsharded = getattr(param, "_unsharded_param", None)
-    for gradient in (param.unsharded_accumulated_grad, None if unsharded is None else unsharded.grad):
-        if gradient is not None:
-            found = found | has_nan(local_part(gradient))
+    for gradient in fsdp_gradients(param):
+        found = found | has_nan(local_part(gradient))
     return found
 
 

@@ -12,9 +12,6 @@ import functools
 
 import torch
 import triton
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy, mma_v2
 
 from ..numerics.formats import Format
 from .launch import Launch, processors
@@ -22,6 +19,7 @@ from .operands import SLICE, decode_slice, is_finite, load_runs, load_scales, pl
 from .pairs import deal_to_threads, halves, pair_up
 from .primitives import let_next_kernel_start, wait_for_inputs, widen
 from .tiles import FEW_ROWS_TILE, few_rows_tiles
+from .triton_internals import async_copy, async_load, gl, gluon, mma_v2
 
 TILE_N = gl.constexpr(FEW_ROWS_TILE.n)
 TILE_K = gl.constexpr(FEW_ROWS_TILE.k)
@@ -69,7 +67,7 @@ def _request_inputs(
     if buffers is None:
         return gl.load(words + start, is_real, 0)
     else:
-        async_copy.async_copy_global_to_shared(buffers.index(step % 2), words + start, is_real)
+        async_load(buffers.index(step % 2), words + start, is_real)
         async_copy.commit_group()
         return gl.to_tensor(0)
 

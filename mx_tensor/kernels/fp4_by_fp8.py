@@ -8,10 +8,6 @@ from collections.abc import Callable
 
 import torch
 import triton.language as tl
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..numerics.formats import Format
 from .fold import Folded, padded_rows
@@ -24,6 +20,7 @@ from .pairs import deal_to_threads
 from .primitives import as_bits, let_next_kernel_start, wait_for_inputs, widen
 from .tensor_maps import Tiling, tensor_map
 from .tiles import FP8_TILE, ceil_div, program_count
+from .triton_internals import gl, gluon, hopper, mbarrier, tma_load, tma_store, tma_store_wait
 
 TILE_M, TILE_N, TILE_K, STAGES = map(gl.constexpr, (FP8_TILE.m, FP8_TILE.n, FP8_TILE.k, FP8_TILE.stages))
 PIECE = gl.constexpr(64)
@@ -58,8 +55,8 @@ def _produce(
         for block in range(0, blocks, 4):
             mbarrier.wait(free.index(slot), phase)
             mbarrier.expect(ready.index(slot), x_tiles.block_type.nbytes + word_tiles.block_type.nbytes)
-            tma.async_copy_global_to_shared(word_tiles, [first_n, block * 4], ready.index(slot), ws.index(slot))
-            tma.async_copy_global_to_shared(x_tiles, [first_m, block * 32], ready.index(slot), xs.index(slot))
+            tma_load(word_tiles, [first_n, block * 4], ready.index(slot), ws.index(slot))
+            tma_load(x_tiles, [first_m, block * 32], ready.index(slot), xs.index(slot))
             phase ^= slot == STAGES - 1
             slot = (slot + 1) % STAGES
 
@@ -142,7 +139,7 @@ def _consume(
 
         n = gl.minimum(first_n + gl.arange(0, ROWS, gl.SliceLayout(1, TOTAL)), N - 1)
         row_scale = gl.load(ROW_SCALE + n)[:, None]
-        tma.store_wait(0)
+        tma_store_wait(0)
         for index in gl.static_range(4):
             x_scale = x_scales.slice(index * PIECE, PIECE).load(gl.SliceLayout(0, TOTAL))[None, :]
             total = (a, b, c, d)[index] * row_scale * x_scale
@@ -150,8 +147,8 @@ def _consume(
                 total += widen(gl.load(BIAS + n))[:, None]
             ys.slice(index * PIECE, PIECE).store(total.to(ys.dtype).permute(1, 0))
         hopper.fence_async_shared()
-        tma.async_copy_shared_to_global(y_tiles, [first_m, first_n], ys)
-    tma.store_wait(0)
+        tma_store(y_tiles, [first_m, first_n], ys)
+    tma_store_wait(0)
 
 
 @gluon.jit

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 import torch
 import triton
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
 
 from ..numerics.formats import Format
 from ..numerics.rounding import Rounding
@@ -20,6 +18,7 @@ from .many_rows import checked_product, store_transposed
 from .primitives import wait_for_inputs
 from .tensor_maps import Tiling, tensor_map
 from .tiles import grouped_tiles
+from .triton_internals import gl, gluon
 
 
 @gluon.jit

@@ -5,9 +5,11 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from ..torch_internals import current_cuda_device, current_cuda_stream
+from .errors import CompileError, compiling
 from .target import nvidia_capability
+from .triton_internals import OutOfResources, compile_kernel, launcher_of
 
 
 class Region(NamedTuple):
@@ -44,30 +46,31 @@ class Launch:
         self._device = device.index if device.type == "cuda" else -1
         self._offsets = [region.offset for region in regions]
         self._arguments = [bound[name] for name in kernel.arg_names if name in bound]
+        self._has_compiled = False
         self._run: Any = None
         self._header: tuple[Any, ...] = ()
 
-    def __call__(self, *tensors: torch.Tensor | TensorDescriptor | None, scratch: Any = None) -> None:
+    def __call__(self, *tensors: Any, scratch: Any = None) -> None:
+        """Takes tensors, their descriptors, or None. Raises a CompileError if Triton cannot build the kernel."""
         values: list[Any] = []
         low_bits = 0
         for tensor in tensors:
-            if tensor is None or type(tensor) is TensorDescriptor:
-                values.append(tensor)
-            else:
+            if isinstance(tensor, torch.Tensor):
                 values.append(address := tensor.data_ptr())
                 low_bits |= address
+            else:
+                values.append(tensor)
         aligned = low_bits % 16 == 0
-        if aligned and self._run is not None and torch._C._cuda_getDevice() == self._device:
+        if aligned and self._run is not None and current_cuda_device() == self._device:
             if scratch is not None:
                 values += map(scratch.data_ptr().__add__, self._offsets)
-            stream = torch._C._cuda_getCurrentRawStream(self._device)
+            stream = current_cuda_stream(self._device)
             self._run(*self.grid, stream, *self._header, *values, *self._arguments)
             return
         compiled = self._through_triton(*tensors, *(region.of(scratch) for region in self.regions))
-        if aligned and compiled is not None:
-            # The three Nones stand for the metadata and hooks of Triton's own profiler.
-            self._header = compiled.function, compiled.packed_metadata, None, None, None
-            self._run = compiled.run
+        if aligned and compiled is not None and (launcher := launcher_of(compiled)):
+            # The header first, since another thread takes the short way as soon as it sees a launcher.
+            self._header, self._run = launcher[1], launcher[0]
 
     def _through_triton(self, *tensors: Any) -> Any:
         """Gives the compiled kernel, if later calls may use it.
@@ -75,7 +78,14 @@ class Launch:
         On AMD they may not, since there the variant depends on the size of each tensor's storage too.
         """
         with torch.cuda.device(self._device):
-            compiled = self.kernel[self.grid](*tensors, **self.options)
+            if not self._has_compiled:
+                with compiling(f"the kernel {self.kernel.__name__}"):
+                    compile_kernel(self.kernel, self.grid, *tensors, **self.options)
+                self._has_compiled = True
+            try:
+                compiled = self.kernel[self.grid](*tensors, **self.options)
+            except OutOfResources as error:
+                raise CompileError(f"the kernel {self.kernel.__name__} does not fit this GPU ({error})") from error
             return compiled if self._capability else None
 
     @functools.cached_property
@@ -86,7 +96,9 @@ class Launch:
     def options(self) -> dict[str, Any]:
         """What is bound, less what the GPU lacks."""
         overlaps_launches = self._capability >= 90
-        return {name: value for name, value in self.bound.items() if name != "launch_pdl" or overlaps_launches}
+        kept = {name: value for name, value in self.bound.items() if name != "launch_pdl" or overlaps_launches}
+        # Left to its default, which is about to change, Triton 3.9 warns.
+        return kept | {"enable_fp_fusion": True}
 
 
 def rows_are_aligned(t: torch.Tensor, alignment: int) -> bool:

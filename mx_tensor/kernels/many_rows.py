@@ -10,10 +10,6 @@ from typing import NamedTuple
 
 import torch
 import triton
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from ..numerics.formats import Format
 from ..numerics.rounding import Rounding
@@ -23,9 +19,7 @@ from .operands import SLICE
 from .primitives import let_next_kernel_start, wait_for_inputs, widen
 from .tensor_maps import Tiling, tensor_map
 from .tiles import many_rows_tiles, program_count, resident_programs
-
-# It has the second name in Triton 3.6.
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+from .triton_internals import barrier, gl, gluon, hopper, keep_alive, mbarrier, tma_load
 
 
 @gluon.jit
@@ -36,14 +30,14 @@ def _request_words(pipe: gl.tuple, slot: gl.tensor, step: gl.tensor, end: gl.ten
     else:
         mbarrier.expect(ready.index(slot), x_tiles.block_type.nbytes + word_tiles.block_type.nbytes, step < end)
         corner = [first_n, step * ws.shape[2]]
-        tma.async_copy_global_to_shared(word_tiles, corner, ready.index(slot), ws.index(slot), step < end)
+        tma_load(word_tiles, corner, ready.index(slot), ws.index(slot), step < end)
 
 
 @gluon.jit
 def _request_inputs(pipe: gl.tuple, slot: gl.tensor, step: gl.tensor, end: gl.tensor) -> None:
     x_tiles, _, xs, _, ready, first_m, _ = pipe
     corner = [first_m, step * xs.shape[2]]
-    tma.async_copy_global_to_shared(x_tiles, corner, ready.index(slot), xs.index(slot), step < end)
+    tma_load(x_tiles, corner, ready.index(slot), xs.index(slot), step < end)
 
 
 @gluon.jit
@@ -134,7 +128,7 @@ def _multiply(
         phase ^= slot == STAGES - 1
         slot = gl.where(slot == STAGES - 1, 0, slot + 1)
     result = hopper.warpgroup_mma_wait(0, (total,))
-    xs._keep_alive()
+    keep_alive(xs)
     for slot in gl.static_range(STAGES):
         mbarrier.invalidate(ready.index(slot))
     return result

@@ -8,12 +8,11 @@ here are [rows, 4], a value for each thread of each row, and a run is a tuple of
 
 import triton
 import triton.language as tl
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
 
 from . import blocks, pairs
 from .packing import join4
 from .primitives import as_bits, widen
+from .triton_internals import gl, gluon
 
 SLICE = gl.constexpr(64)
 """Columns that are decoded and multiplied at a time: 16 from each thread."""

@@ -1,9 +1,10 @@
 """What the GPU being compiled for has, as constants for kernels."""
 
 import triton
-from triton.language.target_info import current_target
 
-INTERPRETED = bool(triton.knobs.runtime.interpret)
+from .triton_internals import current_target, is_interpreting
+
+INTERPRETED = bool(is_interpreting)
 
 
 @triton.constexpr_function

@@ -4,8 +4,9 @@ import functools
 from typing import NamedTuple
 
 import torch
-from triton.experimental.gluon.language import NVMMASharedLayout
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from .errors import compiling
+from .triton_internals import TensorDescriptor, gl
 
 
 class _Address(NamedTuple):
@@ -31,5 +32,6 @@ class Tiling(NamedTuple):
 def tensor_map(tiling: Tiling, address: int) -> TensorDescriptor:
     """Cached, because making one takes as long as a launch, and torch's allocator hands out the same addresses."""
     dtype, shape, row_stride, tile = tiling
-    layout = NVMMASharedLayout(min(128, tile[1] * dtype.itemsize), 8 * dtype.itemsize)
-    return TensorDescriptor(_Address(address, dtype), list(shape), [row_stride, 1], list(tile), layout)
+    with compiling("a tensor descriptor"):
+        layout = gl.NVMMASharedLayout(min(128, tile[1] * dtype.itemsize), 8 * dtype.itemsize)
+        return TensorDescriptor(_Address(address, dtype), list(shape), [row_stride, 1], list(tile), layout)

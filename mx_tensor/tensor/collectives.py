@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ..torch_internals import ALL_GATHER, BROADCAST, SCATTER, WAITS, wait_for_collective
 from .core import MXTensor
 from .sharding import while_sharding
 from .table import ANY_OTHER_OP
@@ -31,8 +32,10 @@ def _broadcast(op: Any, tensors: Sequence[MXTensor], *args: Any) -> Any:
 def _all_gather(op: Any, t: MXTensor, ranks: int, group: Any) -> Any:
     if t._spec.window is not None:
         return NotImplemented
-    wait = torch.ops._c10d_functional.wait_tensor
-    data, scale = (wait(op(part.contiguous(), ranks, group)).view(ranks, *part.shape) for part in (t._data, t._scale))
+    data, scale = (
+        wait_for_collective(op(part.contiguous(), ranks, group)).view(ranks, *part.shape)
+        for part in (t._data, t._scale)
+    )
     stacked = MXTensor(data, scale, t._spec._replace(axis=t.axis + 1), t.dtype, (ranks, *t.shape))
     shape = (ranks * t.shape[0], *t.shape[1:])
     if t.axis == 0 and t.shape[0] % t.block_size:
@@ -45,13 +48,11 @@ def _already_arrived(op: Any, t: MXTensor) -> MXTensor:
     return t._with(t._data, t._scale)
 
 
-# By name, since some of these ops exist only once torch.distributed.tensor is imported, and some builds have none.
 _HANDLERS: dict[str, Callable[..., Any]] = {
-    "c10d::scatter_": _into_parts,
-    "c10d::broadcast_": _broadcast,
-    "_c10d_functional::all_gather_into_tensor": _all_gather,
-    "_c10d_functional::wait_tensor": _already_arrived,
-    "_c10d_functional::_wrap_tensor_autograd": _already_arrived,
+    SCATTER: _into_parts,
+    BROADCAST: _broadcast,
+    ALL_GATHER: _all_gather,
+    **dict.fromkeys(WAITS, _already_arrived),
 }
 
 

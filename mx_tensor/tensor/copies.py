@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..numerics.formats import DENSE_DTYPES
+from ..torch_internals import TO_COPY
 from .core import MXTensor
 from .geometry import memory_order, meta_twin
 from .table import implements
@@ -12,7 +13,7 @@ from .table import implements
 aten = torch.ops.aten
 
 
-@implements(aten.clone.default, aten._to_copy.default)
+@implements(aten.clone.default, TO_COPY.default)
 def _copy(
     op: Any,
     t: MXTensor,

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 
 from ..backends import ops
+from ..backends.onnx import refuse_onnx_export
 from ..numerics.formats import Format, FormatLike, as_format, check_block_size, check_dense_dtype, stored_lengths
+from ..torch_internals import is_fake, local_part, make_wrapper_subclass, throw_on_data_ptr, without_subclass_functions
 from . import parcels
 from .geometry import meta_twin
 from .parts import check_axis, check_parts
@@ -56,11 +57,11 @@ class MXTensor(torch.Tensor):
             return torch.nn.Parameter(data, requires_grad)
         while BEFORE_FIRST_TENSOR:
             BEFORE_FIRST_TENSOR.pop()()
-        self = torch.Tensor._make_wrapper_subclass(
+        self = make_wrapper_subclass(
             cls, shape, strides=stride, storage_offset=storage_offset, dtype=dtype, device=data.device
         )
         # Code that goes around the dispatcher then gets an error, where it would follow a null pointer.
-        torch._C._set_throw_on_mutable_data_ptr(self)
+        throw_on_data_ptr(self)
         self._data, self._scale, self._spec = data, scale, spec
         return self
 
@@ -197,7 +198,7 @@ class MXTensor(torch.Tensor):
 
     def fsdp_pre_all_gather(
         self, mesh: Any, outer_size: torch.Size, outer_stride: Sequence[int], module: Any, mp_policy: Any
-    ) -> tuple[tuple[parcels.Parcel], Any]:
+    ) -> tuple[tuple[Any], Any]:
         """FSDP2's hook: the bytes of this shard, padded to those of the first."""
         if self.shape[1:] != outer_size[1:]:
             raise ValueError(
@@ -216,7 +217,7 @@ class MXTensor(torch.Tensor):
     ) -> tuple["MXTensor", tuple[torch.Tensor, torch.Tensor]]:
         """FSDP2's hook: the whole weight, still packed, and the memory to free when it reshards."""
         (gathered,), (shape, ranks, part_shapes) = outputs, metadata
-        whole: Any = self._zeros(shape, dtype, gathered.device) if out is None else parcels.local_part(out)
+        whole: Any = self._zeros(shape, dtype, gathered.device) if out is None else local_part(out)
         parts = whole._data, whole._scale
         for part, pieces in zip(parts, parcels.unwrap(gathered, ranks, part_shapes), strict=True):
             # Through .data, or autograd would take a saved weight for overwritten.
@@ -264,11 +265,13 @@ class MXTensor(torch.Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_functions():
             if not torch.compiler.is_compiling() and (shortcut := SHORTCUTS.get(func)):
                 result = shortcut(*args, **kwargs)
                 if result is not NotImplemented:
                     return result
+            if torch.compiler.is_exporting() or torch.jit.is_tracing():
+                refuse_onnx_export()
             return func(*args, **kwargs)
 
     @classmethod
@@ -276,7 +279,7 @@ class MXTensor(torch.Tensor):
         cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_functions():
             result = ATEN_HANDLERS[op](op, *args, **kwargs) if op in ATEN_HANDLERS else NotImplemented
             return ATEN_HANDLERS[ANY_OTHER_OP](op, *args, **kwargs) if result is NotImplemented else result
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_any_only, tree_map_only
 
+from ..torch_internals import FUSED_PRODUCTS, GROUPED_MM, call_composite, is_composite, pytree, schema_of
 from .core import MXTensor
 from .products import PACKED_PRODUCTS
 from .slow_paths import report_fallback
@@ -13,21 +13,13 @@ from .views import view
 
 aten = torch.ops.aten
 
-_OTHER_PRODUCTS = {
-    aten.dot,
-    aten.vdot,
-    aten.addbmm,
-    aten.addbmm_,
-    aten._addmm_activation,
-    aten._native_multi_head_attention,
-    aten._transformer_encoder_layer_fwd,
-}
+_OTHER_PRODUCTS = {aten.dot, aten.vdot, aten.addbmm, aten.addbmm_, *FUSED_PRODUCTS}
 
 
 def _would_skip_activation_cast(op: Any, t: MXTensor) -> bool:
     if t._spec.activation is None:
         return False
-    if op.overloadpacket in (*PACKED_PRODUCTS, aten._grouped_mm):
+    if op.overloadpacket in (*PACKED_PRODUCTS, GROUPED_MM):
         # These arrive here if the sum runs across blocks, as in a backward pass.
         return t._spec.window is not None or t.ndim == 1
     return op.overloadpacket in _OTHER_PRODUCTS
@@ -45,21 +37,20 @@ def _set(op: Any, *_: Any) -> None:
 @implements(ANY_OTHER_OP)
 def _fall_back(op: Any, *args: Any, **kwargs: Any) -> Any:
     # Under inference_mode, composite ops such as linear and reshape arrive whole.
-    # The op's own method would also count decompositions in Python, and calling a kernel that is missing crashes.
-    if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
-        return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False)) | kwargs
-    for argument in op._schema.arguments:
+    if is_composite(op):
+        return call_composite(op, *args, **kwargs)
+    given = dict(zip((argument.name for argument in schema_of(op).arguments), args, strict=False)) | kwargs
+    for argument in schema_of(op).arguments:
         written = argument.alias_info is not None and argument.alias_info.is_write
         # Batch norm's schema does not say that it writes these.
         written |= argument.name in ("running_mean", "running_var") and _is_training_forward(op, given)
-        if written and tree_any_only(MXTensor, lambda _: True, given.get(argument.name)):
+        if written and pytree.tree_any_only(MXTensor, lambda _: True, given.get(argument.name)):
             raise RuntimeError(
                 f"{op} would write to an MXTensor in place; compute on t.dequantize() and store it with t.copy_()"
             )
     if op.is_view and isinstance(args[0], MXTensor):
         return view(op, *args, **kwargs)
-    if tree_any_only(MXTensor, lambda t: _would_skip_activation_cast(op, t), args):
+    if pytree.tree_any_only(MXTensor, lambda t: _would_skip_activation_cast(op, t), args):
         raise RuntimeError(
             f"{op} cannot cast activations to MX, as this weight's config asks; use F.linear or matmul on whole "
             "blocks of a matrix, or weight.dequantize() to do without the cast"
@@ -69,5 +60,5 @@ def _fall_back(op: Any, *args: Any, **kwargs: Any) -> Any:
         report_fallback(op, t)
         return t.dequantize()
 
-    args, kwargs = tree_map_only(MXTensor, dequantized, (args, kwargs))
+    args, kwargs = pytree.tree_map_only(MXTensor, dequantized, (args, kwargs))
     return op(*args, **kwargs)

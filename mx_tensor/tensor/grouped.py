@@ -5,11 +5,10 @@ from typing import Any
 import torch
 
 from ..backends import grouped
+from ..torch_internals import GROUPED_MM
 from .core import MXTensor
 from .operands import check_operands, is_packed_along, product_spec
 from .table import implements
-
-aten = torch.ops.aten
 
 
 def times_stack(x: torch.Tensor, stack: Any, offsets: torch.Tensor | None) -> torch.Tensor:
@@ -31,7 +30,7 @@ def _is_stack(t: torch.Tensor) -> bool:
     return t.ndim == 3 and (is_packed_along(t, 1) or is_packed_along(t, 2))
 
 
-@implements(aten._grouped_mm.default)
+@implements(GROUPED_MM.default)
 def _grouped_mm(
     op: Any,
     a: torch.Tensor,

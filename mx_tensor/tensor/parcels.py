@@ -2,13 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from ..torch_internals import all_gather_input_class
+
 
 class Parcel(NamedTuple):
-    """FSDP2 asks an input only for these two methods, and refuses an uneven shard's unless it has the dense size."""
+    """For an FSDP2 without a record of its own for such a payload.
+
+    It asks an input only for these two methods, and refuses an uneven shard's unless it has the dense size.
+    """
 
     payload: torch.Tensor
     dense_shape: torch.Size
@@ -20,7 +25,9 @@ class Parcel(NamedTuple):
         return self.payload.view(length)
 
 
-def wrap(parts: Sequence[torch.Tensor], dense_shape: Sequence[int]) -> Parcel:
+def wrap(parts: Sequence[torch.Tensor], dense_shape: Sequence[int]) -> Any:
+    if (record := all_gather_input_class()) is not None:
+        return record(torch.cat([part.flatten() for part in parts]), dim=0)
     # FSDP2 views what it has gathered as rows of the dense width.
     padding = -sum(part.numel() for part in parts) % math.prod(dense_shape[1:])
     return Parcel(
@@ -38,8 +45,3 @@ def unwrap(gathered: torch.Tensor, ranks: int, shapes: Sequence[torch.Size]) -> 
 def release(gathered: torch.Tensor) -> None:
     """FSDP2 would keep it until it reshards. It allocates the storage again before each all-gather."""
     gathered.untyped_storage().resize_(0)
-
-
-def local_part(t: torch.Tensor) -> torch.Tensor:
-    """This rank's shard of a DTensor, and any other tensor itself."""
-    return getattr(t, "_local_tensor", t)

@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ..backends import ops
 from ..backends.hardware import hardware_of
@@ -13,6 +12,7 @@ from ..backends.obstacles import Product
 from ..backends.routing import Route, choose_route
 from ..numerics.formats import as_format
 from ..numerics.rounding import as_rounding
+from ..torch_internals import dispatcher_is_watched, is_autocasting, is_in_dispatch_mode, without_autocast
 from .core import MXTensor
 from .grouped import times_stack
 from .operands import check_operands, is_packed_along, product_spec
@@ -164,13 +164,13 @@ def _eager_linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = 
         )
         outputs = zip(rows.split([piece.shape[:-1].numel() for piece in pieces]), pieces, strict=True)
         return torch.nested.as_nested_tensor([out.view(*piece.shape[:-1], len(weight)) for out, piece in outputs])
-    if (dtype := _autocast_dtype(input) if torch._C._is_any_autocast_enabled() else None) and not weight.requires_grad:
+    if (dtype := _autocast_dtype(input) if is_autocasting() else None) and not weight.requires_grad:
         return _autocast_linear(input, weight, bias, dtype)
     needs_grad = input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     if needs_grad and torch.is_grad_enabled():
         # A graph that held a view of the parameter itself would make Module.to fail for as long as it lived.
         return torch.nn.functional.linear(input, weight if weight.requires_grad else weight.detach(), bias)
-    if input.is_meta or _dispatcher_is_watched():
+    if input.is_meta or dispatcher_is_watched():
         return NotImplemented
     check_operands(input, weight, bias)
     spec = weight._spec
@@ -186,24 +186,14 @@ def _eager_linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = 
 def _autocast_linear(x: torch.Tensor, weight: MXTensor, bias: torch.Tensor | None, dtype: torch.dtype) -> Any:
     """Autocast itself would copy the packed weight on every call, only to change the dtype that it computes in."""
     operands = (x, weight) if bias is None else (x, weight, bias)
-    if any(t.dtype == torch.float64 or not t.is_floating_point() for t in operands) or is_in_torch_dispatch_mode():
+    if any(t.dtype == torch.float64 or not t.is_floating_point() for t in operands) or is_in_dispatch_mode():
         return NotImplemented
     alias: Any = weight
     if weight.dtype != dtype:
         # Detached, it shares the weight's version counter, so backward notices if the weight is overwritten first.
         alias = weight.detach()
         alias.data = MXTensor(weight._data, weight._scale, weight._spec, dtype, weight.shape, weight.stride())
-    with torch._C._DisableAutocast():
+    with without_autocast():
         x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
         out = _eager_linear(x, alias, bias)
         return torch.nn.functional.linear(x, alias, bias) if out is NotImplemented else out
-
-
-def _dispatcher_is_watched() -> bool:
-    return (
-        torch._C._is_any_autocast_enabled()
-        or is_in_torch_dispatch_mode()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.autograd.forward_ad._current_level >= 0
-    )

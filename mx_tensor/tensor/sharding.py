@@ -1,41 +1,79 @@
 """Keeps a tensor packed while FSDP2 or DTensor cuts it into shards, pads them and joins them.
 
 Both make a shard by writing into `new_zeros` or `empty_like`, which for anyone else are plain, and neither has a hook
-there. A plain shard would be four times the size and drop the activation cast, with no error. So these handlers ask
-who is calling.
+there. A plain shard would be four times the size and drop the activation cast, with no error. So the methods that do
+this are wrapped, to say when they run.
 """
 
-import sys
+import functools
+import inspect
+import threading
+import warnings
 from collections.abc import Callable, Sequence
-from types import FrameType
+from types import ModuleType
 from typing import Any
 
 import torch
+import wrapt
 
 from ..numerics.formats import stored_lengths
+from ..torch_internals import SHARDING_METHODS
 from . import copies, fallback, views  # noqa: F401  (Their handlers must be in the table before these wrap them.)
 from .core import MXTensor
 from .table import ATEN_HANDLERS, Handler
 
 aten = torch.ops.aten
 
-_SHARDING_MODULES = {
-    "torch.distributed.fsdp._fully_shard._fsdp_common",
-    "torch.distributed.fsdp._fully_shard._fsdp_param",
-    "torch.distributed.tensor._collective_utils",
-    "torch.distributed.tensor.placement_types",
-}
+
+class _Thread(threading.local):
+    is_sharding = False
+
+
+_thread = _Thread()
+_moved: list[str] = []
+"""The methods that this torch does not have where we look for them."""
+
+
+def _marked_as_sharding(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def marked(*args: Any, **kwargs: Any) -> Any:
+        # Dynamo only records ops. They reach the handlers later.
+        if torch.compiler.is_dynamo_compiling() or _thread.is_sharding:
+            return method(*args, **kwargs)
+        try:
+            _thread.is_sharding = True
+            return method(*args, **kwargs)
+        finally:
+            _thread.is_sharding = False
+
+    return marked
+
+
+def _mark_methods(module: ModuleType) -> None:
+    for class_name, names in SHARDING_METHODS[module.__name__].items():
+        owner = getattr(module, class_name, None)
+        for name in names:
+            method = inspect.getattr_static(owner, name, None)
+            if isinstance(method, classmethod):
+                setattr(owner, name, classmethod(_marked_as_sharding(method.__func__)))
+            elif inspect.isfunction(method):
+                setattr(owner, name, _marked_as_sharding(method))
+            else:
+                _moved.append(f"{class_name}.{name}")
+
+
+for _name in SHARDING_METHODS:
+    wrapt.register_post_import_hook(_mark_methods, _name)
 
 
 def _torch_is_sharding() -> bool:
-    if "torch.distributed.tensor" not in sys.modules:
-        return False
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and (module := frame.f_globals.get("__name__", "")).startswith(("torch.", "mx_tensor.")):
-        if module in _SHARDING_MODULES:
-            return True
-        frame = frame.f_back
-    return False
+    if _moved and torch.distributed.is_initialized():
+        warnings.warn(
+            f"torch {torch.__version__} has no {_moved[0]}, so sharding may leave packed weights dense and without "
+            "their activation cast; upgrade mx_tensor, or install an earlier torch",
+            stacklevel=1,
+        )
+    return _thread.is_sharding
 
 
 def while_sharding(*ops: Any) -> Callable[[Handler], Handler]:

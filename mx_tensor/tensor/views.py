@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from ..numerics.formats import stored_lengths
+from ..torch_internals import UNSAFE_VIEW, return_and_correct_aliasing
 from .core import MXTensor
 from .geometry import extent
 from .spec import Spec, Window
@@ -157,7 +157,7 @@ def _expand(op: Any, t: MXTensor, shape: torch.Size, *_: Any, **__: Any) -> Part
 
 @implements(
     aten.view.default,
-    aten._unsafe_view.default,
+    UNSAFE_VIEW.default,
     aten.unsqueeze.default,
     aten.squeeze.default,
     aten.squeeze.dim,

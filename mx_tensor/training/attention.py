@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ..torch_internals import has_joined_projections
 from .layer import AnyRecipe, TrainingLayer, describe, multiply
 from .mixins import Mixin
 
@@ -73,7 +74,9 @@ class AttentionForward(Mixin):
             q = query.transpose(0, 1)
             k = q if key is query else key.transpose(0, 1)
             v = k if value is key else value.transpose(0, 1)
-        names = ["in_proj_weight"] if self._qkv_same_embed_dim else ["q_proj_weight", "k_proj_weight", "v_proj_weight"]
+        names = (
+            ["in_proj_weight"] if has_joined_projections(self) else ["q_proj_weight", "k_proj_weight", "v_proj_weight"]
+        )
         projections: dict[str, Any] = {"in_proj_weight": None}
         for name in names:
             projections[name] = _Projection(getattr(self, name), self.mx_projection_recipes.get(name))
@@ -95,7 +98,7 @@ class AttentionForward(Mixin):
             key_padding_mask=key_padding_mask,
             need_weights=need_weights,
             attn_mask=attn_mask,
-            use_separate_proj_weight=not self._qkv_same_embed_dim,
+            use_separate_proj_weight=not has_joined_projections(self),
             average_attn_weights=average_attn_weights,
             is_causal=is_causal,
             **projections,

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ..torch_internals import base_of, buffers_of, children_of, parameters_of
 from .layer import AnyRecipe, TrainingLayer, multiply
 from .mixins import class_from, plain_class
 from .qat import QATRecipe, rounded_rows
@@ -43,7 +44,7 @@ class _WeightUses(TorchFunctionMode):
         # Before torch 2.14, torch.compile does not show `.T` to a mode.
         if torch.compiler.is_compiling() and isinstance(t, torch.Tensor) and t.ndim == 2:
             for alias, is_transposed in self.aliases:
-                if t._base is alias and t.shape == alias.shape[::-1] and t.stride() == alias.stride()[::-1]:
+                if base_of(t) is alias and t.shape == alias.shape[::-1] and t.stride() == alias.stride()[::-1]:
                     return not is_transposed
         return None
 
@@ -128,9 +129,9 @@ def _meta_twin(module: Any, training: bool) -> Any:
             value = type(value)() if "_hooks" in name else copy.copy(value)
         if name != "forward":
             vars(twin)[name] = value
-    for table in (twin._parameters, twin._buffers, vars(twin)):
+    for table in (parameters_of(twin), buffers_of(twin), vars(twin)):
         tensors = {name: t for name, t in table.items() if isinstance(t, torch.Tensor)}
         table.update({name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in tensors.items()})
-    twin._modules.update({name: _meta_twin(child, training) for name, child in module.named_children()})
+    children_of(twin).update({name: _meta_twin(child, training) for name, child in module.named_children()})
     twin.training = training
     return twin

@@ -3,9 +3,9 @@
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 
 from ..tensor.core import MXTensor
+from ..torch_internals import AttentionOutput, parameters_of
 from .attention import AttentionForward
 from .layer import AnyRecipe, Conv1DForward, LinearForward, TrainingLayer
 from .mixins import add_mixin, calls_forward_of_class, class_from, plain_class, remove_mixin
@@ -31,7 +31,7 @@ def why_not_trainable(layer: nn.Module, attention: nn.Module | None) -> str | No
     if attention is not None:
         has_own_forward = plain_class(type(attention)).forward is not nn.MultiheadAttention.forward
         return "its attention has a forward of its own" if has_own_forward else None
-    if isinstance(layer, NonDynamicallyQuantizableLinear):
+    if isinstance(layer, AttentionOutput):
         return "its attention multiplies by its weight; pass that too"
     return why_not_followed(layer) if issubclass(_mixin_for(layer), OwnForward) else None
 
@@ -57,7 +57,7 @@ def stop_training(module: nn.Module) -> None:
 def stop_training_where_packed(model: nn.Module) -> None:
     modules: list[Any] = list(model.modules())
     for module in modules:
-        if isinstance(module, TrainingLayer) and isinstance(module._parameters.get("weight"), MXTensor):
+        if isinstance(module, TrainingLayer) and isinstance(parameters_of(module).get("weight"), MXTensor):
             stop_training(module)
     for module in modules:
         if isinstance(module, AttentionForward):

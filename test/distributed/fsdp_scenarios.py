@@ -9,7 +9,9 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mx_tensor import MXInferenceConfig, MXTensor, MXTrainingConfig, configure_fsdp_, dequantize_, quantize_, to_mx
 
@@ -164,6 +166,30 @@ def packed(world, **fields):
         assert_equal(model(world.batch(0, 70)), alone(world.batch(0, 70)))
 
 
+class PassesFunctions(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
+
+
+class PassesOps(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **(kwargs or {}))
+
+
+def packed_under_modes(world):
+    alone = world.model(MXInferenceConfig(weight="mxfp4", activation="mxfp4"), 70, 33)
+    weight, rows = alone[0].weight, -(-33 // world.size)
+    for mode in (PassesFunctions(), PassesOps(), torch.device(world.device)):
+        with mode:
+            model = world.sharded(alone)
+            distributed = distribute_tensor(weight, world.mesh, [Shard(0)])
+            for shard in (model[0].weight, distributed):
+                assert_same_bytes(shard.to_local(), weight[world.rank * rows :][:rows])
+                assert_same_bytes(whole(shard), weight)
+            assert type(weight.new_zeros(33, 70)) is type(torch.empty_like(weight)) is torch.Tensor
+            check_step(world, model, alone, 70)
+
+
 class Adapted(nn.Module):
     def __init__(self, base):
         super().__init__()
@@ -245,6 +271,7 @@ SCENARIOS = {
     "fsdp_packed_fp4": partial(packed, weight="mxfp4"),
     "fsdp_packed_fp6": partial(packed, weight="mxfp6", block_size=16),
     "fsdp_packed_fp8_with_activations": partial(packed, weight="mxfp8", activation="mxfp8"),
+    "fsdp_packed_under_modes": packed_under_modes,
     "fsdp_packed_with_adapters": packed_with_adapters,
     "fsdp_packed_offloaded": partial(packed_with_adapters, offload_policy=OFFLOAD),
     "fsdp_packed_along_the_sharded_axis": packed_along_the_sharded_axis,

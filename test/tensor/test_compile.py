@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from layers import quantized
 from torch import nn
 
-from mx_tensor import MXInferenceConfig, MXTensor, quantize_, to_mx
+from mx_tensor import MXInferenceConfig, MXTensor, MXTrainingConfig, as_bytes, dequantize_, quantize_, to_mx
 from mx_tensor.backends import linear, ops
 
 
@@ -65,6 +65,36 @@ def test_casts_are_the_same_compiled(device):
     packed, values, sliced = cast(x)
     for got, expected in ((packed.dequantize(), want), (values, want), (sliced, want.T[1:])):
         oracle.assert_identical(got, expected)
+
+
+@pytest.mark.parametrize("fmt", ["mxfp4", "mxfp8"])
+def test_parts_are_the_same_compiled(fmt, device):
+    def parts(x, given):
+        made = to_mx(x, fmt)
+        again = MXTensor.from_parts(made.qdata, made.scale, fmt, x.dtype, x.shape)
+        raw = [part for t in (made, given, made.t()) for part in (t.qdata, t.scale)]
+        return [*raw, *(as_bytes(part) ^ 1 for part in raw), again.dequantize()]
+
+    compiled = torch.compile(parts, fullgraph=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for size in (1, 100):
+            x = torch.randn(4, 70, device=device) * size
+            for got, want in zip(compiled(x, to_mx(-x, fmt)), parts(x, to_mx(-x, fmt)), strict=True):
+                assert got.dtype == want.dtype
+                assert torch.equal(*(t.contiguous().view(torch.uint8) for t in (got, want)))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("config", "dynamo"), [(MXInferenceConfig(), True), (MXInferenceConfig(), False), (MXTrainingConfig(), True), (MXTrainingConfig(), False)])  # fmt: skip
+def test_onnx_export_names_the_cure(config, dynamo, tmp_path):
+    pytest.importorskip("onnxscript")
+    model, x = nn.Linear(64, 8).eval(), torch.ones(2, 64)
+    quantize_(model, config)
+    with pytest.raises(RuntimeError, match=r"call mx_tensor.dequantize_\(model\) first"):
+        torch.onnx.export(model, (x,), tmp_path / "model.onnx", dynamo=dynamo)
+    dequantize_(model)
+    torch.onnx.export(model, (x,), tmp_path / "model.onnx", dynamo=False)
+    assert (tmp_path / "model.onnx").stat().st_size > model.weight.nbytes
 
 
 def test_views_returned_from_a_graph():

@@ -55,11 +55,9 @@ def similarity(a, b):
 
 @pytest.mark.parametrize(("name", "kind", "make_inputs", "layers"), MODELS)
 @torch.no_grad()
-def test_it_shrinks_and_runs_eager_compiled_and_offloaded(name, kind, make_inputs, layers):
-    try:
-        model, inputs = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32), make_inputs(name)
-    except OSError:
-        pytest.skip(f"{name} is out of reach")
+def test_it_shrinks_and_runs_eager_compiled_and_offloaded(name, kind, make_inputs, layers, download):
+    folder = download(name)
+    model, inputs = getattr(transformers, kind).from_pretrained(folder, dtype=torch.float32), make_inputs(folder)
     original, size = model(**inputs)[0], stored_bytes(model)
     report = quantize_(model, MXInferenceConfig(weight="mxfp8"))
     converted = [layer for layer in report.layers if layer.format]

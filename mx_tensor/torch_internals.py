@@ -1,0 +1,190 @@
+"""Every name of torch that is private or has moved. Other modules take them from here, and a test tries each."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from operator import attrgetter
+from types import ModuleType
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
+from torch.utils import _python_dispatch, _pytree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Tensor subclasses and the dispatcher.
+make_wrapper_subclass = torch.Tensor._make_wrapper_subclass
+throw_on_data_ptr = torch._C._set_throw_on_mutable_data_ptr
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+return_and_correct_aliasing = _python_dispatch.return_and_correct_aliasing
+is_in_dispatch_mode = _python_dispatch.is_in_torch_dispatch_mode
+without_autocast = torch._C._DisableAutocast
+is_autocasting = torch._C._is_any_autocast_enabled
+pytree = _pytree
+schema_of = attrgetter("_schema")
+version_of = attrgetter("_version")
+
+
+def base_of(t: torch.Tensor) -> torch.Tensor | None:
+    return t._base
+
+
+def dispatcher_is_watched() -> bool:
+    """Whether a call that went around the dispatcher would be missed by autocast, a mode, a transform or a tracer."""
+    return (
+        is_autocasting()
+        or is_in_dispatch_mode()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def is_composite(op: Any) -> bool:
+    """The op's own method would also count decompositions in Python, and calling a kernel that is missing crashes."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+
+
+def call_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """What torch.compiler.assume_constant_result does, but without importing the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+DYNAMO_TENSORS = "torch._dynamo.variables.tensor"
+
+
+def trace_property(dynamo_tensors: ModuleType, owner: type, name: str) -> None:
+    """Has Dynamo record `t.name` as a call. It would take the getter's result for a constant or an input."""
+    getter, variables = getattr(owner, name).fget, dynamo_tensors.TensorVariable
+    other = getattr(variables, f"method_attr_{name}", lambda *_: None)
+
+    def read(variable: Any, tracer: Any) -> Any:
+        if not isinstance(variable.as_proxy().node.meta["example_value"], owner):
+            return other(variable, tracer)
+        from torch._dynamo.variables.builder import wrap_fx_proxy
+
+        return wrap_fx_proxy(tracer, tracer.output.create_proxy("call_function", getter, (variable.as_proxy(),), {}))
+
+    setattr(variables, f"method_attr_{name}", read)
+
+
+# Ops.
+grouped_mm = torch._grouped_mm
+scaled_mm = torch._scaled_mm
+GROUPED_MM = torch.ops.aten._grouped_mm
+TO_COPY = torch.ops.aten._to_copy
+UNSAFE_VIEW = torch.ops.aten._unsafe_view
+PIN_MEMORY = torch.ops.aten._pin_memory
+CAN_SHALLOW_COPY = torch.ops.aten._has_compatible_shallow_copy_type
+FUSED_PRODUCTS = (
+    torch.ops.aten._addmm_activation,
+    torch.ops.aten._native_multi_head_attention,
+    torch.ops.aten._transformer_encoder_layer_fwd,
+)
+# By name, since some exist only once torch.distributed.tensor is imported, and some builds have none.
+SCATTER, BROADCAST = "c10d::scatter_", "c10d::broadcast_"
+ALL_GATHER = "_c10d_functional::all_gather_into_tensor"
+WAITS = ("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
+
+
+def wait_for_collective(t: torch.Tensor) -> torch.Tensor:
+    return torch.ops._c10d_functional.wait_tensor(t)
+
+
+# A launch cannot afford the public forms. Builds for CPUs have only those.
+current_cuda_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_cuda_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream)
+
+# Modules.
+AttentionOutput = NonDynamicallyQuantizableLinear
+COMPILED_CHILD = "_orig_mod"
+"""The name under which torch.compile's wrapper holds a module."""
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """The module's own table, not a copy. So are the next three."""
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def unsaved_buffers_of(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
+def has_joined_projections(attention: nn.MultiheadAttention) -> bool:
+    return attention._qkv_same_embed_dim
+
+
+# DTensor and FSDP2, which are slow to import, and which some builds lack.
+_PLACEMENTS, _FSDP_PARAM = "torch.distributed.tensor.placement_types", "torch.distributed.fsdp._fully_shard._fsdp_param"
+_CUTS = ("_shard_tensor", "_split_tensor", "_select_split_tensor", "_to_replicate_tensor")
+SHARDING_METHODS = {
+    _PLACEMENTS: {
+        "Shard": (*_CUTS, "_to_new_shard_dim"),
+        "_StridedShard": _CUTS,
+        "Replicate": ("_make_replicate_tensor",),
+    },
+    _FSDP_PARAM: {"FSDPParam": ("_init_sharded_param", "reset_sharded_param")},
+}
+"""By module and class, the methods that cut a tensor into shards, pad them, send them and join them."""
+FSDP_SHARD_PROPERTY = "_sharded_local_tensor"
+"""Of an FSDPParam: the tensor on which it looks for the hooks of an all-gather."""
+fsdp_place = attrgetter("_module_info")
+fsdp_name = attrgetter("_param_fqn")
+fsdp_whole_shape = attrgetter("_orig_size")
+
+
+def local_part(t: torch.Tensor) -> Any:
+    """This rank's shard of a DTensor, and any other tensor itself."""
+    return getattr(t, "_local_tensor", t)
+
+
+def fsdp_param_class() -> Any:
+    return importlib.import_module(_FSDP_PARAM).FSDPParam
+
+
+def fsdp_groups(module: Any) -> list[Any]:
+    """The parameter groups of an FSDPModule. torch 2.11 has at most one."""
+    state = module._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def fsdp_is_gathering(group: Any) -> bool:
+    return group._all_gather_result is not None
+
+
+def fsdp_find_hooks(param: Any) -> None:
+    param._init_extensions()
+
+
+def fsdp_tensor_parallel_spec(param: Any) -> Any:
+    return getattr(param, "_unsharded_dtensor_spec", None) or param._tp_spec
+
+
+def fsdp_gradients(param: Any) -> list[torch.Tensor]:
+    """Those that wait to be reduced."""
+    whole = getattr(param, "_unsharded_param", None)
+    gradients = getattr(param, "unsharded_accumulated_grad", None), None if whole is None else whole.grad
+    return [gradient for gradient in gradients if gradient is not None]
+
+
+@functools.cache
+def all_gather_input_class() -> Any:
+    """FSDP2's record for a payload of any size, from torch 2.16 on. Otherwise None."""
+    return getattr(importlib.import_module(_FSDP_PARAM), "AllGatherInput", None)
