@@ -18,7 +18,7 @@ import transformers
 
 from mx_tensor import Format, MXInferenceConfig, quantize_
 from mx_tensor.integrations.language import Sample, predictions, scores, windows_of
-from mx_tensor.workflow.text import read_text
+from mx_tensor.workflow.text import Text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ROWS = (
@@ -60,13 +60,13 @@ def describe(fmt: object, config: MXInferenceConfig) -> str:
 def run(args: argparse.Namespace) -> None:
     if args.windows < 1 or args.window_length < 2:
         raise ValueError("--windows must be at least 1, and --window-length at least 2")
-    configs, text = [parse_row(row) for row in args.rows], read_text(args.text)
+    configs, text = [parse_row(row) for row in args.rows], Text(args.text)
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     windows, batches = windows_of(Sample(text, args.windows, args.window_length), tokenizer, model.config), None
     if args.calibration is not None:
-        batches = windows_of(Sample(read_text(args.calibration), 16, args.window_length), tokenizer, model.config)
+        batches = windows_of(Sample(Text(args.calibration), 16, args.window_length), tokenizer, model.config)
 
     print(f"{args.model} in fp32, {len(windows)} x {args.window_length} tokens of {args.text.name}")
     print(f"{'weights':<18}{'activations':<18}{'perplexity':>10}  {'KL':>7}  seconds to quantize", flush=True)

@@ -1,18 +1,21 @@
 """The command line."""
 
 import argparse
+import contextlib
 import functools
+import logging
 import os
+import re
 import sys
 import warnings
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
 
 from . import __version__
 from .checkpoint import gpt_oss, native
+from .checkpoint.paths import destination, expanded
 from .checkpoint.reading import Checkpoint
 from .checkpoint.summary import describe
 from .checkpoint.writing import LAYOUTS
@@ -20,14 +23,16 @@ from .integrations.lazy import module_needing_transformers
 from .workflow.calibrated import usable_device
 from .workflow.config import MXInferenceConfig
 from .workflow.info import describe_machine
-from .workflow.text import read_text
+from .workflow.messages import printable
+from .workflow.text import Text
 
 _CALIBRATION_WINDOWS, _SCORED_WINDOWS = 16, 8
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+        self.exit(2, f"{self.prog}: error: {_one_line(message)} (see {self.prog} --help)\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -60,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate = commands.add_parser("eval", help="a language model's perplexity on a text, and its KL from a reference")
     evaluate.set_defaults(run=_evaluate)
     evaluate.add_argument("source", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
-    evaluate.add_argument("--text", required=True, metavar="FILE", help="in UTF-8 or UTF-16")
+    evaluate.add_argument("--text", required=True, metavar="FILE", help="plain text, in UTF-8 or UTF-16")
     evaluate.add_argument("--reference", metavar="MODEL", help="the unquantized model, for KL")
     for command, count in ((quantize, _CALIBRATION_WINDOWS), (evaluate, _SCORED_WINDOWS)):
         command.add_argument("--windows", type=_at_least(1), help=f"how many to take from the text; left out, {count}")
@@ -74,7 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (dequantize, inspect):
         command.add_argument("source", metavar="CHECKPOINT", help="a safetensors file, a folder, or a name on the Hub")
     for command in (quantize, dequantize):
-        command.add_argument("out", metavar="OUT", type=Path, help="the folder to write")
+        command.add_argument("out", metavar="OUT", type=expanded, help="the folder to write")
         command.add_argument("--overwrite", action="store_true", help="replace the checkpoint that OUT holds")
 
     info = commands.add_parser("info", help="show versions, the devices, and the route that each format takes there")
@@ -91,19 +96,17 @@ def _at_least(least: int) -> Callable[[str], int]:
     return number
 
 
-def _open(source: str) -> Checkpoint:
-    is_local = os.path.exists(source) or source.endswith(".safetensors")
-    return Checkpoint(source if is_local else module_needing_transformers("hub").local_folder(source))
+def _open(source: str, with_companions: bool = False) -> Checkpoint:
+    if (path := expanded(source)).exists() or source.endswith(".safetensors"):
+        return Checkpoint(path)
+    hub = module_needing_transformers("hub")
+    return Checkpoint(hub.whole_folder(source) if with_companions else hub.local_folder(source))
 
 
 def _open_for_conversion(options: argparse.Namespace) -> Checkpoint:
-    out: Path = options.out
-    if out.is_dir() and any(out.iterdir()) and not options.overwrite:
-        raise FileExistsError(f"{out} is not empty; give another folder, or --overwrite")
-    source = _open(options.source)
-    if out.exists() and any(out.samefile(f.parent) for file in source.shards.metadata for f in (file, file.resolve())):
-        raise ValueError(f"{out} holds the source, which would be lost; give another folder")
-    return source
+    if (out := destination(options.out)).is_dir() and any(out.iterdir()) and not options.overwrite:
+        raise FileExistsError(f"{options.out} is not empty; give another folder, or --overwrite")
+    return _open(options.source, with_companions=True)
 
 
 def _quantize(options: argparse.Namespace) -> str:
@@ -128,7 +131,7 @@ def _quantize(options: argparse.Namespace) -> str:
 
 def _study(options: argparse.Namespace, path: str, count: int) -> tuple[Any, torch.device]:
     """The sample of text, and the device to run it on."""
-    text, device = read_text(path), usable_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    text, device = Text(path), usable_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
     return module_needing_transformers("language").Sample(text, options.windows or count, options.window_length), device
 
 
@@ -149,15 +152,42 @@ def _dequantize(options: argparse.Namespace) -> str:
 
 
 def _one_line(message: object) -> str:
-    return " ".join("".join(c if c.isprintable() else " " for c in str(message)).split())
+    return printable(" ".join(str(message).split()))
+
+
+def _print(text: str) -> None:
+    """Names come from files, and must neither steer the terminal nor fail in its encoding."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join(map(printable, text.split("\n"))).encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+@contextlib.contextmanager
+def _plain_messages() -> Iterator[None]:
+    """For warnings, and for other libraries' logs: transformers' has the names of a checkpoint's tensors."""
+    make_record = logging.getLogRecordFactory()
+
+    def make_plain_record(*arguments: Any, **options: Any) -> logging.LogRecord:
+        record = make_record(*arguments, **options)
+        # A log call whose arguments do not fit its text is for logging to report.
+        with contextlib.suppress(TypeError, ValueError):
+            lines = _COLOUR.sub("", record.getMessage()).split("\n")
+            record.msg, record.args = "\n".join(map(printable, lines)), ()
+        return record
+
+    logging.setLogRecordFactory(make_plain_record)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_: print(f"mx-tensor: warning: {_one_line(text)}", file=sys.stderr)
+            yield
+    finally:
+        logging.setLogRecordFactory(make_record)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda text, *_: print(f"mx-tensor: warning: {_one_line(text)}", file=sys.stderr)
-            print(options.run(options), flush=True)
+        with _plain_messages():
+            _print(options.run(options))
     except BrokenPipeError:  # The reader, such as head, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:

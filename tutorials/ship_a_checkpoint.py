@@ -26,7 +26,7 @@ def mx_tensor_command(*arguments: str) -> str:
 with tempfile.TemporaryDirectory() as scratch:
     folder = Path(scratch, "smollm2-mxfp6")
 
-    # 1. Convert, a tensor at a time. The tokenizer and the generation config come along.
+    # 1. Convert, a tensor at a time. The tokenizer and the model's other files come along.
     print(mx_tensor_command("quantize", MODEL, str(folder), "--weight", "mxfp6"))
 
     # 2. Look inside.

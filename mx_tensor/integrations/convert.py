@@ -11,7 +11,9 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from ..checkpoint import native
+from ..checkpoint.companions import CONFIGS, Companions, companions_of
 from ..checkpoint.modules import without_ties
+from ..checkpoint.paths import destination, holds_any
 from ..checkpoint.reading import CONFIG_FILE, Checkpoint
 from ..checkpoint.writing import MOST_SHARD_BYTES, check_layout, staged_folder, write_json, write_shards
 from ..numerics.formats import DENSE_DTYPES
@@ -23,8 +25,8 @@ from ..workflow.patterns import Configs
 from ..workflow.progress import progress
 from ..workflow.quantize import quantize_
 from ..workflow.weights import is_finite
+from .completeness import check_complete
 from .exporting import check_layout_suits, quantization_config
-from .hub import COMPANIONS
 from .names import InModel, model_names
 from .pretrained import class_and_config
 
@@ -37,6 +39,7 @@ def quantize_checkpoint(
     `calibrate` gives packed weights by their names in the model. It is slow, so it is called once all else is in order.
     """
     check_layout(layout)
+    companions = _companions_apart_from(source, out)
     if not source.path.is_dir():
         raise ValueError(f"{source.path} is a file; give the model's folder")
     if source.packed:
@@ -44,35 +47,28 @@ def quantize_checkpoint(
     model_class, config = class_and_config(source)
     with torch.device("meta"):
         model = model_class(config).to(source.dtype)
+    in_model = model_names(model, source.names)
+    check_complete(model, source, in_model)
     quantize_(model, configs)
     check_layout_suits(model, layout)
     tensors, ties = without_ties(model.state_dict(keep_vars=True), allow_meta=True)
 
-    plan, stored, in_model = {}, {}, model_names(model, source.names)
+    plan = {}
     for name, (model_name, is_reshaped) in in_model.items():
-        like = tensors.get(ties.get(model_name, model_name))
-        if like is not None and not is_reshaped:
-            stored[name] = like
-            if isinstance(like, MXTensor):
-                plan[name] = like
-                if source.shape(name) != like.shape:
-                    raise ValueError(
-                        f"{name} has shape {source.shape(name)}, but {CONFIG_FILE} gives {tuple(like.shape)}"
-                    )
+        if not is_reshaped and isinstance(like := tensors.get(ties.get(model_name, model_name)), MXTensor):
+            plan[name] = like
     planned = {id(like) for like in plan.values()}
     for model_name, pieces in _pieces_of_experts(model, source, tensors, in_model).items():
-        if sum(piece.numel() for piece in pieces.values()) < tensors[model_name].numel():
-            raise ValueError(f"{source.path} lacks some of the experts of {model_name}; fetch or save it again")
         plan |= pieces
         planned.add(id(tensors[model_name]))
     for layer in layers_of(model):
         if isinstance(like := tensors.get(layer.full_name), MXTensor) and id(like) not in planned:
-            warnings.warn(
-                f"{layer.name} stays dense: the checkpoint lacks it, or stores it in another shape", stacklevel=2
-            )
+            warnings.warn(f"{layer.name} stays dense: the checkpoint stores it in another shape", stacklevel=2)
             tensors[layer.full_name] = like.dequantize()
     if not plan:
         raise ValueError(f"no layer of {source.path} is left to quantize")
+    # The source may have tensors that the model does not, such as a head for drafting tokens.
+    stored = {name: torch.empty(source.shape(name), device="meta") for name in source.names} | plan
     fields = source.config | {"quantization_config": quantization_config(model, layout, tensors, stored, ties)}
 
     calibrated = functools.cache(calibrate)
@@ -86,7 +82,7 @@ def quantize_checkpoint(
         packed = None if in_model[name].is_reshaped else calibrated().get(in_model[name].name)
         return cast_like(plan[name], t) if packed is None else packed.to(t.dtype)
 
-    return len(plan), _rewrite(source, out, layout, fields, convert, "quantizing")
+    return len(plan), _rewrite(source, companions, out, layout, fields, convert, "quantizing")
 
 
 def _pieces_of_experts(
@@ -115,16 +111,28 @@ def _pieces_of_experts(
 
 def dequantize_checkpoint(source: Checkpoint, out: Path) -> int:
     """Gives the bytes written."""
+    companions = _companions_apart_from(source, out)
     if not source.packed:
         raise ValueError(f"{source.path} has no packed weights")
-    fields = source.dense_config()
-    return _rewrite(
-        source, out, native.NAME, fields, lambda _, t: t.dequantize() if isinstance(t, MXTensor) else t, "dequantizing"
-    )
+
+    def convert(_: str, t: torch.Tensor) -> torch.Tensor:
+        return t.dequantize() if isinstance(t, MXTensor) else t
+
+    return _rewrite(source, companions, out, native.NAME, source.dense_config(), convert, "dequantizing")
+
+
+def _companions_apart_from(source: Checkpoint, out: Path) -> Companions:
+    """Raises if writing to `out` could replace any file of the source's. It may lie above or below the source."""
+    (carried, doubtful), target = companions_of(source), destination(out)
+    files = [*source.shards.metadata, *(source.path / name for name in (CONFIG_FILE, *carried))]
+    if holds_any({target, *((target / name).parent for name in carried)}, filter(Path.exists, files)):
+        raise ValueError(f"{out} holds the source, which would be lost; give another folder")
+    return Companions(carried, [name for name in doubtful if destination(source.path / name) != target])
 
 
 def _rewrite(
     source: Checkpoint,
+    companions: Companions,
     out: Path,
     layout: str,
     config: dict[str, Any],
@@ -138,23 +146,20 @@ def _rewrite(
     sources = source.sources()
     tensors = ((name, convert(name, source.read(sources[name]))) for name in progress(list(sources), doing))
     with staged_folder(out) as staged:
+        # These first, so that one which cannot be read is found before the long work.
+        for name in companions.carried:
+            (staged / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source.path / name, staged / name)
         written = write_shards(staged, tensors, layout, shard_bytes)
         if config:
             write_json(staged / CONFIG_FILE, config)
-        if source.path.is_dir():
-            _copy_companions(source.path, staged)
-        left = {file.name for pattern in COMPANIONS for file in out.glob(pattern)} - {
-            file.name for file in staged.iterdir()
-        }
-    if left := {name for name in left if (out / name).exists()}:
+        new = {file.name for file in staged.iterdir()}
+    if companions.doubtful:
+        warnings.warn(
+            f"left out {listed(map(str, companions.doubtful))}, as a second copy of the model or a broken link; "
+            f"copy to {out} any that is needed",
+            stacklevel=2,
+        )
+    if left := {file.name for pattern in (*CONFIGS, "*.py") for file in destination(out).glob(pattern)} - new:
         warnings.warn(f"{out} still has its own {listed(left)}; remove what belongs to another model", stacklevel=2)
     return written
-
-
-def _copy_companions(source: Path, out: Path) -> None:
-    patterns = (*COMPANIONS, "additional_chat_templates/*.jinja")
-    for file in {file for pattern in patterns for file in source.glob(pattern)}:
-        target = out / file.relative_to(source)
-        if file.is_file() and not file.name.endswith(".index.json") and not target.exists():
-            target.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, target)

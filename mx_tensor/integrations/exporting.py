@@ -68,33 +68,30 @@ def quantization_config(
         return native.quantization_config()
     if layout == gpt_oss.NAME:
         return gpt_oss.quantization_config(tensors)
-    linears = [name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, nn.Linear)]
+    linears = {name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, nn.Linear)}
+    tied = set(ties.values())
     for name, t in tensors.items():
         if isinstance(t, MXTensor):
             layer = name.removesuffix(".weight")
             if layer not in linears:
                 reason: str | None = "it has only the weights of nn.Linear"
             else:
-                reason = (
-                    "it has no tied packed weights"
-                    if name in ties.values()
-                    else compressed_tensors.why_inexpressible(t)
-                )
+                reason = "it has no tied packed weights" if name in tied else compressed_tensors.why_inexpressible(t)
             if reason:
                 raise ValueError(
                     f"compressed-tensors cannot hold {layer}: {reason}. Leave it dense, or use the layout mx_tensor"
                 )
 
-    # transformers matches the model's names, and vLLM the checkpoint's.
-    renamed = [
-        name.removesuffix(".weight") for name, t in stored.items() if name not in tensors and _is_matrix(name, t)
-    ]
-    by_either_name = tensors | stored
-    weights = {layer: by_either_name.get(f"{layer}.weight") for layer in (*linears, *renamed)}
+    # transformers matches the model's names, and vLLM the checkpoint's. It makes linear layers of routers and the like.
+    by_any_name = tensors | {name: tensors[first] for name, first in ties.items()} | stored
+    weights: dict[str, torch.Tensor | None]
+    weights = {name.removesuffix(".weight"): t for name, t in by_any_name.items() if _is_matrix(name, t)}
+    weights |= {name.rpartition(".")[0]: t for name, t in stored.items() if _is_stack(name, t)}
+    weights |= dict.fromkeys(sorted(linears - weights.keys()))
     schemes = {
         layer: compressed_tensors.scheme_of(t) if isinstance(t, MXTensor) else None for layer, t in weights.items()
     }
-    if any(name.rpartition(".")[0].endswith("experts") and t.ndim == 3 for name, t in tensors.items()):
+    if any(_is_stack(name, t) for name, t in tensors.items()):
         warnings.warn("the experts stay dense, and transformers cannot read that in this layout", stacklevel=4)
     for caveat in (*compressed_tensors.vllm_caveats(schemes), *_rounding_caveat(weights.values())):
         warnings.warn(caveat, stacklevel=4)
@@ -103,6 +100,10 @@ def quantization_config(
 
 def _is_matrix(name: str, t: torch.Tensor) -> bool:
     return name.endswith(".weight") and t.ndim == 2
+
+
+def _is_stack(name: str, t: torch.Tensor) -> bool:
+    return name.rpartition(".")[0].endswith("experts") and t.ndim == 3
 
 
 def _rounding_caveat(weights: Iterable[torch.Tensor | None]) -> list[str]:

@@ -1,38 +1,81 @@
 """Finding a checkpoint: a folder here, or a name on the Hugging Face Hub."""
 
 import contextlib
+import glob
 import os
+import warnings
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
 
+from ..checkpoint.companions import CONFIGS, unwanted
+from ..checkpoint.paths import expanded
 from ..checkpoint.reading import CONFIG_FILE
-from ..checkpoint.shards import SINGLE_FILE
+from ..checkpoint.shards import SINGLE_FILE, index_of
 
-COMPANIONS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.spm", "*.codes", "LICENSE*", "NOTICE*")
-"""The files besides weights that make up a model: configs, tokenizers, chat templates and licences."""
+_ADAPTER_CONFIG, _ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 
 
 def local_folder(folder_or_name: str | os.PathLike[str], subfolder: str = "", **hub_options: Any) -> Path:
-    if (path := Path(folder_or_name).expanduser()).is_dir():
+    """From the Hub, it fetches the weights, the configs and the tokenizer."""
+    if (path := expanded(folder_or_name)).is_dir():
         return path / subfolder
     if path.exists():
         raise NotADirectoryError(f"{path} is a file; give the model's folder")
-    wanted = [str(PurePosixPath(subfolder, name)) for name in (*COMPANIONS, SINGLE_FILE, "model*-of-*.safetensors")]
+    name, wanted = os.fspath(folder_or_name), [*CONFIGS, SINGLE_FILE, _ADAPTER_FILE]
+
+    def fetch(patterns: list[str]) -> Path:
+        within = [str(PurePosixPath(glob.escape(subfolder), pattern)) for pattern in patterns]
+        try:
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=within, **hub_options), subfolder)
+        except Exception as error:  # Each of the client's transports has errors of its own.
+            # Offline, the client refuses a cached model that lacks any of those files, such as its licence.
+            if hub_options.get("force_download") or (cached := _cached(name, subfolder, hub_options)) is None:
+                raise FileNotFoundError(
+                    f"{name} is not a folder, and could not be fetched from the Hub: {_cause(error)}"
+                ) from error
+            if not _is_offline(error):
+                warnings.warn(f"using the cached files of {name}, since a fetch failed: {_cause(error)}", stacklevel=2)
+            return cached
+
+    folder = fetch(wanted)
+    # Whether a single file is one shard of several, only the index tells.
+    shards = {glob.escape(file.relative_to(folder).as_posix()) for file in (index_of(folder) or {}).values()}
+    return fetch([*wanted, *sorted(shards)]) if shards else folder
+
+
+def whole_folder(name: str) -> Path:
+    """Fetches the rest of a repository too, but not its weights in other formats."""
+    folder = local_folder(name)
     try:
-        return Path(
-            huggingface_hub.snapshot_download(str(folder_or_name), allow_patterns=wanted, **hub_options), subfolder
-        )
-    except (OSError, ValueError) as error:
-        # Offline, the Hub's client refuses a cached model that lacks any of those files, such as its licence.
-        with contextlib.suppress(ValueError):
-            place = {key: hub_options.get(key) for key in ("revision", "cache_dir")}
-            if isinstance(
-                cached := huggingface_hub.try_to_load_from_cache(str(folder_or_name), CONFIG_FILE, **place), str
-            ):
-                return Path(cached).parent / subfolder
-        cause = str(error).strip().partition("\n")[0]
-        raise FileNotFoundError(
-            f"{folder_or_name} is not a folder, and could not be fetched from the Hub: {cause}"
-        ) from None
+        huggingface_hub.snapshot_download(name, ignore_patterns=unwanted(folder))
+    except Exception as error:
+        if not _is_offline(error):
+            raise OSError(f"could not fetch the files that go with {name}: {_cause(error)}") from error
+        warnings.warn(f"only the cached files of {name} are carried over: {_cause(error)}", stacklevel=2)
+    return folder
+
+
+def _cached(name: str, subfolder: str, hub_options: dict[str, Any]) -> Path | None:
+    """Only if all its weights are there."""
+    place = {key: hub_options.get(key) for key in ("revision", "cache_dir")}
+    for config, weights in ((CONFIG_FILE, SINGLE_FILE), (_ADAPTER_CONFIG, _ADAPTER_FILE)):
+        with contextlib.suppress(OSError, ValueError):
+            found = huggingface_hub.try_to_load_from_cache(name, str(PurePosixPath(subfolder, config)), **place)
+            if isinstance(found, str):
+                folder = Path(found).parent
+                if all(file.is_file() for file in set((index_of(folder) or {"": folder / weights}).values())):
+                    return folder
+    return None
+
+
+def _is_offline(error: Exception) -> bool:
+    """The client's errors for a file that is not cached, and for offline mode, derive from these."""
+    return isinstance(error, FileNotFoundError | ConnectionError)
+
+
+def _cause(error: BaseException) -> str:
+    text = " ".join(str(error).split()) or type(error).__name__
+    deeper = "" if error.__cause__ is None else _cause(error.__cause__)
+    return text if deeper in text else f"{text} ({deeper})"

@@ -15,6 +15,7 @@ from ..tensor.core import MXTensor
 from ..workflow.patterns import Configs
 from ..workflow.progress import progress
 from ..workflow.quantize import quantize_
+from ..workflow.text import Text
 from .pretrained import class_and_config, from_pretrained
 
 # Tokens at the end of a piece of text may differ from those of the whole.
@@ -24,7 +25,7 @@ _MARGIN = 64
 class Sample(NamedTuple):
     """The start of a text, to be cut into so many `windows` of `length` tokens."""
 
-    text: str
+    text: Text
     windows: int
     length: int | None
     """None is 512, or all that the model takes if that is less."""
@@ -64,8 +65,8 @@ def windows_of(sample: Sample, tokenizer: Any, config: Any) -> list[torch.Tensor
     step = length - len(start)
     wanted, size = sample.windows * step, 8 * sample.windows * length
     while True:
-        tokens = tokenizer(sample.text[:size], add_special_tokens=False, verbose=False).input_ids
-        if len(tokens) >= wanted + _MARGIN or size >= len(sample.text):
+        tokens = tokenizer(text := sample.text.start(size), add_special_tokens=False, verbose=False).input_ids
+        if len(tokens) >= wanted + _MARGIN or len(text) < size:
             break
         size *= 2
     tokens = tokens[:wanted]

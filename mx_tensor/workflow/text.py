@@ -1,10 +1,16 @@
 """Text files, as people save them."""
 
 import codecs
+import io
+import json
 import os
+import re
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 MOST_BYTES = 2**30
+_PIECE_BYTES = 2**16
 # UTF-32's little-endian mark starts with UTF-16's.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -13,42 +19,94 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _NOT_TEXT = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Word", b"%PDF-": "PDF", b"PAR1": "Parquet", b"{\\rtf": "RTF"}
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_FIRST_RECORD = re.compile(r'[\s\[]*(?=\{\s*"[^"\n]*"\s*:)|\s*\[[\s\[]*(?=")')
+
+
+class Text:
+    """A file or a pipe, read only as far as it is used. Opening one checks its start.
+
+    It has no byte-order marks or carriage returns, which would change the tokens.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._pieces, self._read = _decoded(path), ""
+        size = _PIECE_BYTES // 8
+        while not (start := self.start(size)).strip():
+            if len(start) < size:
+                raise ValueError(f"{path} has no text; give a file with some")
+            size *= 2
+        is_named_json = Path(path).suffix.lower() in _JSON_SUFFIXES and start.lstrip().startswith(("{", "[", '"'))
+        if is_named_json or _is_records(start, is_whole=len(start) < size):
+            raise ValueError(
+                f"{path} holds JSON records, which the model would be fed as they are; "
+                "save their text as a plain file, as with jq -r .text"
+            )
+
+    def start(self, characters: int) -> str:
+        """Fewer only if that is the whole text."""
+        pieces, length = [self._read], len(self._read)
+        while length < characters and (piece := next(self._pieces, None)) is not None:
+            pieces.append(piece)
+            length += len(piece)
+        self._read = "".join(pieces)
+        return self._read[:characters]
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """Without a byte-order mark or carriage returns, which would change the tokens."""
+    return Text(path).start(sys.maxsize)
+
+
+def _bytes_of(path: str | os.PathLike[str]) -> Iterator[bytes]:
+    """The last piece is empty."""
     try:
-        with Path(path).expanduser().open("rb") as file:
-            # A pipe has no size.
-            is_too_long = (
-                os.fstat(file.fileno()).st_size > MOST_BYTES or len(data := file.read(MOST_BYTES + 1)) > MOST_BYTES
-            )
+        with open(os.path.expanduser(path), "rb") as file:
+            while data := file.read(_PIECE_BYTES):
+                yield data
     except OSError as error:
         raise type(error)(f"cannot read {path}: {error.strerror}; give a text file") from None
-    if is_too_long:
-        raise ValueError(f"{path} is larger than 1 GiB; give a part of it, since only its start is used")
-    if kind := next((kind for start, kind in _NOT_TEXT.items() if data.startswith(start)), None):
-        raise ValueError(f"{path} is a {kind} file; save its text as UTF-8")
+    yield b""
+
+
+def _decoded(path: str | os.PathLike[str]) -> Iterator[str]:
+    newlines, total = io.IncrementalNewlineDecoder(None, translate=True), 0
+    for data in _bytes_of(path):
+        if not total:
+            if kind := next((kind for start, kind in _NOT_TEXT.items() if data.startswith(start)), None):
+                raise ValueError(f"{path} is a {kind} file; save its text as UTF-8")
+            decoder = codecs.getincrementaldecoder(_encoding_of(data))()
+        if (total := total + len(data)) > MOST_BYTES:
+            raise ValueError(f"over 1 GiB of {path} would be used; ask for less of it")
+        try:
+            text = decoder.decode(data, final=not data)
+        except UnicodeDecodeError as error:
+            at = total - len(error.object) + error.start
+            raise ValueError(f"{path} is not UTF-8 or UTF-16 ({error.reason} at byte {at}); save it as UTF-8") from None
+        if "\0" in text:
+            raise ValueError(f"{path} is not text: it has NUL characters; save it as UTF-8")
+        # Files that were joined have a mark at the start of each.
+        yield newlines.decode(text.replace("\ufeff", ""), final=not data)
+
+
+def _is_records(start: str, is_whole: bool) -> bool:
+    """Prose may open with a bracket or a bit of JSON too, but then it goes on as prose."""
+    if (first := _FIRST_RECORD.match(start)) is None:
+        return False
     try:
-        text = data.decode(_encoding_of(data))
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path} is not UTF-8 or UTF-16 ({error.reason} at byte {error.start}); save it as UTF-8"
-        ) from None
-    if "\0" in text:
-        raise ValueError(f"{path} is not text: it has NUL characters; save it as UTF-8")
-    # Files that were joined have a mark at the start of each.
-    text = text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
-    if not text.strip():
-        raise ValueError(f"{path} has no text; give a file with some")
-    return text
+        end = json.JSONDecoder().raw_decode(start, first.end())[1]
+    except json.JSONDecodeError as error:
+        # A record may be longer than what has been read, and be cut within a string, a number or an escape.
+        return not is_whole and (error.msg.startswith("Unterminated") or error.pos > len(start) - 16)
+    except RecursionError:
+        return True
+    return re.compile(r'[\s,\]]*($|[{\["])').match(start, end) is not None
 
 
 def _encoding_of(data: bytes) -> str:
     if marked := next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), None):
         return marked
     # In UTF-16 without a mark, spaces and Latin letters have a zero for their high byte.
-    even, odd = (data[start : 2**16 : 2].count(0) for start in (0, 1))
-    if len(data) % 2 == 0 and max(even, odd) > max(4 * min(even, odd), min(len(data), 2**16) / 50):
+    even, odd = (data[start::2].count(0) for start in (0, 1))
+    if len(data) % 2 == 0 and max(even, odd) > max(4 * min(even, odd), len(data) / 50):
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"

@@ -25,8 +25,8 @@ def run(*arguments):
 def test_it_gives_what_quantize_gives_and_back(family, layout, tmp_path):
     model, (dense, packed, plain) = tiny(family), (tmp_path / name for name in ("dense", "packed", "plain"))
     model.save_pretrained(dense, max_shard_size="20KB")
-    extras = {"tokenizer.json": '{"é": 1}', "chat_template.jinja": "{{ x }}", "LICENSE": "MIT"}
-    for name, text in (extras | {"code.py": "raise SystemExit"}).items():
+    extras = {"tokenizer.json": '{"é": 1}', "chat_template.jinja": "{{ x }}", "LICENSE": "MIT", "code.py": "1 / 0"}
+    for name, text in extras.items():
         (dense / name).write_text(text, encoding="utf-8")
     run(
         "quantize", dense, packed, "--weight", "MXFP4", "--activation", "mxfp8", "--skip", "*.1.mlp", "--layout", layout
@@ -40,7 +40,6 @@ def test_it_gives_what_quantize_gives_and_back(family, layout, tmp_path):
     for folder in (packed, plain):
         assert {name: (folder / name).read_text(encoding="utf-8") for name in extras} == extras
         assert (folder / "generation_config.json").exists() == (family != "ViT")
-        assert not (folder / "code.py").exists()
         assert len(list(folder.glob("*.safetensors"))) > 1
 
 

@@ -7,10 +7,12 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 from safetensors.torch import load_file, save_file
+from tiny_experts import tiny_moe
 from tiny_models import assert_same, output, tiny, transformers
 
 import mx_tensor
 from mx_tensor import MXInferenceConfig, MXTensor, quantize_
+from mx_tensor.cli import main
 
 peer = pytest.importorskip("compressed_tensors")
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config  # noqa: E402
@@ -86,8 +88,43 @@ def test_the_config_has_what_vllm_asks_for(tmp_path):
     QuantizationConfig.model_validate(config)
     assert_expected_inline(
         json.dumps(config),
-        """{"quant_method": "compressed-tensors", "format": "mxfp6-pack-quantized", "quantization_status": "compressed", "config_groups": {"group_0": {"targets": ["Linear", "lm_head"], "weights": {"type": "float", "strategy": "group", "group_size": 32, "symmetric": true, "scale_dtype": "torch.uint8", "num_bits": 6, "dynamic": false}, "input_activations": {"type": "float", "strategy": "group", "group_size": 32, "symmetric": true, "scale_dtype": "torch.uint8", "num_bits": 8, "dynamic": true}, "output_activations": null, "format": "mxfp6-pack-quantized"}}, "ignore": ["model.layers.1.mlp.down_proj", "model.layers.1.mlp.gate_proj", "model.layers.1.mlp.up_proj"], "kv_cache_scheme": null}""",
+        """{"quant_method": "compressed-tensors", "format": "mxfp6-pack-quantized", "quantization_status": "compressed", "config_groups": {"group_0": {"targets": ["Linear", "lm_head"], "weights": {"type": "float", "strategy": "group", "group_size": 32, "symmetric": true, "scale_dtype": "torch.uint8", "num_bits": 6, "dynamic": false}, "input_activations": {"type": "float", "strategy": "group", "group_size": 32, "symmetric": true, "scale_dtype": "torch.uint8", "num_bits": 8, "dynamic": true}, "output_activations": null, "format": "mxfp6-pack-quantized"}}, "ignore": ["model.embed_tokens", "model.layers.1.mlp.down_proj", "model.layers.1.mlp.gate_proj", "model.layers.1.mlp.up_proj"], "kv_cache_scheme": null}""",
     )
+
+
+@pytest.mark.filterwarnings("ignore:the experts stay dense")
+@pytest.mark.parametrize("family", ["Llama", "Qwen3Moe", "GptOss"])
+def test_every_dense_matrix_is_ignored_and_no_other(family, tmp_path):
+    model, dense = tiny(family) if family == "Llama" else tiny_moe(family, torch.bfloat16), tmp_path / "dense"
+    model.save_pretrained(dense)
+    tensors = {name: t.clone() for name, t in load_file(dense / "model.safetensors").items()}
+    extras = {f"{name}.weight": torch.ones(2, 32) for name in ("mtp.fc", "re:.*", "Linear")}
+    save_file(tensors | extras, dense / "model.safetensors")
+    skip = [] if family == "Llama" else ["*.experts"]
+    options = ["--weight=mxfp4", "--layout=compressed-tensors", *(f"--skip={pattern}" for pattern in skip)]
+    main(["quantize", str(dense), str(tmp_path / "command"), *options])
+    quantize_(model, dict.fromkeys(skip) | {"*": FP4})
+    mx_tensor.export(model, tmp_path / "export")
+    for out in (tmp_path / "command", tmp_path / "export"):
+        config = QuantizationConfig.model_validate(json.loads((out / "config.json").read_text())["quantization_config"])
+        matrices = {name: t for name, t in load_file(out / "model.safetensors").items() if t.ndim > 1}
+        assert ("mtp.fc.weight" in matrices) == (out.name == "command") and "lm_head" in config.ignore
+        for name, t in matrices.items():
+            is_ignored = peer.utils.is_match(name.rpartition(".")[0], torch.nn.Linear(1, 1), config.ignore)
+            assert is_ignored == t.is_floating_point(), name
+        assert_same(mx_tensor.from_pretrained(out), model)
+        if family == "Llama":
+            assert_same_values(read_by_peer(out)[0], model)
+
+
+@pytest.mark.parametrize("config", [FP4, FP8], ids=["mxfp4", "mxfp8"])
+def test_an_export_whose_config_was_saved_over_is_refused(config, tmp_path):
+    quantize_(model := tiny("Llama"), config)
+    mx_tensor.export(model, tmp_path)
+    tiny("Llama").config.save_pretrained(tmp_path)
+    for load in (mx_tensor.from_pretrained, lambda folder: mx_tensor.load(model, folder)):
+        with pytest.raises(ValueError, match="has no quantization_config"):
+            load(tmp_path)
 
 
 def test_what_the_layout_cannot_express_is_refused_before_anything_is_written(tmp_path):

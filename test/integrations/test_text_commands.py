@@ -2,7 +2,11 @@
 
 import codecs
 import gzip
+import json
+import os
 import re
+import threading
+import tracemalloc
 
 import pytest
 import torch
@@ -11,7 +15,7 @@ from tiny_models import assert_same, tiny, transformers
 
 import mx_tensor
 from mx_tensor.cli import main
-from mx_tensor.workflow.text import read_text
+from mx_tensor.workflow.text import Text, read_text
 
 WORDS = [f"wört{n}" for n in range(94)]
 
@@ -70,20 +74,83 @@ def test_text_is_read_as_people_save_it(text, newline, encoding, tmp_path):
     assert read_text(tmp_path / "text") == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be"])
+def test_characters_and_line_endings_may_straddle_the_pieces_that_are_read(encoding, tmp_path):
+    text = "\n" * 9000 + "a 😀é\n" * 70_000
+    (tmp_path / "text").write_text(text, encoding=encoding, newline="\r\n")
+    assert read_text(tmp_path / "text") == text
+
+
+def test_only_what_is_used_is_read(source, tmp_path, capsys):
+    words = " ".join(WORDS).encode() + b"\n"
+    with open(path := tmp_path / "long.txt", "wb") as file:
+        file.write(words * 1000 + b"\xff")
+        file.truncate(2**31)
+    tracemalloc.start()
+    text = Text(path)
+    assert text.start(6) == "wört0 " and tracemalloc.get_traced_memory()[1] < 2**20
+    tracemalloc.stop()
+    with pytest.raises(ValueError, match=f"at byte {len(words) * 1000}"):
+        text.start(10**6)
+
+    def feed():
+        with open(writer, "wb", buffering=0) as pipe, pytest.raises(BrokenPipeError):
+            while True:
+                sent.append(pipe.write(words))
+
+    (reader, writer), sent = os.pipe(), []
+    (feeder := threading.Thread(target=feed, daemon=True)).start()
+    for name in (path, f"/dev/fd/{reader}"):
+        run("eval", tmp_path / "dense", "--text", name, "--windows", 2, "--window-length", 16)
+    os.close(reader)
+    feeder.join(10)
+    from_file, from_pipe = capsys.readouterr().out.splitlines()
+    assert from_file == from_pipe and sum(sent) < 2**21
+
+
+RECORDS = [{"text": "é and so on", "id": 1}] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "is_records"),
+    [
+        ("a.JSONL", '"one"\n"two"\n', True),
+        ("a.json", "[[1, 2], [3]]", True),
+        ("lines.txt", "\n".join(map(json.dumps, RECORDS)), True),
+        ("array", json.dumps(RECORDS, indent=2), True),
+        ("strings", json.dumps(["one", "two"]), True),
+        ("nested", json.dumps({"rows": RECORDS * 5000}), True),
+        ("long", json.dumps({"text": "é" * 10**5}), True),
+        ("prose.json", "Once upon a time", False),
+        ("notes", "[1] A reference.\n[2] Another.", False),
+        ("quoted", '["Hello," she said] and left.', False),
+        ("front matter", '{"title": "A tale"}\nOnce upon a time', False),
+        ("code", '{"a": f(x)} is a dict. ' * 5000, False),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_json_records_are_refused_and_prose_is_not(name, text, is_records, tmp_path):
+    (tmp_path / name).write_text(text, encoding="utf-16")
+    if is_records:
+        with pytest.raises(ValueError, match="JSON records"):
+            Text(tmp_path / name)
+    else:
+        assert read_text(tmp_path / name) == text
+
+
 def test_refusals_write_nothing(source, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     files = {"latin": "café.".encode("cp1252"), "empty": codecs.BOM_UTF8, "zipped": gzip.compress(b"a"), "word": b"a"}
     for name, data in (files | {"binary": bytes(64)}).items():
         (tmp_path / name).write_bytes(data)
-    with open("huge", "wb") as file:
-        file.truncate(2**30 + 1)
+    (tmp_path / "records").write_text('{"text": "a"}')
     tiny("Llama").save_pretrained("bare")
     tiny("ViT").save_pretrained("vit")
     quantize, lines = ("out", "--weight", "mxfp4"), []
     for arguments in [
         *(
             ("quantize", "dense", *quantize, "--calibration", name)
-            for name in (*files, "binary", "huge", "lost", "dense")
+            for name in (*files, "binary", "records", "lost", "dense")
         ),
         ("quantize", "vit", *quantize, "--calibration", "text.txt"),
         ("quantize", "dense", *quantize, "--windows", 4),
@@ -103,7 +170,7 @@ empty has no text; give a file with some
 zipped is a gzip file; save its text as UTF-8
 the text has fewer than two tokens; give a longer one
 binary is not text: it has NUL characters; save it as UTF-8
-huge is larger than 1 GiB; give a part of it, since only its start is used
+records holds JSON records, which the model would be fed as they are; save their text as a plain file, as with jq -r .text
 cannot read lost: No such file or directory; give a text file
 cannot read dense: Is a directory; give a text file
 ViTForImageClassification does not read text; call quantize_ with batches of its inputs
