@@ -6,11 +6,11 @@ from collections import defaultdict
 from typing import Any
 
 import torch
-from transformers.core_model_loading import revert_weight_conversion
 
 from ..checkpoint.reading import CONFIG_FILE, Checkpoint
 from ..workflow.messages import listed
 from .names import InModel, model_names
+from .transformers_internals import revert_weight_conversion
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -29,7 +29,10 @@ def check_complete(model: Any, source: Checkpoint, in_model: dict[str, InModel])
             raise _misshapen(name, source.shape(name), tuple(state[target].shape))
 
     saved = _as_saved(model, state) if joined else {}
-    lacking = [name for target, pieces in joined.items() for name in _lacking(pieces, saved.get(target, {}))]
+    lacking = []
+    for target, pieces in joined.items():
+        if pieces != {target: state[target].shape}:
+            lacking += _lacking(pieces, saved.get(target, {}))
     # A stored tensor that is split into several goes by the first of them, which then stands for the others.
     has_splits = any(_values(pieces) > state[target].numel() for target, pieces in joined.items())
     optional = model._keys_to_ignore_on_load_missing or ()

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.core_model_loading import revert_weight_conversion
 
 from ..checkpoint import native
 from ..checkpoint.companions import CONFIGS, Companions, companions_of
@@ -29,6 +28,7 @@ from .completeness import check_complete
 from .exporting import check_layout_suits, quantization_config
 from .names import InModel, model_names
 from .pretrained import class_and_config
+from .transformers_internals import revert_weight_conversion
 
 
 def quantize_checkpoint(

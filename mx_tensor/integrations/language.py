@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..checkpoint.reading import Checkpoint
 from ..tensor.core import MXTensor
@@ -17,6 +16,7 @@ from ..workflow.progress import progress
 from ..workflow.quantize import quantize_
 from ..workflow.text import Text
 from .pretrained import class_and_config, from_pretrained
+from .transformers_internals import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 # Tokens at the end of a piece of text may differ from those of the whole.
 _MARGIN = 64

@@ -11,7 +11,7 @@ import torch
 from expecttest import assert_expected_inline
 from safetensors.torch import load_file, save_file
 from tiny_experts import tiny_moe
-from tiny_models import tiny
+from tiny_models import assert_same, tiny
 
 import mx_tensor
 from mx_tensor import cli
@@ -173,6 +173,14 @@ config.json has no room for model.layers.1.block_sparse_moe.experts.4.w3.weight
 m lacks nomic_bert.encoder.layers.1.attn.Wqkv.weight, which NomicBertForMaskedLM needs
 nomic_bert.encoder.layers.1.attn.Wqkv.weight has shape (191, 64), but config.json gives (192, 64)""",
     )
+
+
+def test_a_head_is_kept_though_the_config_names_no_class():
+    (model := tiny("Llama", tie_word_embeddings=False)).save_pretrained("m")
+    change("m", lambda _, config: config.pop("architectures"))
+    quantize("m", "out")
+    mx_tensor.quantize_(model, mx_tensor.MXInferenceConfig(weight="mxfp4"))
+    assert_same(mx_tensor.from_pretrained("out"), model)
 
 
 def test_names_stay_text_in_all_that_is_printed(capsys, monkeypatch):
