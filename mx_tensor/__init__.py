@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import wrapt as _wrapt
 
 from .checkpoint.modules import load, save
 from .distributed.configure import configure_fsdp_
@@ -52,6 +53,7 @@ torch.serialization.add_safe_globals([_rebuild])
 _originals.LISTENERS.append(_lazy.tell_transformers)
 _originals.LISTENERS.append(_adapters.adapt_wrappers)
 _install.install()
+_wrapt.register_post_import_hook(lambda _: _lazy.offer_config(), "transformers.quantizers.auto")
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,7 @@ import transformers
 from ..checkpoint.reading import CONFIG_FILE
 from ..workflow.messages import listed
 from .names import model_names
+from .transformers_internals import names_not_saved
 
 
 def class_named(name: object) -> Any:
@@ -59,7 +60,7 @@ def _in_both(model: Any, saved_class: object) -> Callable[[str, bool], bool]:
         return lambda name, is_models: True
     prefix = f"{model.base_model_prefix}."
     if (saved := _without_data(class_named(saved_class), model.config)) is not None:
-        names = {name.removeprefix(prefix) for name in saved.state_dict()}
+        names = {name.removeprefix(prefix) for name in saved.state_dict().keys() - names_not_saved(saved)}
         return lambda name, is_models: (name.removeprefix(prefix) in names) == is_models
     # Of the base model, only the pooler comes and goes with the head.
     body = {name for name, _ in model.base_model.named_children()} - {"pooler"}

@@ -1,5 +1,6 @@
 """The entry points that need transformers, which is imported on their first use."""
 
+import contextlib
 import importlib
 import importlib.util
 import os
@@ -8,6 +9,8 @@ from types import ModuleType
 from typing import Any
 
 from torch import nn
+
+from ..checkpoint import native
 
 
 def module_needing_transformers(name: str) -> ModuleType:
@@ -32,6 +35,23 @@ def export(model: nn.Module, folder: str | os.PathLike[str], layout: str = "comp
     What the layout cannot express is refused before anything is written. Save the tokenizer there yourself.
     """
     module_needing_transformers("exporting").export(model, folder, layout)
+
+
+class _ConfigOnFirstUse:
+    @staticmethod
+    def from_dict(*args: Any, **kwargs: Any) -> Any:
+        return module_needing_transformers("quantizer").MXQuantizationConfig.from_dict(*args, **kwargs)
+
+
+def offer_config() -> None:
+    """Programs such as lm-eval parse a quantization_config before they import any model, which would register ours.
+
+    transformers imports its registry midway through other modules that our quantizer needs, so a stand-in goes there.
+    """
+    # The import of a model gives the warning.
+    with contextlib.suppress(ImportError):
+        internals = module_needing_transformers("transformers_internals")
+        internals.AUTO_QUANTIZATION_CONFIG_MAPPING.setdefault(native.NAME, _ConfigOnFirstUse)
 
 
 def tell_transformers(model: nn.Module) -> None:

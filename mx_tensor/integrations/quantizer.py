@@ -22,6 +22,7 @@ from . import experts, loading, methods, saving  # noqa: F401  experts registers
 from .methods import any_packed, has_packed
 from .names import as_in_checkpoint, model_names, without_declared_ties
 from .transformers_internals import (
+    AUTO_QUANTIZATION_CONFIG_MAPPING,
     CONVERSIONS,
     ConversionOps,
     HfQuantizer,
@@ -41,6 +42,7 @@ wrap_methods(
     footprint=methods.get_memory_footprint,
     dequantize=methods.dequantize,
 )
+AUTO_QUANTIZATION_CONFIG_MAPPING.pop(native.NAME, None)  # The stand-in from lazy.py.
 
 
 @register_quantization_config(native.NAME)
@@ -71,6 +73,10 @@ class MXQuantizationConfig(QuantizationConfigMixin):
 
     def to_dict(self) -> dict[str, Any]:
         return native.quantization_config()
+
+
+class PackedStateConfig(MXQuantizationConfig):
+    """Pickled models may name it, where a submodel kept a copy of the config that it was loaded with."""
 
 
 @dataclasses.dataclass(repr=False)

@@ -27,6 +27,7 @@ HOMES = {
     "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES": "models.auto.modeling_auto",
     "PreTrainedModel": "modeling_utils",
     "HfQuantizer": "quantizers",
+    "AUTO_QUANTIZATION_CONFIG_MAPPING": "quantizers.auto",
     "register_quantization_config": "quantizers",
     "register_quantizer": "quantizers",
     "QuantizationConfigMixin": "utils.quantization_config",

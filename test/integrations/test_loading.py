@@ -99,6 +99,17 @@ def test_a_new_head_is_dense_and_trains(family, head, is_packed, tmp_path):
         assert (type(weight), weight.shape, weight.requires_grad) == (torch.nn.Parameter, (5, 64), True)
 
 
+def test_what_a_class_never_saves_is_not_missed_by_another(tmp_path):
+    sizes = {
+        f"{part}_{name}": size for part in ("encoder", "decoder") for name, size in (("layers", 1), ("ffn_dim", 64))
+    }
+    config = transformers.MarianConfig(vocab_size=96, d_model=64, pad_token_id=0, decoder_start_token_id=0, **sizes)
+    quantize_(model := transformers.MarianMTModel(config), FP4)
+    model.save_pretrained(tmp_path)
+    loaded = transformers.AutoModel.from_pretrained(tmp_path)
+    assert torch.equal(loaded.encoder.embed_positions.weight, model.model.encoder.embed_positions.weight)
+
+
 @pytest.mark.parametrize("config", [FP4, None])
 def test_without_architectures_the_weights_tell_the_class(config, tmp_path):
     for is_tied in (True, False):

@@ -1,5 +1,6 @@
 import copy
 import json
+import pickle
 
 import pytest
 import torch
@@ -163,6 +164,11 @@ def test_variants_subfolders_and_stale_files_never_give_another_model(tmp_path):
     ):
         with pytest.raises(ValueError, match=message):
             mx_tensor.from_pretrained(folder, **options)
+
+
+@pytest.mark.parametrize("name", ["MXQuantizationConfig", "MXQuantizer", "PackedStateConfig", "_Pack"])
+def test_the_classes_that_pickled_models_name_are_still_there(name):
+    assert pickle.loads(f"cmx_tensor.integrations.quantizer\n{name}\n.".encode()).__name__ == name
 
 
 def test_layers_that_a_model_keeps_in_float32_stay_so(tmp_path):

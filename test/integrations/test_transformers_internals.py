@@ -113,7 +113,9 @@ def run(script, *arguments):
 @pytest.mark.parametrize(
     "start",
     [
-        "import mx_tensor; assert 'transformers' not in sys.modules; import transformers.integrations.moe",
+        # As lm-eval does, before any model is imported.
+        "import mx_tensor; assert 'transformers' not in sys.modules; import transformers.quantizers as q; "
+        "options['quantization_config'] = q.AutoQuantizationConfig.from_pretrained(sys.argv[1])",
         "from transformers import PreTrainedModel; import mx_tensor",
         # This starts in one of our modules, which is half imported when the hook fires.
         "import pickle; pickle.load(open(sys.argv[1] + '/marker', 'rb'))",
@@ -125,9 +127,10 @@ def test_an_import_in_any_order_is_enough(start, tmp_path):
     (tmp_path / "marker").write_bytes(pickle.dumps(model.model.layers[0].mlp.experts._implementation_before_mx_tensor))
     script = f"""
 import sys
+options = {{}}
 {start}
 from transformers import AutoModelForCausalLM
-model = AutoModelForCausalLM.from_pretrained(sys.argv[1])
+model = AutoModelForCausalLM.from_pretrained(sys.argv[1], **options)
 print(model.model.layers[1].mlp.experts.down_proj.format.value, model.config._experts_implementation)
 """
     result = run(script, tmp_path)
