@@ -124,7 +124,7 @@ def dequantize_checkpoint(source: Checkpoint, out: Path) -> int:
 def _companions_apart_from(source: Checkpoint, out: Path) -> Companions:
     """Raises if writing to `out` could replace any file of the source's. It may lie above or below the source."""
     (carried, doubtful), target = companions_of(source), destination(out)
-    files = [*source.shards.metadata, *(source.path / name for name in (CONFIG_FILE, *carried))]
+    files = [*source.shards.metadata, source.path / CONFIG_FILE, *(source.path / name for name in carried)]
     if holds_any({target, *((target / name).parent for name in carried)}, filter(Path.exists, files)):
         raise ValueError(f"{out} holds the source, which would be lost; give another folder")
     return Companions(carried, [name for name in doubtful if destination(source.path / name) != target])

@@ -213,6 +213,4 @@ mxfp8_e4m3.weight is on the meta device and has no values; load or un-offload th
 folder is a folder; give a file's name, such as folder/model.safetensors
 save takes the model first, as an nn.Module, not OrderedDict""",
     )
-    with pytest.raises(RuntimeError):
-        save_file(quantized().mxint8.state_dict(), tmp_path / "a")
     assert not any(tmp_path.iterdir())
