@@ -1,15 +1,16 @@
 """Sample inputs as users give them, and which of their tokens are padding."""
 
-import inspect
 import itertools
 import re
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .arguments import Arguments, as_arguments, signature_of
+from .trees import map_tensors, tensors_in
 
 MOST_BATCHES = 65536
 _WHAT = "a tensor, a tuple or a dict of the model's inputs"
@@ -48,7 +49,7 @@ class Batch(NamedTuple):
 
     def run(self, model: nn.Module) -> Any:
         # Copied, since a model may write to its input.
-        args, kwargs = tree_map_only(torch.Tensor, torch.clone, (self.args, self.kwargs))
+        args, kwargs = map_tensors(torch.clone, (self.args, self.kwargs))
         try:
             return model(*args, **kwargs)
         except Exception as error:
@@ -75,34 +76,39 @@ def as_batches(model: nn.Module, given: Iterable[Any], argument: str) -> list[Ba
     if len(items) > MOST_BATCHES:
         raise ValueError(f"{argument} has more than {MOST_BATCHES} batches; a few hundred are plenty")
     device = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
-    batches = [_as_batch(model, item, f"batch {index} of {argument}", device) for index, item in enumerate(items)]
+    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.get_default_dtype())
+    signature = signature_of(model)
+    batches = [
+        _as_batch(model, inputs, list(signature.parameters), f"batch {index} of {argument}", device)
+        for index, item in enumerate(items)
+        for inputs in as_arguments(item, signature, dtype)
+    ]
     if not any(map(_has_tokens, batches)):
         raise ValueError(f"{argument} holds only padding or empty tensors; give real inputs")
     return list(filter(_has_tokens, batches))
 
 
-def _as_batch(model: nn.Module, item: Any, name: str, device: torch.device) -> Batch:
-    if isinstance(item, Mapping):
-        inputs: tuple[tuple[Any, ...], dict[str, Any]] = (), dict(item)
-    else:
-        inputs = tuple(item) if isinstance(item, tuple | list) else (item,), {}
-    if not any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(inputs)):
+def _as_batch(model: nn.Module, inputs: Arguments, parameters: list[str], name: str, device: torch.device) -> Batch:
+    if not tensors_in(inputs):
         raise TypeError(f'{name} holds no tensor; a batch is {_WHAT}, as from tokenizer(text, return_tensors="pt")')
-    args, kwargs = tree_map_only(torch.Tensor, lambda t: t.detach().to(device, copy=True), inputs)
-    # The wrappers of torch.compile and PEFT do not name their arguments.
-    inner: Any = getattr(model, "_orig_mod", model)
-    forward = (
-        inner.get_base_model() if hasattr(inner, "peft_config") and hasattr(inner, "get_base_model") else inner
-    ).forward
-    named = dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs
-    return Batch(args, kwargs, _masks(model, named), name)
+    args, kwargs = map_tensors(lambda t: t.detach().to(device, copy=True), inputs)
+    named: dict[Any, Any] = dict(zip(itertools.chain(parameters, itertools.count()), args, strict=False))
+    return Batch(args, kwargs, _masks(model, named | kwargs), name)
 
 
-def _masks(model: nn.Module, named: dict[str, Any]) -> list[Mask]:
+def _entries(named: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
+    """Also those of the mappings within it, at any depth."""
+    for name, value in named.items():
+        yield str(name), value
+        if isinstance(value, Mapping | tuple | list):
+            yield from _entries(value if isinstance(value, Mapping) else dict(enumerate(value)))
+
+
+def _masks(model: nn.Module, named: dict[Any, Any]) -> list[Mask]:
     has_sides = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     has_sides = has_sides or any(isinstance(module, nn.Transformer) for module in model.modules())
     masks = []
-    for name, value in named.items():
+    for name, value in _entries(named):
         if isinstance(value, torch.Tensor) and value.ndim == 2:
             side = ("decoder" if name.startswith(("decoder", "tgt", "labels")) else "encoder") if has_sides else None
             if name.endswith("attention_mask"):
@@ -117,5 +123,5 @@ def _masks(model: nn.Module, named: dict[str, Any]) -> list[Mask]:
 
 
 def _has_tokens(batch: Batch) -> bool:
-    has_data = any(isinstance(leaf, torch.Tensor) and leaf.numel() for leaf in tree_leaves(batch[:2]))
+    has_data = any(t.numel() for t in tensors_in(batch[:2]))
     return has_data and all(mask.is_real.any() for mask in batch.masks)

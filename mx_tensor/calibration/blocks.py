@@ -6,14 +6,15 @@ and the others, such as masks, are kept as they are. So an error travels along t
 
 import contextlib
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
 from .batches import Batch
+from .trees import Structure, flatten, tensors_in
 
 _SAMPLED_VALUES = 256
 
@@ -25,7 +26,7 @@ class Link(NamedTuple):
 
 class Call(NamedTuple):
     leaves: list[Any]
-    structure: TreeSpec
+    structure: Structure
     sample: torch.Tensor
     """Of what it gave, to check a replay against."""
 
@@ -49,11 +50,11 @@ class Recording:
         self.repeats = False
         """Whether a block ran twice, which a replay in order cannot do."""
         self._outputs: dict[bool, dict[Link, torch.Tensor]] = {False: {}, True: {}}
+        self._readers: Counter[Link] = Counter()
 
-    @contextlib.contextmanager
-    def listening(self, blocks: list[nn.Module]) -> Iterator[None]:
+    def listening(self, blocks: list[nn.Module]) -> contextlib.ExitStack:
         seen: dict[int, tuple[weakref.ref[torch.Tensor], int, Any]] = {}
-        pending: list[tuple[list[Any], TreeSpec]] = []
+        pending: list[tuple[list[Any], Structure]] = []
 
         def remember(t: torch.Tensor, stand_in: Any) -> Any:
             seen[id(t)] = weakref.ref(t), _version(t), stand_in
@@ -64,20 +65,21 @@ class Recording:
             return known[2] if known and known[0]() is t and known[1] == _version(t) else remember(t, t.clone())
 
         def before(block: nn.Module, args: Any, kwargs: Any) -> None:
-            leaves, structure = tree_flatten((args, kwargs))
+            leaves, structure = flatten((args, kwargs))
             pending.append(([recorded(t) if isinstance(t, torch.Tensor) else t for t in leaves], structure))
 
         def after(block: nn.Module, args: Any, output: Any) -> None:
             self.repeats |= block in self.calls or len(pending) > 1
             self.calls[block] = Call(*pending.pop(), _sample(output))
+            self._readers.update(leaf for leaf in self.calls[block].leaves if isinstance(leaf, Link))
             for link, t in _links(block, output).items():
                 remember(t, link)
 
-        with contextlib.ExitStack() as hooks:
-            for block in blocks:
-                hooks.enter_context(block.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
-                hooks.enter_context(block.register_forward_hook(after))
-            yield
+        hooks = contextlib.ExitStack()
+        for block in blocks:
+            hooks.enter_context(block.register_forward_pre_hook(before, with_kwargs=True, prepend=True))
+            hooks.enter_context(block.register_forward_hook(after))
+        return hooks
 
     def is_ready_for(self, block: nn.Module) -> bool:
         return all(leaf in self._outputs[False] for leaf in self.calls[block].leaves if isinstance(leaf, Link))
@@ -85,7 +87,7 @@ class Recording:
     def arguments(self, block: nn.Module, quantized: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """As the unquantized blocks before it give them, or the quantized ones."""
         leaves, structure, _ = self.calls[block]
-        return tree_unflatten([self._outputs[quantized][x] if isinstance(x, Link) else x for x in leaves], structure)
+        return structure.filled(self._outputs[quantized][x] if isinstance(x, Link) else x for x in leaves)
 
     def agrees(self, block: nn.Module, output: Any) -> bool:
         """False if the block depends on more than its arguments, as on a cache that it fills."""
@@ -94,11 +96,10 @@ class Recording:
 
     def advance(self, block: nn.Module, exact: Any, quantized: Any) -> None:
         """Takes a block's outputs, and drops what no later block needs."""
-        del self.calls[block]
-        needed = {leaf for call in self.calls.values() for leaf in call.leaves if isinstance(leaf, Link)}
+        self._readers.subtract(leaf for leaf in self.calls.pop(block).leaves if isinstance(leaf, Link))
         for kind, output in ((False, exact), (True, quantized)):
             outputs = self._outputs[kind] | _links(block, output)
-            self._outputs[kind] = {link: t for link, t in outputs.items() if link in needed}
+            self._outputs[kind] = {link: t for link, t in outputs.items() if self._readers[link]}
 
 
 def _version(t: torch.Tensor) -> int:
@@ -107,11 +108,11 @@ def _version(t: torch.Tensor) -> int:
 
 
 def _links(block: nn.Module, output: Any) -> dict[Link, torch.Tensor]:
-    return {Link(block, place): t for place, t in enumerate(tree_leaves(output)) if isinstance(t, torch.Tensor)}
+    return {Link(block, place): t for place, t in enumerate(tensors_in(output))}
 
 
 def _sample(output: Any) -> torch.Tensor:
-    tensors = [t.flatten() for t in tree_leaves(output) if isinstance(t, torch.Tensor) and t.is_floating_point()]
+    tensors = [t.flatten() for t in tensors_in(output) if t.is_floating_point()]
     # The stride is odd, so that it does not keep to a few channels.
     parts = [t[:: len(t) // _SAMPLED_VALUES | 1].cpu().double().nan_to_num(0, 0, 0) for t in tensors[:1]]
     return parts[0] if parts else torch.zeros(0)

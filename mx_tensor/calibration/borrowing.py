@@ -1,4 +1,8 @@
-"""Changes to a model that last only while it is studied. No tensor of the model is ever written."""
+"""Changes to a model that last only while it is studied. No tensor of the model is ever written.
+
+Those that a signal may cut short are exit stacks. A generator would undo its change whenever it was collected, which
+may be long after a snapshot has put everything back.
+"""
 
 import contextlib
 import itertools
@@ -7,7 +11,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .trees import map_tensors, tensors_in
 
 
 @contextlib.contextmanager
@@ -34,18 +39,15 @@ def _set(owners: Iterable[Any], attribute: str, value: bool) -> None:
         setattr(owner, attribute, value)
 
 
-@contextlib.contextmanager
-def holding(module: nn.Module, stand_ins: Mapping[int, torch.Tensor]) -> Iterator[None]:
+def holding(module: nn.Module, stand_ins: Mapping[int, torch.Tensor]) -> contextlib.ExitStack:
     """Puts each stand-in in the place of the parameter or buffer whose id is its key."""
     tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
     places = [(table, key, t) for table in tables for key, t in table.items() if id(t) in stand_ins]
-    try:
-        for table, key, t in places:
-            table[key] = stand_ins[id(t)]
-        yield
-    finally:
-        for table, key, t in places:
-            table[key] = t
+    undo = contextlib.ExitStack()
+    for table, key, t in places:
+        undo.callback(table.__setitem__, key, t)
+        table[key] = stand_ins[id(t)]
+    return undo
 
 
 def copies_on(module: nn.Module, device: torch.device | None) -> dict[int, torch.Tensor]:
@@ -55,17 +57,17 @@ def copies_on(module: nn.Module, device: torch.device | None) -> dict[int, torch
 
 
 def moved(tree: Any, device: torch.device | None, copy: bool = False) -> Any:
-    return tree_map_only(torch.Tensor, lambda t: t.to(device or t.device, copy=copy), tree)
+    return map_tensors(lambda t: t.to(device or t.device, copy=copy), tree)
 
 
 def device_of(tree: Any) -> torch.device | None:
-    return next((leaf.device for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)), None)
+    return next((t.device for t in tensors_in(tree)), None)
 
 
-@contextlib.contextmanager
-def visiting(blocks: Iterable[nn.Module], device: torch.device | None) -> Iterator[None]:
+def visiting(blocks: Iterable[nn.Module], device: torch.device | None) -> contextlib.ExitStack:
     """While the whole model runs, each block goes to `device` for its own call."""
     homes: list[torch.device | None] = []
+    hooks, visit = contextlib.ExitStack(), contextlib.ExitStack()
 
     def arrive(block: nn.Module, args: Any, kwargs: Any) -> Any:
         homes.append(device_of((args, kwargs)))
@@ -76,8 +78,8 @@ def visiting(blocks: Iterable[nn.Module], device: torch.device | None) -> Iterat
         visit.close()
         return moved(output, homes.pop())
 
-    with contextlib.ExitStack() as hooks, contextlib.ExitStack() as visit:
-        for block in blocks if device is not None else ():
-            hooks.enter_context(block.register_forward_pre_hook(arrive, with_kwargs=True))
-            hooks.enter_context(block.register_forward_hook(leave))
-        yield
+    for block in blocks if device is not None else ():
+        hooks.enter_context(block.register_forward_pre_hook(arrive, with_kwargs=True))
+        hooks.enter_context(block.register_forward_hook(leave))
+    hooks.push(visit)
+    return hooks

@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from .batches import Batch
-from .borrowing import evaluating, holding
+from .borrowing import holding
 from .taps import Target, tapped
+from .trees import tensors_in
 
 
 class Effects:
@@ -37,9 +37,9 @@ class Effects:
         return self._moves[variant] / self._unit if self._unit else 0.0
 
     def add(self, batches: Iterable[Batch]) -> None:
-        with torch.inference_mode(False), torch.enable_grad(), evaluating(self._model):
-            for seed, batch in enumerate(batches):
-                self._add(batch, seed)
+        """The model must be `evaluating`, with gradients on."""
+        for seed, batch in enumerate(batches):
+            self._add(batch, seed)
 
     def _add(self, batch: Batch, seed: int) -> None:
         inputs: dict[Target, list[torch.Tensor]] = defaultdict(list)
@@ -70,7 +70,7 @@ class Effects:
         logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
         fields = vars(output) if dataclasses.is_dataclass(output) else output
         self.is_kl = isinstance(logits, torch.Tensor) and logits.ndim > 1 and logits.shape[-1] > 1
-        found = [t for t in tree_leaves(fields if logits is None else logits) if getattr(t, "requires_grad", False)]
+        found = [t for t in tensors_in(fields if logits is None else logits) if t.requires_grad]
         if not found:
             raise ValueError(
                 "no output of this model has a gradient to its weights; pass the part of it that gives scores, "

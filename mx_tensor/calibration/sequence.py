@@ -12,7 +12,7 @@ from ..tensor.convert import to_mx
 from ..tensor.core import MXTensor
 from .batches import Batch
 from .blocks import Recording, blocks_of
-from .borrowing import copies_on, device_of, evaluating, holding, moved, visiting
+from .borrowing import copies_on, device_of, holding, moved, visiting
 from .compensation import compensate
 from .moments import Moments
 from .taps import Target, tapped
@@ -42,12 +42,11 @@ def calibrate(
     model: nn.Module, targets: list[Target], batches: list[Batch], device: torch.device | None, progress: Progress
 ) -> tuple[dict[Target, MXTensor], list[Target]]:
     """The packed weights, for those that a batch reaches with something but zeros, and which of them met fewer tokens
-    than they have inputs. The model is left as it was.
+    than they have inputs. The model must be `evaluating`.
     """
     calibration = _Calibration(model, targets, device, progress)
-    with evaluating(model):
-        calibration.by_blocks(batches)
-        calibration.the_rest(batches)
+    calibration.by_blocks(batches)
+    calibration.the_rest(batches)
     return calibration.packed, calibration.undersampled
 
 
@@ -55,7 +54,12 @@ class _Calibration:
     def __init__(
         self, model: nn.Module, targets: list[Target], device: torch.device | None, progress: Progress
     ) -> None:
-        self.model, self.waiting, self.device, self.progress = model, list(targets), device, progress
+        self.model, self.waiting, self.device, self.progress = model, set(targets), device, progress
+        self._by_tensor = {id(t): target for target in targets for t in target.tensors}
+        self._by_user: dict[nn.Module, list[Target]] = defaultdict(list)
+        for target in targets:
+            for user, _ in target.users:
+                self._by_user[user].append(target)
         self.blocks = list(dict.fromkeys(blocks_of(model)))
         self.packed: dict[Target, MXTensor] = {}
         self.undersampled: list[Target] = []
@@ -121,13 +125,13 @@ class _Calibration:
         return True
 
     def _stand_ins(self, module: nn.Module, device: torch.device | None) -> dict[int, torch.Tensor]:
-        held = {id(t) for t in (*module.parameters(), *module.buffers())}
+        held = (self._by_tensor.get(id(t)) for t in (*module.parameters(), *module.buffers()))
         stand_ins: dict[int, torch.Tensor] = {}
-        for target, packed in self.packed.items():
-            if wanted := held.intersection(map(id, target.tensors)):
+        for target in dict.fromkeys(filter(None, held)):
+            if (packed := self.packed.get(target)) is not None:
                 # A forced backend was checked against the model's device, which this may not be.
                 routed = packed._with(packed._data, packed._scale, packed._spec._replace(backend="auto"))
-                stand_ins |= dict.fromkeys(wanted, routed.to(device or packed.device))
+                stand_ins |= dict.fromkeys(map(id, target.tensors), routed.to(device or packed.device))
         return stand_ins
 
     def _trace(self, module: nn.Module, runs: list[_Run]) -> tuple[list[list[Group]], list[Any]]:
@@ -152,8 +156,8 @@ class _Calibration:
         return [ordered[start : start + size] for start in range(0, len(ordered), size)], outputs
 
     def _waiting_in(self, module: nn.Module) -> list[Target]:
-        inside = set(module.modules())
-        return [target for target in self.waiting if any(user in inside for user, _ in target.users)]
+        inside = dict.fromkeys(target for part in module.modules() for target in self._by_user.get(part, ()))
+        return [target for target in inside if target in self.waiting]
 
     def _pass(self, module: nn.Module, runs: list[_Run], groups: list[Group]) -> None:
         moments = {}
@@ -170,18 +174,21 @@ class _Calibration:
                 sums = moments.pop(group[0])
                 self.packed |= _round(group, sums)
                 self.undersampled += group if 0 < sums.tokens < len(sums.hessian) else []
-                self.waiting = [target for target in self.waiting if target not in group]
+                self.waiting.difference_update(group)
 
 
 def _inputs(module: nn.Module, run: _Run, targets: list[Target], quantized: bool) -> dict[Target, torch.Tensor]:
     rows: dict[Target, list[torch.Tensor]] = defaultdict(list)
+    unseen = {target for target in targets if run.uses[target]}
 
     def listen(target: Target, x: torch.Tensor) -> None:
         rows[target].append(run.batch.real_rows(x, target.name).clone())
-        if all(len(rows.get(each, ())) >= run.uses[each] for each in targets):
+        if len(rows[target]) >= run.uses[target]:
+            unseen.discard(target)
+        if not unseen:
             raise _SeenEnough
 
-    if any(run.uses[target] for target in targets):
+    if unseen:
         with contextlib.suppress(_SeenEnough), tapped(module, targets, listen):
             run.call(quantized)
     return {target: torch.cat(parts) for target, parts in rows.items()}

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from .borrowing import holding
 @dataclass(frozen=True, eq=False)
 class Target:
     name: str
+    """Fit to print."""
     tensors: list[torch.Tensor]
     """The weight, as each module that shares it holds it."""
     axis: int
@@ -34,19 +35,18 @@ Listener = Callable[[Target, torch.Tensor], None]
 _ATTENTION_INPUTS = {"q_proj_weight": (0,), "k_proj_weight": (1,), "v_proj_weight": (2,), "in_proj_weight": (0, 1, 2)}
 
 
-@contextlib.contextmanager
-def tapped(root: nn.Module, targets: Iterable[Target], listen: Listener) -> Iterator[None]:
+def tapped(root: nn.Module, targets: Iterable[Target], listen: Listener) -> contextlib.ExitStack:
     """Gives `listen` each input of these weights, before it is used."""
     attentions: dict[nn.Module, nn.Module] = {
         part.out_proj: part for part in root.modules() if isinstance(part, nn.MultiheadAttention)
     }
-    with contextlib.ExitStack() as hooks:
-        for target in targets:
-            for module, attribute in dict.fromkeys(target.users):
-                hook = _hook(target, attribute, module in attentions, listen)
-                # torch's attention reads the weight of out_proj, and never calls it.
-                hooks.enter_context(attentions.get(module, module).register_forward_pre_hook(hook, with_kwargs=True))
-        yield
+    hooks = contextlib.ExitStack()
+    for target in targets:
+        for module, attribute in dict.fromkeys(target.users):
+            hook = _hook(target, attribute, module in attentions, listen)
+            # torch's attention reads the weight of out_proj, and never calls it.
+            hooks.enter_context(attentions.get(module, module).register_forward_pre_hook(hook, with_kwargs=True))
+    return hooks
 
 
 def _hook(target: Target, attribute: str, is_out_proj: bool, listen: Listener) -> Callable[..., None]:

@@ -14,10 +14,14 @@ from ..calibration.taps import Target
 from ..tensor.core import MXTensor
 from .config import MXInferenceConfig
 from .layers import block_axis
-from .messages import some_of
+from .messages import printable, shown, some_of
 from .progress import progress
 from .selection import Candidate
-from .weights import cast_weight
+from .studying import study
+from .weights import cast_weight, peak_of
+
+# Compensation works in float32, and needs room there for sums of products.
+_LARGEST_CALIBRATED = 2.0**64
 
 
 def calibrated_weights(
@@ -34,11 +38,13 @@ def calibrated_weights(
     check_has_data([candidate for candidate, _ in chosen])
     batches, place = as_batches(model, given, "calibration"), None if device is None else usable_device(device)
     if not chosen:
-        warnings.warn("calibration has no effect: no weight is being packed", stacklevel=3)
+        cure = "to calibrate a packed model, start from its original weights"
+        warnings.warn(f"calibration has no effect: no weight is being packed; {cure}", stacklevel=3)
     names = {target_of(candidate, config): candidate.layers[0].full_name for candidate, config in chosen}
-    targets = [target for target in names if target.users]
+    targets = [target for target in names if target.users and peak_of(target.tensors[0]) < _LARGEST_CALIBRATED]
+    work = functools.partial(calibrate, model, targets, batches, place, progress)
     try:
-        packed, undersampled = calibrate(model, targets, batches, place, progress) if targets else ({}, [])
+        packed, undersampled = study(model, targets, work, with_gradients=False) if targets else ({}, [])
     except Exception as error:
         error.args = (f"{error}\nquantize_ failed during calibration. The model is unchanged.",)
         raise
@@ -60,12 +66,14 @@ def target_of(candidate: Candidate, config: MXInferenceConfig) -> Target:
     is_looked_up = any(isinstance(layer.module, nn.Embedding) for layer in candidate.layers)
     users = [] if is_looked_up or first.is_experts else [(layer.module, layer.attribute) for layer in candidate.layers]
     tensors = [holder.tensor for holder in candidate.holders]
-    return Target(first.name, tensors, axis, functools.partial(cast_weight, axis=axis, config=config), users)
+    cast = functools.partial(cast_weight, axis=axis, config=config)
+    return Target(printable(first.name), tensors, axis, cast, users)
 
 
 def check_has_data(candidates: list[Candidate]) -> None:
     if empty := [candidate.layers[0] for candidate in candidates if candidate.layers[0].tensor.is_meta]:
-        raise ValueError(f"{empty[0].full_name} is on the meta device, so the model cannot run; load its weights first")
+        name = shown(empty[0].full_name)
+        raise ValueError(f"{name} is on the meta device, so the model cannot run; load its weights first")
 
 
 def usable_device(device: torch.device | str | int) -> torch.device:

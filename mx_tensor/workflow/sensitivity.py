@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
 from ..calibration.batches import as_batches
@@ -13,10 +12,11 @@ from ..calibration.effects import Effects
 from ..numerics.formats import FormatLike, as_format
 from .calibrated import check_has_data, target_of
 from .config import MXInferenceConfig
-from .messages import some_of
+from .messages import shown, some_of
 from .progress import progress
 from .selection import FilterFn, select
 from .sensitivity_report import LayerSensitivity, SensitivityReport
+from .studying import study
 from .weights import stored_bytes
 
 
@@ -41,25 +41,23 @@ def sensitivity(
     candidates = select(model, {"*": narrowest}, filter_fn)
     chosen = [candidate for candidate in candidates if candidate.outcome == narrowest]
     if not chosen:
-        cause = (
-            f"{candidates[0].layers[0].full_name} is skipped: {candidates[0].outcome}" if candidates else "it has none"
-        )
+        causes = (f"{shown(c.layers[0].full_name)} is skipped: {c.outcome}" for c in candidates)
+        cause = next(causes, "it has none")
         raise ValueError(f"this model has no linear layer to study; {cause}")
     check_has_data(chosen)
     variants = {target_of(c, narrowest): [target_of(c, config) for config in configs.values()] for c in chosen}
-    effects = Effects(model, variants)
-    with torch.inference_mode(False):
-        effects.add(progress(as_batches(model, batches, "batches"), "measuring", "batch"))
+    effects, inputs = Effects(model, variants), as_batches(model, batches, "batches")
+    study(model, variants, lambda: effects.add(progress(inputs, "measuring", "batch")), with_gradients=True)
 
     layers = []
-    for target, own in variants.items():
+    for candidate, (target, own) in zip(chosen, variants.items(), strict=True):
         weight, by_format = target.tensors[0], dict(zip(configs, own, strict=True))
         sizes = {fmt: stored_bytes(each.cast(weight.to("meta"))) for fmt, each in by_format.items()}
         sqnr = {fmt: _decibels(effects.signal[target], effects.noise[each]) for fmt, each in by_format.items()}
         effect = {fmt: effects.effect(each) for fmt, each in by_format.items()}
         if not all(map(math.isfinite, effect.values())):
             raise ValueError(f"the gradient of {target.name} holds NaN or Inf; study the model in bfloat16 or float32")
-        layers.append(LayerSensitivity(target.name, tuple(weight.shape), sizes, sqnr, effect))
+        layers.append(LayerSensitivity(candidate.layers[0].name, tuple(weight.shape), sizes, sqnr, effect))
     if missed := [target.name for target in variants if target not in effects.with_gradient]:
         cause = "no batch used them, or no gradient reaches them"
         warnings.warn(f"these layers seem to have no effect, since {cause}: {some_of(missed)}", stacklevel=2)
