@@ -127,7 +127,7 @@ for weight, activation in [
 weight = "mxfp6_e2m3"
 report = quantize_(model, MXInferenceConfig(weight=weight))
 lines = str(report).splitlines()
-print(f"\nThe report for {weight}:", *lines[:5], "...", *lines[-2:], sep="\n")
+print(f"\nThe report for {weight}:", *lines[:5], "...", *lines[len(report.layers) :], sep="\n")
 layer = model.model.layers[0].mlp.up_proj
 one_token = torch.zeros(1, layer.in_features, device=device, dtype=dtype)
 print(f"\nThe route for one token: {explain_route(one_token, layer.weight)}")

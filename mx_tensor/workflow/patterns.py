@@ -1,7 +1,9 @@
 """Which config each layer gets."""
 
-from collections.abc import Mapping
-from fnmatch import fnmatchcase
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from fnmatch import translate
 
 from .config import Config
 
@@ -26,15 +28,48 @@ def as_patterns(config: Configs) -> Patterns:
     return dict(config)
 
 
-def is_exact(pattern: str, name: str) -> bool:
-    return _as_written(pattern) == _as_written(name)
+def pattern_for(name: str) -> str:
+    """The pattern for this name and no other, even if it holds `*`, `?` or `[`."""
+    return re.sub(r"[*?[]", r"[\g<0>]", name)
 
 
-def matches(pattern: str, name: str) -> bool:
-    """Whether `pattern` covers the layer `name` or a module above it."""
-    pattern, path = _as_written(pattern), _as_written(name).split(".")
-    prefixes = (".".join(path[:length]) for length in range(len(path), 0, -1))
-    return any(prefix == pattern or fnmatchcase(prefix, pattern) for prefix in prefixes)
+class Matcher:
+    """Which patterns cover a layer or a module above it, without trying every pattern on every layer.
+
+    A pattern that is the very name of one of them, or its `pattern_for`, means that one alone. Only "*" is always all.
+    """
+
+    def __init__(self, patterns: Iterable[str], names: Iterable[str]) -> None:
+        known = {prefix for name in names for prefix in _prefixes(name)}
+        texts = {name: name for name in known if name != "*"} | {pattern_for(name): name for name in known}
+        steps = Counter(step for name in known for step in name.split("."))
+        self.rank = {pattern: rank for rank, pattern in enumerate(patterns)}
+        self._by_name: dict[str, list[str]] = defaultdict(list)
+        self._by_step: dict[str | None, list[tuple[str, re.Pattern[str]]]] = defaultdict(list)
+        for pattern in self.rank:
+            if (written := _as_written(pattern)) in texts:
+                self._by_name[texts[written]].append(pattern)
+                continue
+            # A step without wildcards must be a step of the name, so the rarest one rules most names out.
+            plain = [step for step in re.sub(r"\[.*\]", "*", written, flags=re.S).split(".") if not {*"*?"} & {*step}]
+            rarest = min(plain, key=steps.__getitem__, default=None)
+            self._by_step[rarest].append((pattern, re.compile(translate(written))))
+
+    def is_exact(self, pattern: str, name: str) -> bool:
+        return pattern in self._by_name.get(_as_written(name), ())
+
+    def matching(self, name: str) -> list[str]:
+        """In the patterns' order."""
+        prefixes = _prefixes(name)
+        found = {pattern for prefix in prefixes for pattern in self._by_name.get(prefix, ())}
+        for step in {None, *prefixes[0].split(".")}:
+            found.update(pattern for pattern, regex in self._by_step.get(step, ()) if any(map(regex.match, prefixes)))
+        return sorted(found, key=self.rank.__getitem__)
+
+
+def _prefixes(name: str) -> list[str]:
+    path = _as_written(name).split(".")
+    return [".".join(path[:length]) for length in range(len(path), 0, -1)]
 
 
 def _as_written(name: str) -> str:

@@ -14,18 +14,19 @@ from ..backends.obstacles import Product
 from ..backends.routing import choose_route
 from ..numerics.formats import as_format
 from ..tensor.core import MXTensor
+from .accounting import report_on
 from .calibrated import calibrated_weights
 from .config import MXInferenceConfig, MXQATConfig
 from .experts import is_unknown_experts
 from .interrupts import interrupts_deferred
-from .layers import block_axis, layers_of
-from .messages import some_of
+from .layers import block_axis
+from .messages import shown, some_of
 from .originals import after_weights_change
-from .patterns import Configs, Patterns, as_patterns, matches
+from .patterns import Configs, Matcher, Patterns, as_patterns
 from .progress import progress
 from .replacement import Replacement
 from .report import LayerReport, QuantizeReport
-from .selection import NOT_CHOSEN, Candidate, FilterFn, select
+from .selection import NOT_CHOSEN, PACKED_OTHERWISE, Candidate, FilterFn, select
 from .training import switches_for
 from .weights import cast_weight, sqnr_db, stored_bytes
 
@@ -59,29 +60,33 @@ def quantize_(
     patterns = as_patterns(config)
     candidates = select(model, patterns, filter_fn)
     _warn_of_what_matches_nothing(candidates, patterns if isinstance(config, Mapping) else {})
+    _warn_if_packed_otherwise(candidates)
     chosen = [(c, c.outcome) for c in candidates if isinstance(c.outcome, MXInferenceConfig)]
     if chosen and (unknown := [name for name, module in model.named_modules() if is_unknown_experts(module)]):
         cause = "only those with transformers' use_experts_implementation can be packed"
-        warnings.warn(f"the experts {some_of(unknown)} stay dense, and are not in the report: {cause}", stacklevel=2)
+        warnings.warn(f"the experts {some_of(unknown)} stay dense: {cause}", stacklevel=2)
     switches = switches_for(model, candidates)
     for candidate in candidates:
         if isinstance(candidate.outcome, MXInferenceConfig | MXQATConfig):
             _check_backend_serves(candidate, candidate.outcome)
-    # Weights made in inference mode could not be used outside it.
-    with torch.inference_mode(False), torch.no_grad():
-        calibrated = calibrated_weights(model, chosen, calibration, calibration_device)
+
+    def rehearse() -> tuple[QuantizeReport, dict[str, MXTensor]]:
         reports, kept = _rehearse(candidates, calibrated)
         for switch in switches:
             name = switch.layer.full_name
             reports[name] = switch.reported(reports[name])
-        report = QuantizeReport(tuple(reports[layer.full_name] for layer in layers_of(model)))
-        with interrupts_deferred():
-            try:
-                _replace_all(chosen, kept)
-                for switch in switches:
-                    switch.apply()
-            finally:
-                after_weights_change(model)
+        return report_on(model, candidates, reports), kept
+
+    calibrated = calibrated_weights(model, chosen, calibration, calibration_device)
+    # Weights made in inference mode could not be used outside it.
+    with interrupts_deferred() as gate, torch.inference_mode(False), torch.no_grad():
+        report, kept = gate.interruptible(rehearse)
+        try:
+            _replace_all(chosen, kept)
+            for switch in switches:
+                switch.apply()
+        finally:
+            after_weights_change(model)
     return report
 
 
@@ -103,21 +108,34 @@ def _replace_all(chosen: list[tuple[Candidate, MXInferenceConfig]], kept: dict[s
 
 def _annotate(error: Exception, candidate: Candidate, state: str) -> None:
     """The type stays, so that running out of memory can be caught as such."""
-    error.args = (f"{error}\nquantize_ failed at layer {candidate.layers[0].name or '(the model)'}. {state}.",)
+    error.args = (f"{error}\nquantize_ failed at layer {shown(candidate.layers[0].name)}. {state}.",)
 
 
 def _warn_of_what_matches_nothing(candidates: list[Candidate], patterns: Patterns) -> None:
     names = [layer.name for candidate in candidates for layer in candidate.layers]
     hint = f"the layers have names such as {', '.join(map(repr, names[:3]))}" if names else "the model has none"
     used = {candidate.pattern for candidate in candidates}
+    matcher = Matcher(patterns, names)
+    matched = {pattern for name in names for pattern in matcher.matching(name)}
     for pattern in patterns:
-        if not any(matches(pattern, name) for name in names):
+        if pattern not in matched:
             warnings.warn(f"the pattern {pattern!r} matches no layer; {hint}", stacklevel=3)
         elif pattern not in used and pattern != "*":
             cause = "an earlier pattern takes its layers, or they are converted only by their exact names"
             warnings.warn(f"the pattern {pattern!r} has no effect: {cause}", stacklevel=3)
     if names and all(candidate.outcome == NOT_CHOSEN for candidate in candidates):
         warnings.warn(f"filter_fn chose no layer, so nothing was quantized; {hint}", stacklevel=3)
+
+
+def _warn_if_packed_otherwise(candidates: list[Candidate]) -> None:
+    """A call that converts some layers is meant for those. One that converts none has failed its purpose."""
+    reasons = [c.outcome for c in candidates if isinstance(c.outcome, str)]
+    if len(reasons) == len(candidates) and (others := [c for c in candidates if PACKED_OTHERWISE in str(c.outcome)]):
+        warnings.warn(
+            f"nothing was quantized: {shown(others[0].layers[0].name)} is {others[0].outcome}. "
+            "That keeps the rounded values, so for the best result start from the original weights",
+            stacklevel=3,
+        )
 
 
 def _check_backend_serves(candidate: Candidate, config: MXInferenceConfig | MXQATConfig) -> None:
@@ -132,7 +150,7 @@ def _check_backend_serves(candidate: Candidate, config: MXInferenceConfig | MXQA
     try:
         choose_route(product, hardware_of(weight.device), config.backend)
     except RuntimeError as error:
-        raise RuntimeError(f"layer {layer.name or '(the model)'}: {error} The model is unchanged.") from None
+        raise RuntimeError(f"layer {shown(layer.name)}: {error} The model is unchanged.") from None
 
 
 def _rehearse(

@@ -1,7 +1,12 @@
-"""What quantize_ did, layer by layer."""
+"""What quantize_ did, layer by layer, and what it left dense."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from .messages import printable, shown
+
+_MOST_KINDS_SHOWN = 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,11 +30,28 @@ class LayerReport:
     """False if calibration was asked for, but the weight was plainly rounded. None if it was not, or was skipped."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class DenseReport:
+    """The parameters or buffers of one kind that stay dense."""
+
+    kind: str
+    reason: str
+    names: tuple[str, ...]
+    """As in a state dict. Tied tensors go by their first name."""
+    bytes: int
+
+
 @dataclass(frozen=True, repr=False)
 class QuantizeReport:
     """Prints as a table."""
 
     layers: tuple[LayerReport, ...]
+    # Reports that were pickled without the fields below take these defaults.
+    dense: tuple[DenseReport, ...] = ()
+    """All that is not packed, largest first."""
+    model_bytes_before: int | None = None
+    """Of every parameter and buffer, ties once. `bytes_before` counts only the weights of `layers`."""
+    model_bytes_after: int | None = None
 
     @property
     def bytes_before(self) -> int:
@@ -41,7 +63,7 @@ class QuantizeReport:
 
     def __repr__(self) -> str:
         if not self.layers:
-            return "Nothing was quantized: the model has no linear layers."
+            return "\n".join(["Nothing was quantized: the model has no linear layers.", *self._whole_model()])
         lines = table([("layer", "shape", "format", "bytes", "SQNR", ""), *map(_cells, self.layers)], "<<<>><")
         prepared = Counter(layer.prepared_for for layer in self.layers if layer.skipped is None)
         packed, count = prepared.pop(None, 0), len(self.layers)
@@ -52,11 +74,25 @@ class QuantizeReport:
             f"Prepared {n} of {count} layers for {kind}; their weights stay as they are."
             for kind, n in prepared.items()
         ]
-        return "\n".join(lines)
+        return "\n".join(lines + (self._whole_model() if packed or not prepared else []))
+
+    def _whole_model(self) -> list[str]:
+        if not self.model_bytes_after:
+            return []
+        parts = [(part.kind, part.bytes, part.reason) for part in self.dense]
+        if len(parts) > _MOST_KINDS_SHOWN:
+            parts, rest = parts[: _MOST_KINDS_SHOWN - 1], parts[_MOST_KINDS_SHOWN - 1 :]
+            parts.append((f"{len(rest)} more kinds", sum(size for _, size, _ in rest), "see report.dense"))
+        total = f"The whole model: {self.model_bytes_before:,} -> {self.model_bytes_after:,} bytes"
+        if not parts:
+            return [f"{total}."]
+        rows = [(f"  {kind}", f"{size:,}", f"{size / self.model_bytes_after:.0%}", why) for kind, size, why in parts]
+        return [f"{total}, of which these stay dense:", *table(rows, "<>><")]
 
 
-def table(rows: list[tuple[str, ...]], sides: str) -> list[str]:
+def table(rows: Sequence[tuple[str, ...]], sides: str) -> list[str]:
     """`sides` has "<" or ">" for each column."""
+    rows = [tuple(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, sides, widths, strict=True)).rstrip()
@@ -70,7 +106,7 @@ def _cells(layer: LayerReport) -> tuple[str, ...]:
     notes += [] if layer.calibrated is None else ["calibrated" if layer.calibrated else "plainly rounded"]
     notes += [f"same weight as {layer.shares_weight_with}"] if layer.shares_weight_with else []
     return (
-        layer.name or "(the model)",
+        shown(layer.name),
         "x".join(map(str, layer.shape)),
         layer.format or "-",
         f"{layer.bytes_after:,}",

@@ -13,13 +13,16 @@ from ..training.mixins import class_from
 from ..training.switching import is_training
 from .adapters import adapter_modules, without_adapters
 from .config import Config, MXInferenceConfig, MXTrainingConfig
-from .experts import router_modules
 from .layers import Holder, block_axis, holders_by_tensor, identity, layers_of, partly_shared
-from .patterns import Patterns, is_exact, matches
+from .messages import shown
+from .patterns import Matcher, Patterns
+from .quirks import rewritten_layers
+from .routers import router_modules
 from .weights import is_finite
 
 FilterFn = Callable[[nn.Module, str], bool]
 NOT_CHOSEN = "not chosen by filter_fn"
+PACKED_OTHERWISE = "; call dequantize_ first to change its config"
 
 
 @dataclass(frozen=True)
@@ -44,12 +47,13 @@ def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> 
     for layer in layers_of(model):
         users[(id(layer.module), layer.attribute) if layer.tensor is None else identity(layer.tensor)].append(layer)
     heads, overlaps, adapters = _output_heads(model), partly_shared(holders), adapter_modules(model)
-    routers = router_modules(model)
+    routers, rewritten = router_modules(model), rewritten_layers(model)
+    matcher = Matcher(patterns, (layer.name for layers in users.values() for layer in layers))
     candidates = []
     for key, layers in users.items():
-        pattern, places = _pattern_for(layers, patterns), holders.get(key, [])
+        pattern, places = _deciding_pattern(layers, patterns, matcher), holders.get(key, [])
         asked_for = filter_fn is not None or any(
-            is_exact(pattern, layer.name) for layer in layers if pattern is not None
+            matcher.is_exact(pattern, layer.name) for layer in layers if pattern is not None
         )
         outcome: Config | str
         if filter_fn is not None and not any(filter_fn(layer.module, layer.module_name) for layer in layers):
@@ -62,6 +66,10 @@ def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> 
             outcome, pattern = reason, None
         elif reason := _why_impossible(layers, places, config, overlaps.get(key)):
             outcome = reason
+        elif not isinstance(config, MXTrainingConfig) and (
+            found := [h.module for h in layers if h.module in rewritten]
+        ):
+            outcome = rewritten[found[0]]
         elif asked_for or isinstance(config, MXTrainingConfig) or _shrinks(layers[0], config):
             outcome = config
         else:
@@ -70,26 +78,27 @@ def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> 
     return candidates
 
 
-def _pattern_for(layers: list[Holder], patterns: Patterns) -> str | None:
+def _deciding_pattern(layers: list[Holder], patterns: Patterns, matcher: Matcher) -> str | None:
     """The first match; but if one of several tied layers is excluded by its very name, they all are."""
-    firsts = [(next((p for p in patterns if matches(p, layer.name)), None), layer) for layer in layers]
-    excluded = [p for p, layer in firsts if p is not None and patterns[p] is None and is_exact(p, layer.name)]
-    return excluded[0] if excluded else next((p for p in patterns if p in dict(firsts)), None)
+    firsts = [(found[0], layer) for layer in layers if (found := matcher.matching(layer.name))]
+    excluded = [p for p, layer in firsts if patterns[p] is None and matcher.is_exact(p, layer.name)]
+    return excluded[0] if excluded else min((p for p, _ in firsts), key=matcher.rank.__getitem__, default=None)
 
 
-def _output_heads(model: nn.Module) -> list[nn.Module]:
+def _output_heads(model: nn.Module) -> set[int]:
+    """Their ids, since a model may give anything as its head."""
     heads = [module for name, module in model.named_modules() if name.rpartition(".")[2] == "lm_head"]
     getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
-    return [without_adapters(head) for head in heads + [getter() for getter in getters if callable(getter)]]
+    return {id(without_adapters(head)) for head in heads + [getter() for getter in getters if callable(getter)]}
 
 
-def _why_not_by_default(layers: list[Holder], heads: list[nn.Module], routers: set[nn.Module]) -> str | None:
+def _why_not_by_default(layers: list[Holder], heads: set[int], routers: set[nn.Module]) -> str | None:
     modules = {layer.module for layer in layers}
     if modules & routers:
         return "a router"
     if any(isinstance(module, nn.Embedding) for module in modules):
         return "an embedding" if len(modules) == 1 else "a tied embedding"
-    return "the output head" if any(module in heads for module in modules) else None
+    return "the output head" if any(id(module) in heads for module in modules) else None
 
 
 def _why_impossible(layers: list[Holder], holders: list[Holder], config: Config, overlap: Holder | None) -> str | None:
@@ -100,9 +109,7 @@ def _why_impossible(layers: list[Holder], holders: list[Holder], config: Config,
     if isinstance(packed := weight._local_tensor if is_sharded else weight, MXTensor):
         if not isinstance(config, MXInferenceConfig):
             return f"already {packed.format}, and so frozen; call dequantize_ first to train it"
-        has = packed.format, packed.block_size, packed._spec.activation, packed._spec.backend
-        is_as_asked = has == (config.weight, config.block_size, config.activation, config.backend)
-        return f"already {packed.format}" + ("" if is_as_asked else "; call dequantize_ first to change its config")
+        return _already(packed, config)
     if layers[0].is_experts and not packs:
         return "experts have no MX training or QAT, and train in high precision"
     if nn.parameter.is_lazy(weight):
@@ -123,12 +130,28 @@ def _why_impossible(layers: list[Holder], holders: list[Holder], config: Config,
     if any(isinstance(holder.module, torch.jit.ScriptModule) for holder in holders):
         return "a scripted module holds its weight too"
     if overlap is not None:
-        return f"it shares memory with {overlap.name}, in another shape"
+        return f"it shares memory with {shown(overlap.name)}, in another shape"
     if any(getattr(layer.module, "max_norm", None) is not None for layer in layers):
         return "max_norm rewrites its weight on every call"
     if packs and not is_finite(weight):
         return "its weight holds NaN or Inf"
     return None
+
+
+def _already(packed: MXTensor, config: MXInferenceConfig) -> str:
+    if packed.format != config.weight:
+        return f"already {packed.format}{PACKED_OTHERWISE}"
+    spec = packed._spec
+    settings: dict[str, tuple[object, object]] = {
+        "block_size": (spec.block_size, config.block_size),
+        "rounding": (spec.rounding, config._cast_to(config.weight).rounding),
+        "activation": (spec.activation, config.activation),
+        "backend": (spec.backend, config.backend),
+    }
+    if config.activation is not None and spec.activation == config.activation:
+        settings["activation rounding"] = spec.activation_rounding, config._cast_to(config.activation).rounding
+    others = ", ".join(f"{name}={has}" for name, (has, asked) in settings.items() if has != asked)
+    return f"already {packed.format}" + (f" with {others}{PACKED_OTHERWISE}" if others else "")
 
 
 def _shrinks(layer: Holder, config: Config) -> bool:

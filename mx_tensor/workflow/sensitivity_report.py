@@ -1,5 +1,6 @@
 """What each format costs in each layer: as a table, as a plot, and as a mix for a budget."""
 
+import heapq
 import math
 import os
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from numbers import Real
 from typing import Any
 
 from .config import MXInferenceConfig
+from .messages import shown
+from .patterns import pattern_for
 from .report import table
 
 _NAMED_IN_PLOT = 8
@@ -24,6 +27,15 @@ class LayerSensitivity:
     effect: dict[str, float]
     """The estimated error in the model's output if only this layer is rounded. Those of several layers add up."""
 
+    def _best_step(self, now: str, room: float) -> tuple[float, str, int] | None:
+        """The gain for each byte, the format and the bytes, of the best change that fits."""
+        steps = (
+            (gain / max(cost, 1), fmt, cost)
+            for fmt in self.bytes
+            if (cost := self.bytes[fmt] - self.bytes[now]) <= room and (gain := self.effect[now] - self.effect[fmt]) > 0
+        )
+        return max(steps, default=None)
+
 
 @dataclass(frozen=True, repr=False)
 class SensitivityReport:
@@ -40,7 +52,8 @@ class SensitivityReport:
     def propose(self, bits: float) -> dict[str, MXInferenceConfig]:
         """Configs by layer name, for `quantize_`, that average at most `bits` a weight, scales included.
 
-        From the narrowest format, it keeps widening the layer that gains most for its bytes.
+        From the narrowest format, it keeps widening the layer that gains most for its bytes. In a name, each
+        `*`, `?` or `[` is put in brackets, so that it is no wildcard.
         """
         if isinstance(bits, bool) or not isinstance(bits, Real) or math.isnan(bits):
             raise TypeError(f"bits must be a number, such as 5.25, not {bits!r}")
@@ -51,18 +64,22 @@ class SensitivityReport:
         if room < 0:
             least = math.ceil(8000 * used / weights) / 1000
             raise ValueError(f"no mix averages {bits} bits: with their scales, these layers take at least {least}")
-        while steps := [
-            (gain / max(cost, 1), index, fmt, cost)
-            for index, (layer, now) in enumerate(zip(self.layers, mix, strict=True))
-            for fmt in layer.bytes
-            if (cost := layer.bytes[fmt] - layer.bytes[now]) <= room
-            and (gain := layer.effect[now] - layer.effect[fmt]) > 0
-        ]:
-            _, index, mix[index], cost = max(steps)
-            room -= cost
+        queue: list[tuple[float, int, str, int]] = []
+
+        def offer(index: int) -> None:
+            if step := self.layers[index]._best_step(mix[index], room):
+                heapq.heappush(queue, (-step[0], -index, *step[1:]))
+
+        for index in range(len(mix)):
+            offer(index)
+        while queue:
+            _, negated, fmt, cost = heapq.heappop(queue)
+            if cost <= room:
+                mix[-negated], room = fmt, room - cost
+            offer(-negated)
         # A name also covers what lies below it, and the first match counts.
         ordered = sorted(zip(self.layers, mix, strict=True), key=lambda pair: -pair[0].name.count("."))
-        return {layer.name: MXInferenceConfig(weight=fmt) for layer, fmt in ordered}
+        return {pattern_for(layer.name): MXInferenceConfig(weight=fmt) for layer, fmt in ordered}
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A matplotlib Figure, which is also saved if there is a path."""
@@ -85,7 +102,7 @@ class SensitivityReport:
         axes["worst"].barh(range(len(worst)), [layer.effect[first] for layer in worst], 0.4)
         axes["worst"].set(title=f"costliest in {first}", xlabel=self.measure, yticks=[])
         for place, layer in enumerate(worst):
-            axes["worst"].text(0, place + 0.3, f" {layer.name or '(the model)'}", size=8, parse_math=False)
+            axes["worst"].text(0, place + 0.3, f" {shown(layer.name)}", size=8, parse_math=False, usetex=False)
         if path is not None:
             figure.savefig(path, dpi=100)
         return figure
@@ -97,7 +114,7 @@ class SensitivityReport:
                 ("-" if (sqnr := layer.sqnr_db[fmt]) is None else f"{sqnr:.1f} dB", f"{layer.effect[fmt]:.1e}")
                 for fmt in self._formats
             ]
-            rows.append((layer.name or "(the model)", *(cell for pair in cells for cell in pair)))
+            rows.append((shown(layer.name), *(cell for pair in cells for cell in pair)))
         totals = (f"{sum(layer.effect[fmt] for layer in self.layers):.1e}" for fmt in self._formats)
         rows.append(("all", *(cell for total in totals for cell in ("", total))))
         legend = f"dB is the SQNR of the layer's output. An effect is the estimated {self.measure} in the model's."

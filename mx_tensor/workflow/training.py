@@ -8,6 +8,7 @@ from torch import nn
 from ..training.switching import start_training, why_not_trainable
 from .config import MXQATConfig, MXTrainingConfig
 from .layers import Holder
+from .quirks import bypassed_layers
 from .report import LayerReport
 from .selection import Candidate
 
@@ -37,7 +38,7 @@ def switches_for(model: nn.Module, candidates: list[Candidate]) -> list[Switch]:
         if isinstance(module, nn.MultiheadAttention)
         for part in (module, module.out_proj)
     }
-    switches = []
+    switches, bypassed = [], bypassed_layers(model)
     for candidate in candidates:
         if isinstance(config := candidate.outcome, MXTrainingConfig | MXQATConfig):
             for layer in candidate.layers:
@@ -45,6 +46,6 @@ def switches_for(model: nn.Module, candidates: list[Candidate]) -> list[Switch]:
                 if isinstance(layer.module, nn.Embedding) and isinstance(config, MXTrainingConfig):
                     reason: str | None = "an embedding has no product"
                 else:
-                    reason = why_not_trainable(layer.module, attention)
+                    reason = bypassed.get(layer.module) or why_not_trainable(layer.module, attention)
                 switches.append(Switch(layer, config, attention, reason))
     return switches

@@ -260,6 +260,8 @@ used    8x64   mxfp4     272  19.8 dB  calibrated
 unused  8x64   mxfp4     272  20.3 dB  plainly rounded
 dead    8x64   mxfp4     272  20.4 dB  plainly rounded
 Quantized 4 of 4 layers: 8,448 -> 1,122 bytes.
+The whole model: 8,544 -> 1,218 bytes, of which these stay dense:
+  biases, norms and other vectors  96  8%  not matrices
 these layers are plainly rounded, since no calibration batch called them with anything but zeros: unused, dead""",
     )
 
@@ -277,7 +279,7 @@ def test_bad_input_leaves_the_model_as_it_was():
     ]:
         with pytest.raises((ValueError, TypeError, RuntimeError)) as error:
             quantize_(model, FP4, **options)
-        lines.append(str(error.value))
+        lines.append(str(error.value).removeprefix("addmm: "))
         assert all(a is b for a, b in zip(before, model.parameters(), strict=True)) and model[1].training
         assert [len(part._forward_pre_hooks) + len(part._forward_hooks) for part in model] == [0, 0, 1]
     assert_expected_inline(

@@ -226,7 +226,8 @@ def test_a_late_failure_puts_back_the_weights_that_are_still_in_memory(is_held, 
 def test_what_is_skipped_is_not_touched():
     layers = (
         nn.Linear(64, 64),
-        torch.jit.script(nn.LayerNorm(64)),
+        # Newer versions of torch cannot script.
+        getattr(torch.jit, "script", lambda module: module)(nn.LayerNorm(64)),
         nn.utils.parametrizations.spectral_norm(nn.Linear(64, 64)),
     )
     model = nn.Sequential(*layers, *three_layers())

@@ -44,7 +44,10 @@ twin     10x64  mxfp4       0  20.8 dB  same weight as body
 broken   10x64  -       2,560        -  skipped: its weight holds NaN or Inf
 normed   10x64  -       2,560        -  skipped: its weight is computed, not a parameter; remove the parametrization first
 lm_head  10x64  -           0        -  skipped: a tied embedding; same weight as embed
-Quantized 2 of 6 layers: 10,240 -> 8,020 bytes.""",
+Quantized 2 of 6 layers: 10,240 -> 8,020 bytes.
+The whole model: 10,480 -> 8,260 bytes, of which these stay dense:
+  skipped layers                   7,720  93%  see the table
+  biases, norms and other vectors    200   2%  not matrices""",
     )
     assert packed_names(model) == ["body.weight", "twin.weight"]
     assert model.twin.weight is model.body.weight
