@@ -1,7 +1,7 @@
 """PEFT's adapters on packed weights. PEFT writes to the weights that it merges into, which would round a change away.
 
 It has no registry of quantized layers, so the methods of its layers that touch the weight are wrapped. They look at the
-weight when they are called, so it does not matter when or how it came to be packed. This module does not import PEFT.
+weight when they are called, so it does not matter when or how it came to be packed.
 """
 
 import contextlib
@@ -197,11 +197,12 @@ def _check_version() -> None:
         )
 
 
-def watch_for_wrappers() -> None:
-    """Does nothing before PEFT is imported, or a second time."""
-    if (peft := sys.modules.get("peft")) is not None:
-        _wrap_methods(peft.tuners.tuners_utils.BaseTunerLayer, _AROUND_LAYERS)
-        _wrap_methods(peft.utils.other.ModulesToSaveWrapper, {"update": _copying})
+def set_up() -> None:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils import ModulesToSaveWrapper
+
+    _wrap_methods(BaseTunerLayer, _AROUND_LAYERS)
+    _wrap_methods(ModulesToSaveWrapper, {"update": _copying})
 
 
 def adapt_wrappers(model: nn.Module) -> None:
