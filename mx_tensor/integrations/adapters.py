@@ -146,21 +146,21 @@ _AROUND_LAYERS = {
 }
 
 
-def _wrap_methods(cls: type, contexts: dict[str, Any]) -> None:
+def _wrap_methods(cls: Any, contexts: dict[str, Any]) -> None:
     """Of the class and of every subclass, whenever that is defined."""
 
-    def wrap_family(member: type) -> None:
+    def wrap_family(member: Any) -> None:
         for name in contexts.keys() & vars(member).keys():
             setattr(member, name, _if_packed(contexts[name], vars(member)[name]))
         for subclass in member.__subclasses__():
             wrap_family(subclass)
 
     def init_subclass(subclass: Any, **options: Any) -> None:
-        super(cls, subclass).__init_subclass__(**options)  # type: ignore[misc]
+        super(cls, subclass).__init_subclass__(**options)
         wrap_family(subclass)
 
     wrap_family(cls)
-    cls.__init_subclass__ = classmethod(init_subclass)  # type: ignore[assignment]
+    cls.__init_subclass__ = classmethod(init_subclass)
 
 
 def _if_packed(context: Any, method: Callable[..., Any]) -> Callable[..., Any]:

@@ -44,7 +44,8 @@ def _flattened(tensors: Any, metadata: dict[str, str] | None) -> tuple[Any, dict
     is_copy = isinstance(metadata, dict) and _MARK in metadata
     if not isinstance(tensors, dict) or not (is_copy or any(isinstance(t, MXTensor) for t in tensors.values())):
         return tensors, metadata
-    flat, packed, seen = dict(tensors), {}, set()
+    packed: _Tensors = {}
+    flat, seen = dict(tensors), set()
     for name, t in tensors.items():
         if not isinstance(t, MXTensor):
             continue
@@ -163,6 +164,6 @@ def _load_for_devices(original: Any, checkpoint_file: str, device_map: Any = Non
 
 
 def set_up_accelerate() -> None:
-    from accelerate.utils import load_state_dict
+    from accelerate.utils import load_state_dict  # type: ignore[import-untyped]
 
     _replace_body(load_state_dict, _load_for_devices)
