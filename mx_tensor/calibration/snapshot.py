@@ -48,8 +48,8 @@ class Snapshot:
     def _has_changed(self, table: Any, key: str, t: torch.Tensor | None) -> bool:
         # A scripted module's tables are not dicts.
         lent, version = self._copies.get(id(t), (t, None))
-        now: Any = table[key] if key in table else None  # noqa: SIM401
-        return now is not lent or (version is not None and now._version != version)
+        now = table[key] if key in table else None  # noqa: SIM401
+        return now is not lent or (lent is not None and version is not None and lent._version != version)
 
 
 def _remove_our_hooks(module: nn.Module) -> None:
