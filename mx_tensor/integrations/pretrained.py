@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from .quantizer import MXQuantizationConfig
 from .transformers_internals import QuantizationConfigMixin, config_from_json
 
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
-_ADAPTER_CONFIG = "adapter_config.json"
+_ADAPTER_CONFIG, _ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 _HEADS = {
     "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM_MAPPING",
     "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
@@ -71,11 +72,9 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> A
     elif not isinstance(config, transformers.PreTrainedConfig | None):
         raise TypeError(f"config must be one of transformers' configs or a path, not {type(config).__name__}")
     folder = local_folder(folder_or_name, **place, **hub)
-    if (folder / _ADAPTER_CONFIG).is_file() and not any(
-        (folder / name).is_file() for name in (SINGLE_FILE, INDEX_FILE)
-    ):
-        is_local = Path(folder_or_name).expanduser().is_dir()
-        model, info = _with_adapter(folder, (folder, {}) if is_local else (folder_or_name, place | hub), hub, options)
+    has_weights = any((folder / name).is_file() for name in (SINGLE_FILE, INDEX_FILE))
+    if (folder / _ADAPTER_CONFIG).is_file() and not has_weights:
+        model, info = _with_adapter(folder, hub, options)
     else:
         model, info = _load(folder, folder_or_name, None, options)
     return (model, info) if wants_info else model
@@ -143,9 +142,7 @@ def _class_for(adapter: dict[str, Any], config: Any) -> Any:
     return found[0] if isinstance(found, tuple) else found
 
 
-def _with_adapter(
-    folder: Path, source: tuple[Any, dict[str, Any]], hub: dict[str, Any], options: dict[str, Any]
-) -> tuple[Any, Any]:
+def _with_adapter(folder: Path, hub: dict[str, Any], options: dict[str, Any]) -> tuple[Any, Any]:
     adapter = read_json(folder / _ADAPTER_CONFIG)
     if not isinstance(base := adapter.get("base_model_name_or_path"), str) or not base:
         raise ValueError(
@@ -153,11 +150,23 @@ def _with_adapter(
         )
     name = options.pop("adapter_name", None)
     model, base_info = _load(local_folder(base, revision=adapter.get("revision"), **hub), base, adapter, options)
-    info = model.load_adapter(str(source[0]), name, adapter_kwargs=source[1]).to_dict()
+    info = model.load_adapter(str(folder), name).to_dict()
+    _load_saved_modules(model, folder / _ADAPTER_FILE, info)
     # A new head that the adapter brings has been wrapped, and so has other names by now.
     info["missing_keys"] |= base_info["missing_keys"] & model.state_dict().keys()
     _check_adapter(folder, info)
     return model, info
+
+
+def _load_saved_modules(model: Any, file: Path, info: dict[str, Any]) -> None:
+    """transformers 5.17 does not match the modules that an adapter holds in full, such as a head, to their copies."""
+    stored = {name: re.sub(r"\.modules_to_save\.[^.]+", "", name) for name in info["missing_keys"]}
+    if (found := {name: key for name, key in stored.items() if key in info["unexpected_keys"]}) and file.is_file():
+        checkpoint = Checkpoint(file)
+        keys = {key.removeprefix("base_model.model."): key for key in checkpoint.names}
+        model.load_state_dict({name: checkpoint.read(keys[key]) for name, key in found.items()}, strict=False)
+        info["missing_keys"] -= found.keys()
+        info["unexpected_keys"] -= set(found.values())
 
 
 def _check_adapter(folder: Path, info: dict[str, Any]) -> None:

@@ -90,7 +90,7 @@ def test_no_other_module_reaches_below_the_top_of_transformers():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.ImportFrom) and not node.level and node.module.startswith("transformers.")
     }
-    assert not reaching - {"convert.py", "language.py"}
+    assert not reaching
 
 
 def test_a_name_that_has_moved_is_named(monkeypatch):
