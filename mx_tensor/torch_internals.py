@@ -105,6 +105,8 @@ current_cuda_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda i: t
 
 # Modules.
 AttentionOutput = NonDynamicallyQuantizableLinear
+ATTENTION_PROJECTIONS = ("_in_projection", "_in_projection_packed")
+"""The functions of torch.nn.functional through which multi_head_attention_forward calls `linear`."""
 COMPILED_CHILD = "_orig_mod"
 """The name under which torch.compile's wrapper holds a module."""
 
@@ -126,6 +128,16 @@ def unsaved_buffers_of(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
+def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
+    """Without their handles. It also takes pre-hooks."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in list(hooks.items()):
+            if is_unwanted(hook):
+                del hooks[key]
+    for key in module._forward_pre_hooks_with_kwargs.keys() - module._forward_pre_hooks.keys():
+        del module._forward_pre_hooks_with_kwargs[key]
+
+
 def has_joined_projections(attention: nn.MultiheadAttention) -> bool:
     return attention._qkv_same_embed_dim
 
@@ -133,7 +145,7 @@ def has_joined_projections(attention: nn.MultiheadAttention) -> bool:
 # DTensor and FSDP2, which are slow to import, and which some builds lack.
 _PLACEMENTS, _FSDP_PARAM = "torch.distributed.tensor.placement_types", "torch.distributed.fsdp._fully_shard._fsdp_param"
 _CUTS = ("_shard_tensor", "_split_tensor", "_select_split_tensor", "_to_replicate_tensor")
-SHARDING_METHODS = {
+SHARDING_METHODS: dict[str, dict[str, tuple[str, ...]]] = {
     _PLACEMENTS: {
         "Shard": (*_CUTS, "_to_new_shard_dim"),
         "_StridedShard": _CUTS,

@@ -36,17 +36,18 @@ def test_imports_run_downward_and_optional_packages_stay_in_their_layers():
             assert not forbidden & set(imported_packages(path)), path
 
 
-def test_torch_gets_a_hook_from_the_first_tensor_and_not_from_the_import():
+def test_the_import_loads_no_optional_library_and_gives_torch_no_hook():
     script = """
-import torch, mx_tensor
-hooks = torch.nn.modules.module._global_module_registration_hooks
-print(len(hooks))
-for _ in range(2):
-    mx_tensor.to_mx(torch.ones(32))
-    print(len(hooks))
+import sys, torch
+before = set(sys.modules)
+import mx_tensor
+from torch.nn.modules import module
+from torch.optim import optimizer
+print({"transformers", "triton", "peft", "accelerate", "torch._dynamo"} & sys.modules.keys() - before)
+print([name for scope in (module, optimizer) for name, hooks in vars(scope).items() if "_global_" in name and hooks])
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
-    assert result.stdout.split() == ["0", "1", "1"], result.stderr
+    assert (result.stdout, result.stderr) == ("set()\n[]\n", "")
 
 
 def test_it_works_silently_without_triton_or_transformers():

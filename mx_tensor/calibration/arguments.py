@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..torch_internals import COMPILED_CHILD
 from .trees import tensors_in
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -17,7 +18,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 def signature_of(model: nn.Module) -> inspect.Signature:
     # The wrappers of torch.compile and PEFT do not name their arguments.
-    inner: Any = getattr(model, "_orig_mod", model)
+    inner: Any = getattr(model, COMPILED_CHILD, model)
     is_peft = hasattr(inner, "peft_config") and hasattr(inner, "get_base_model")
     return inspect.signature((inner.get_base_model() if is_peft else inner).forward)
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..torch_internals import buffers_of, parameters_of
 from .trees import map_tensors, tensors_in
 
 
@@ -41,7 +42,7 @@ def _set(owners: Iterable[Any], attribute: str, value: bool) -> None:
 
 def holding(module: nn.Module, stand_ins: Mapping[int, torch.Tensor]) -> contextlib.ExitStack:
     """Puts each stand-in in the place of the parameter or buffer whose id is its key."""
-    tables: list[Any] = [table for part in module.modules() for table in (part._parameters, part._buffers)]
+    tables: list[Any] = [table for part in module.modules() for table in (parameters_of(part), buffers_of(part))]
     places = [(table, key, t) for table in tables for key, t in table.items() if id(t) in stand_ins]
     undo = contextlib.ExitStack()
     for table, key, t in places:

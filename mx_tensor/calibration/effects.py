@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..torch_internals import without_autocast
 from .batches import Batch
 from .borrowing import holding
 from .taps import Target, tapped
@@ -97,7 +98,7 @@ class Effects:
         weight = target.tensors[0]
         exact = target.matrix(weight, weight.device)
         x = torch.cat([exact[:0], *(rows.to(exact) for rows in inputs)])
-        with torch._C._DisableAutocast():
+        with without_autocast():
             self.signal[target] += (x @ exact.t()).square().sum().item()
             for variant in self._variants[target]:
                 error = target.matrix(variant.cast(weight).dequantize(), weight.device) - exact

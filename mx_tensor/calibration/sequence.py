@@ -10,6 +10,7 @@ from torch import nn
 
 from ..tensor.convert import to_mx
 from ..tensor.core import MXTensor
+from ..torch_internals import without_autocast
 from .batches import Batch
 from .blocks import Recording, blocks_of
 from .borrowing import copies_on, device_of, holding, moved, visiting
@@ -166,10 +167,10 @@ class _Calibration:
             moments[first] = Moments(weight.shape[first.axis], self.device or weight.device)
         for run in runs:
             exact, quantized = (_inputs(module, run, list(moments), kind) for kind in (False, True))
-            with torch._C._DisableAutocast():
+            with without_autocast():
                 for target, rows in quantized.items():
                     moments[target].add(_as_multiplied(rows, target), exact.get(target))
-        with torch._C._DisableAutocast():
+        with without_autocast():
             for group in groups:
                 sums = moments.pop(group[0])
                 self.packed |= _round(group, sums)

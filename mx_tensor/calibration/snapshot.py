@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..torch_internals import buffers_of, parameters_of, remove_forward_hooks, version_of
+
 
 class Snapshot:
     """Hooks and attributes that the model gives itself as it runs are its own affair, and stay."""
@@ -17,7 +19,7 @@ class Snapshot:
         self._places: list[tuple[nn.Module, Any, str, torch.Tensor | None]] = [
             (module, table, key, t)
             for module in self._attributes
-            for table in (module._parameters, module._buffers)
+            for table in (parameters_of(module), buffers_of(module))
             for key, t in table.items()
         ]
         self._modes = {module: module.training for module in self._attributes}
@@ -29,7 +31,7 @@ class Snapshot:
             if id(t) not in self._copies and not nn.parameter.is_lazy(t):
                 twin = t.detach().clone()
                 twin = nn.Parameter(twin, requires_grad=False) if isinstance(t, nn.Parameter) else twin
-                self._copies[id(t)] = twin, twin._version
+                self._copies[id(t)] = twin, version_of(twin)
         for _, table, key, held in self._places:
             if id(held) in self._copies:
                 table[key] = self._copies[id(held)][0]
@@ -43,20 +45,15 @@ class Snapshot:
         for module, attributes in self._attributes.items():
             module.training = self._modes[module]
             vars(module).update({flag: attributes[flag] for flag in self._flags if flag in attributes})
-            _remove_our_hooks(module)
+            # A handle is lost if a signal lands just after its hook is registered.
+            remove_forward_hooks(module, _is_our_hook)
 
     def _has_changed(self, table: Any, key: str, t: torch.Tensor | None) -> bool:
         # A scripted module's tables are not dicts.
         lent, version = self._copies.get(id(t), (t, None))
         now = table[key] if key in table else None  # noqa: SIM401
-        return now is not lent or (lent is not None and version is not None and lent._version != version)
+        return now is not lent or (lent is not None and version is not None and version_of(lent) != version)
 
 
-def _remove_our_hooks(module: nn.Module) -> None:
-    """A handle is lost if a signal lands just after its hook is registered."""
-    for hooks in (module._forward_pre_hooks, module._forward_hooks):
-        for key, hook in list(hooks.items()):
-            if str(getattr(hook, "__module__", "")).startswith(f"{__package__}."):
-                del hooks[key]
-    for key in module._forward_pre_hooks_with_kwargs.keys() - module._forward_pre_hooks.keys():
-        del module._forward_pre_hooks_with_kwargs[key]
+def _is_our_hook(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(f"{__package__}.")

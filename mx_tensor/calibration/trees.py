@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from ..torch_internals import pytree
 
 
 class Structure(NamedTuple):
@@ -18,7 +19,9 @@ class Structure(NamedTuple):
 
     def filled(self, leaves: Iterable[Any]) -> Any:
         rest = iter(leaves)
-        return tree_unflatten([next(rest) if each is None else each.filled(rest) for each in self.mappings], self.spec)
+        return pytree.tree_unflatten(
+            [next(rest) if each is None else each.filled(rest) for each in self.mappings], self.spec
+        )
 
 
 class _Hollow:
@@ -36,7 +39,7 @@ class _Hollow:
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
-    outer, spec = tree_flatten(tree)
+    outer, spec = pytree.tree_flatten(tree)
     opened = list(map(_opened, outer))
     return list(itertools.chain.from_iterable(own for own, _ in opened)), Structure(spec, [each for _, each in opened])
 

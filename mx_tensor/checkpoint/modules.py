@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ..tensor.core import MXTensor
+from ..torch_internals import COMPILED_CHILD, children_of, unsaved_buffers_of
 from ..workflow.interrupts import interrupts_deferred
 from ..workflow.layers import Holder, holders_of, identity
 from ..workflow.messages import listed
@@ -77,7 +78,7 @@ def unwrapped(model: Any, caller: str) -> Any:
     """Without the wrapper from torch.compile, whose names have a prefix."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"{caller} takes the model first, as an nn.Module, not {type(model).__name__}")
-    return model._modules.get("_orig_mod") or model
+    return children_of(model).get(COMPILED_CHILD) or model
 
 
 def without_ties(state: dict[str, Any], allow_meta: bool = False) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
@@ -105,7 +106,7 @@ def _not_persistent(model: nn.Module) -> dict[str, Holder]:
     return {
         name: holder
         for name, holder in _holders(model).items()
-        if holder.attribute in holder.module._non_persistent_buffers_set and holder.tensor.layout == torch.strided
+        if holder.attribute in unsaved_buffers_of(holder.module) and holder.tensor.layout == torch.strided
     }
 
 

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ..tensor.core import MXTensor
+from ..torch_internals import parameters_of
 from ..training.mixins import Mixin, class_from
 from ..workflow.adapters import without_adapters
 from ..workflow.dequantize import dequantize_
@@ -51,9 +52,9 @@ def _plain_weights(layer: Any) -> Iterator[None]:
         yield
         return
     base = without_adapters(layer)
-    packed = {name: p for name, p in base._parameters.items() if isinstance(p, MXTensor)}
+    packed = {name: p for name, p in parameters_of(base).items() if isinstance(p, MXTensor)}
     with torch.inference_mode(False), torch.no_grad():
-        base._parameters.update({name: nn.Parameter(p.dequantize(), False) for name, p in packed.items()})
+        parameters_of(base).update({name: nn.Parameter(p.dequantize(), False) for name, p in packed.items()})
     if inner_layers := _between(layer, base):
         # The weight may hold the changes of several layers, so that none of them can put the old bytes back.
         for inner in inner_layers:
@@ -85,7 +86,7 @@ def _put_back(base: nn.Module, set_aside: dict[str, Any]) -> None:
             moved = packed.to(plain.device, plain.dtype)
             # PEFT's attention leaves a plain attribute in the parameter's place.
             vars(base).pop(name, None)
-            base._parameters[name] = packed if moved is packed else nn.Parameter(moved, False)
+            parameters_of(base)[name] = packed if moved is packed else nn.Parameter(moved, False)
 
 
 class _RefuseWrites(torch.overrides.TorchFunctionMode):
@@ -181,7 +182,7 @@ def _if_packed(context: Any, method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _is_or_was_packed(layer: Any) -> bool:
     return isinstance(layer, nn.Module) and any(
-        vars(module).get(_SET_ASIDE) or any(isinstance(p, MXTensor) for p in module._parameters.values())
+        vars(module).get(_SET_ASIDE) or any(isinstance(p, MXTensor) for p in parameters_of(module).values())
         for module in layer.modules()
     )
 

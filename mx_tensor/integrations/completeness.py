@@ -10,7 +10,7 @@ import torch
 from ..checkpoint.reading import CONFIG_FILE, Checkpoint
 from ..workflow.messages import listed
 from .names import InModel, model_names
-from .transformers_internals import revert_weight_conversion
+from .transformers_internals import optional_patterns, revert_weight_conversion
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -35,7 +35,7 @@ def check_complete(model: Any, source: Checkpoint, in_model: dict[str, InModel])
             lacking += _lacking(pieces, saved.get(target, {}))
     # A stored tensor that is split into several goes by the first of them, which then stands for the others.
     has_splits = any(_values(pieces) > state[target].numel() for target, pieces in joined.items())
-    optional = model._keys_to_ignore_on_load_missing or ()
+    optional = optional_patterns(model)
     for name, t in state.items():
         is_needed = (name in saved or not has_splits) and not any(re.search(pattern, name) for pattern in optional)
         if is_needed and id(t) not in supplied:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import wrapt
 from torch import nn
 from transformers import TrainerCallback
 
@@ -13,17 +12,19 @@ from ..checkpoint import native
 from ..checkpoint.reading import CONFIG_FILE, Checkpoint
 from ..checkpoint.shards import INDEX_FILE, SINGLE_FILE, read_json
 from ..tensor.core import MXTensor
+from ..torch_internals import local_part
 from ..training.mixins import class_from
 from ..training.switching import is_training
 from ..workflow.layers import identity
 from ..workflow.messages import listed
+from . import transformers_internals as internals
 
 
 def _warn_if_mostly_frozen(model: nn.Module) -> None:
     if any(class_from(module, "peft") is not None or is_training(module) for module in model.modules()):
         return
     parameters = dict(model.named_parameters())
-    packed = [p for p in parameters.values() if isinstance(p.to_local() if hasattr(p, "to_local") else p, MXTensor)]
+    packed = [p for p in parameters.values() if isinstance(local_part(p), MXTensor)]
     if packed:
         trained = [name for name, p in parameters.items() if p.requires_grad]
         warnings.warn(
@@ -66,28 +67,22 @@ def _restored(trainer: Any, model: nn.Module, folder: Any) -> bool:
     targets = model.state_dict(keep_vars=True)
     loaded = {identity(targets[name]) for name in state.keys() & targets.keys()}
     needed = {name for name, p in targets.items() if isinstance(p, nn.Parameter) and identity(p) not in loaded}
-    if missing := needed - set(getattr(model, "_keys_to_ignore_on_save", None) or ()):
+    if missing := needed - internals.names_not_saved(model):
         raise ValueError(f"{folder} lacks {listed(missing)}; resume with the model that the run began with")
     model.load_state_dict(state, strict=False)
     return True
 
 
-def _resume(original: Any, trainer: Any, args: Any, kwargs: Any) -> None:
-    def restored(resume_from_checkpoint: Any, model: Any = None, *_: Any, **__: Any) -> bool:
-        return _restored(trainer, trainer.model if model is None else model, resume_from_checkpoint)
-
-    if not restored(*args, **kwargs):
-        original(*args, **kwargs)
+def _resume(original: Any, trainer: Any, resume_from_checkpoint: Any, model: Any = None, **options: Any) -> None:
+    if not _restored(trainer, trainer.model if model is None else model, resume_from_checkpoint):
+        original(trainer, resume_from_checkpoint, model, **options)
 
 
-def _load_best(original: Any, trainer: Any, args: Any, kwargs: Any) -> None:
+def _load_best(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
     if not _restored(trainer, trainer.model, trainer.state.best_model_checkpoint):
-        original(*args, **kwargs)
+        original(trainer, *args, **kwargs)
 
 
 def set_up() -> None:
-    from transformers import trainer
-
-    trainer.DEFAULT_CALLBACKS.append(PackedWeightsCallback)
-    wrapt.wrap_function_wrapper(trainer.Trainer, "_load_from_checkpoint", _resume)
-    wrapt.wrap_function_wrapper(trainer.Trainer, "_load_best_model", _load_best)
+    internals.DEFAULT_CALLBACKS.append(PackedWeightsCallback)
+    internals.wrap_methods(resume=_resume, load_best=_load_best)

@@ -30,16 +30,20 @@ HOMES = {
     "AUTO_QUANTIZATION_CONFIG_MAPPING": "quantizers.auto",
     "register_quantization_config": "quantizers",
     "register_quantizer": "quantizers",
+    "DEFAULT_CALLBACKS": "trainer",
+    "Trainer": "trainer",
     "QuantizationConfigMixin": "utils.quantization_config",
 }
 WRAPPED = {
-    "load": ("_load_pretrained_model", "model", "state_dict", "checkpoint_files", "load_config"),
-    "finish": ("_finalize_model_loading", "model", "load_config", "loading_info"),
-    "save": ("save_pretrained", "self", "save_directory"),
-    "footprint": ("get_memory_footprint", "self", "return_buffers"),
-    "dequantize": ("dequantize", "self", "dtype"),
+    "load": ("PreTrainedModel", "_load_pretrained_model", "model", "state_dict", "checkpoint_files", "load_config"),
+    "finish": ("PreTrainedModel", "_finalize_model_loading", "model", "load_config", "loading_info"),
+    "save": ("PreTrainedModel", "save_pretrained", "self", "save_directory"),
+    "footprint": ("PreTrainedModel", "get_memory_footprint", "self", "return_buffers"),
+    "dequantize": ("PreTrainedModel", "dequantize", "self", "dtype"),
+    "resume": ("Trainer", "_load_from_checkpoint", "self", "resume_from_checkpoint", "model"),
+    "load_best": ("Trainer", "_load_best_model", "self"),
 }
-"""The methods of PreTrainedModel that we wrap, each with its first parameters."""
+"""The methods that we wrap, each with its class and its first parameters."""
 CONVERSIONS = "_weight_conversions"
 """A model's attribute: what loading did to the checkpoint's tensors, for save_pretrained to undo."""
 
@@ -68,16 +72,17 @@ def _moved(name: str, cause: object) -> ImportError:
 
 def wrap_methods(**wrappers: Callable[..., Any]) -> None:
     """Each wrapper gets the original and then its arguments. If any of the methods has changed, none is wrapped."""
-    owner, methods = __getattr__("PreTrainedModel"), {}
+    methods = []
     for key, wrapper in wrappers.items():
-        name, *parameters = WRAPPED[key]
+        class_name, name, *parameters = WRAPPED[key]
+        owner = __getattr__(class_name)
         original = getattr(owner, name, None)
         found = list(inspect.signature(original).parameters) if original else []
         if found[: len(parameters)] != parameters:
-            raise _moved(f"PreTrainedModel.{name}({', '.join(parameters)})", f"its parameters are {found}")
+            raise _moved(f"{class_name}.{name}({', '.join(parameters)})", f"its parameters are {found}")
         method = _wrapped(original, wrapper)
-        methods[name] = method if parameters[0] == "self" else staticmethod(method)
-    for name, method in methods.items():
+        methods.append((owner, name, method if parameters[0] == "self" else staticmethod(method)))
+    for owner, name, method in methods:
         setattr(owner, name, method)
 
 
@@ -104,6 +109,11 @@ def saves_only_adapters(model: Any) -> bool:
 
 def names_not_saved(model: Any) -> set[str]:
     return set(model._keys_to_ignore_on_save or ())
+
+
+def optional_patterns(model: Any) -> Any:
+    """Regular expressions for the names that a checkpoint may lack."""
+    return model._keys_to_ignore_on_load_missing or ()
 
 
 def writes_alone(model: Any, options: dict[str, Any]) -> bool:

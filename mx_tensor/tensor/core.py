@@ -18,9 +18,6 @@ from .table import ANY_OTHER_OP, ATEN_HANDLERS, SHORTCUTS
 
 PICKLE_VERSION = 1
 
-BEFORE_FIRST_TENSOR: list[Callable[[], object]] = []
-"""Each is called once, however that MXTensor comes about. For what must not happen on a mere import."""
-
 
 class MXTensor(torch.Tensor):
     """A tensor stored as MX blocks: packed elements, and one power-of-two scale for each block.
@@ -55,8 +52,6 @@ class MXTensor(torch.Tensor):
                 )
             # Libraries that move weights, such as accelerate, rebuild each as type(old)(new, requires_grad=...).
             return torch.nn.Parameter(data, requires_grad)
-        while BEFORE_FIRST_TENSOR:
-            BEFORE_FIRST_TENSOR.pop()()
         self = make_wrapper_subclass(
             cls, shape, strides=stride, storage_offset=storage_offset, dtype=dtype, device=data.device
         )

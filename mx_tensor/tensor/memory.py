@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 
+from ..torch_internals import PIN_MEMORY
 from .core import MXTensor
 from .table import SHORTCUTS, implements
 
 aten = torch.ops.aten
 
 
-@implements(aten._pin_memory.default)
+@implements(PIN_MEMORY.default)
 def _pin(op: Any, t: MXTensor, *args: Any, **kwargs: Any) -> Any:
     if t._spec.window is not None:
         return NotImplemented

@@ -8,6 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..numerics.formats import DENSE_DTYPES
+from ..torch_internals import CAN_SHALLOW_COPY, call_composite
 from .convert import cast_like
 from .core import MXTensor
 from .table import SHORTCUTS, implements
@@ -111,11 +112,9 @@ def _refuse_mx_as_plain_data(target: torch.Tensor, source: torch.Tensor) -> bool
     """
     if isinstance(source, MXTensor) and not isinstance(target, MXTensor):
         return False
-    return aten._has_compatible_shallow_copy_type.default._op_dk(
-        torch.DispatchKey.CompositeImplicitAutograd, target, source
-    )
+    return call_composite(CAN_SHALLOW_COPY.default, target, source)
 
 
 # Only tensor subclasses have this key, and for all but ours the answer stays torch's own.
 _library = torch.library.Library("aten", "IMPL")
-_library.impl("_has_compatible_shallow_copy_type", _refuse_mx_as_plain_data, "PythonTLSSnapshot")
+_library.impl(CAN_SHALLOW_COPY.default, _refuse_mx_as_plain_data, "PythonTLSSnapshot")

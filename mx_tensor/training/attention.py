@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..torch_internals import has_joined_projections
+from ..torch_internals import ATTENTION_PROJECTIONS, has_joined_projections
 from .layer import AnyRecipe, TrainingLayer, describe, multiply
 from .mixins import Mixin
 
@@ -43,7 +43,7 @@ def _attention_with_our_projections() -> Any:
     # With the module's __name__, torch.compile would look names up in the module itself.
     scope = {name: value for name, value in vars(F).items() if name != "__name__"}
     scope |= {"linear": _project, "has_torch_function": _never}
-    for name in ("_in_projection", "_in_projection_packed", "multi_head_attention_forward"):
+    for name in (*ATTENTION_PROJECTIONS, "multi_head_attention_forward"):
         scope[name] = FunctionType(scope[name].__code__, scope, name, scope[name].__defaults__)
     return scope["multi_head_attention_forward"]
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..tensor.core import MXTensor
+from ..torch_internals import parameters_of
 from .experts import is_unknown_experts
 from .layers import Holder, holders_by_tensor, layers_of, memory_span
 from .report import DenseReport, LayerReport, QuantizeReport
@@ -57,7 +58,7 @@ def _sources_of(layer: Holder) -> list[Holder]:
 def _why_dense(holders: list[Holder], layer: LayerReport | None) -> tuple[str, str]:
     if layer is not None:
         return ("prepared layers", "they train") if layer.prepared_for else ("skipped layers", "see the table")
-    holder = next((each for each in holders if each.attribute in each.module._parameters), None)
+    holder = next((each for each in holders if each.attribute in parameters_of(each.module)), None)
     if holder is None:
         return "buffers", "not parameters"
     if holder.tensor.ndim < 2:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from ..torch_internals import children_of
 from ..training.mixins import class_from
 
 # Under these names PEFT's modules hold parts of the original model.
@@ -25,6 +26,6 @@ def adapter_modules(model: nn.Module) -> set[nn.Module]:
 
 def without_adapters(layer: Any) -> Any:
     for name in _WRAPPED_LAYERS:
-        if isinstance(layer, nn.Module) and name in layer._modules and class_from(layer, "peft") is not None:
-            return without_adapters(layer._modules[name])
+        if isinstance(layer, nn.Module) and name in children_of(layer) and class_from(layer, "peft") is not None:
+            return without_adapters(children_of(layer)[name])
     return layer

@@ -3,6 +3,8 @@
 from torch import nn
 from torch.nn.utils import parametrize
 
+from ..torch_internals import parameters_of
+
 # What transformers' decorator `use_experts_implementation` gives every module of experts.
 _MARKS = {"config", "has_gate", "has_bias", "is_transposed"}
 
@@ -12,7 +14,7 @@ def expert_weights(module: nn.Module) -> list[str]:
     if not vars(module).keys() >= _MARKS:
         return []
     names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-    return [name for name in names if name in module._parameters or parametrize.is_parametrized(module, name)]
+    return [name for name in names if name in parameters_of(module) or parametrize.is_parametrized(module, name)]
 
 
 def is_unknown_experts(module: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""Holding Ctrl-C and SIGTERM back."""
+"""Holding back the signals that ask a process to stop."""
 
 import contextlib
 import signal
@@ -9,14 +9,16 @@ from types import FrameType
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+# Windows has no SIGHUP.
+_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class Gate:
-    """Stands in front of the handlers of both signals. Only the main thread has any."""
+    """Stands in front of the handlers of those signals. Only the main thread has any."""
 
     def __init__(self) -> None:
         is_main = threading.current_thread() is threading.main_thread()
-        found = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+        found = {number: signal.getsignal(number) for number in _SIGNALS if is_main}
         self._handlers: dict[int, Any] = {n: h for n, h in found.items() if h not in (None, signal.SIG_IGN)}
         self._held: dict[int, FrameType | None] = {}
         self._is_open = self._has_passed = False
@@ -63,7 +65,7 @@ class Gate:
 
 @contextlib.contextmanager
 def interrupts_deferred() -> Iterator[Gate]:
-    """Ctrl-C and SIGTERM take effect at the end, so that a change is not left half made."""
+    """Ctrl-C, SIGTERM and SIGHUP take effect at the end, so that a change is not left half made."""
     gate = Gate()
     try:
         try:

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..tensor.core import MXTensor
 from ..tensor.geometry import extent
+from ..torch_internals import buffers_of, has_joined_projections, parameters_of
 from ..training.mixins import class_from
 from .experts import expert_weights
 
@@ -48,14 +49,14 @@ class Holder(NamedTuple):
 
     @property
     def _table(self) -> dict[str, Any]:
-        return self.module._buffers if self.attribute in self.module._buffers else self.module._parameters
+        return buffers_of(self.module) if self.attribute in buffers_of(self.module) else parameters_of(self.module)
 
 
 def layers_of(model: nn.Module) -> Iterator[Holder]:
     """In the model's order. A shared module comes once for each of its names."""
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, nn.MultiheadAttention):
-            for projection in ("in",) if module._qkv_same_embed_dim else "qkv":
+            for projection in ("in",) if has_joined_projections(module) else "qkv":
                 yield Holder(name, module, f"{projection}_proj_weight")
         elif isinstance(module, nn.Linear | nn.Embedding) or _is_conv1d(module):
             yield Holder(name, module, "weight")
@@ -77,7 +78,7 @@ def _is_conv1d(module: nn.Module) -> bool:
 def holders_of(model: nn.Module, remove_duplicate: bool) -> Iterator[Holder]:
     """Every parameter and buffer. Unless `remove_duplicate`, a shared module's come once for each of its names."""
     for name, module in model.named_modules(remove_duplicate=remove_duplicate):
-        for attribute, tensor in (*module._parameters.items(), *module._buffers.items()):
+        for attribute, tensor in (*parameters_of(module).items(), *buffers_of(module).items()):
             if tensor is not None:
                 yield Holder(name, module, attribute)
 

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from fnmatch import translate
 
+from ..torch_internals import COMPILED_CHILD
 from .config import Config
 
 Configs = Config | Mapping[str, Config | None]
@@ -74,4 +75,4 @@ def _prefixes(name: str) -> list[str]:
 
 def _as_written(name: str) -> str:
     """Without the step that torch.compile adds."""
-    return ".".join(step for step in name.split(".") if step != "_orig_mod")
+    return ".".join(step for step in name.split(".") if step != COMPILED_CHILD)

@@ -9,6 +9,7 @@ from torch import nn
 
 from ..numerics.formats import DENSE_DTYPES, as_format, stored_lengths
 from ..tensor.core import MXTensor
+from ..torch_internals import local_part
 from ..training.mixins import class_from
 from ..training.switching import is_training
 from .adapters import adapter_modules, without_adapters
@@ -106,7 +107,7 @@ def _why_impossible(layers: list[Holder], holders: list[Holder], config: Config,
     is_sharded = class_from(weight, "torch", "DTensor") is not None
     if weight is None:
         return "its weight is computed, not a parameter; remove the parametrization first"
-    if isinstance(packed := weight._local_tensor if is_sharded else weight, MXTensor):
+    if isinstance(packed := local_part(weight), MXTensor):
         if not isinstance(config, MXInferenceConfig):
             return f"already {packed.format}, and so frozen; call dequantize_ first to train it"
         return _already(packed, config)

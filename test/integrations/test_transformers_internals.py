@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import math
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -28,11 +29,12 @@ def test_each_name_is_where_we_look(name):
 
 @pytest.mark.parametrize("key", internals.WRAPPED)
 def test_each_wrapped_method_is_there_and_still_called(key):
-    name, *parameters = internals.WRAPPED[key]
-    original = getattr(transformers.PreTrainedModel, name).__wrapped__
+    class_name, name, *parameters = internals.WRAPPED[key]
+    owner = getattr(internals, class_name)
+    original = getattr(owner, name).__wrapped__
     assert list(inspect.signature(original).parameters)[: len(parameters)] == parameters
     if name.startswith("_"):
-        assert f"cls.{name}(" in inspect.getsource(transformers.PreTrainedModel.from_pretrained)
+        assert re.search(rf"(cls|self)\.{name}\(", inspect.getsource(inspect.getmodule(owner)))
 
 
 def test_each_hook_of_ours_overrides_one_of_theirs():
@@ -54,6 +56,7 @@ def test_the_attributes_of_a_model(tmp_path):
     model = tiny("Llama")
     assert internals.declared_ties(model) == {"lm_head.weight": "model.embed_tokens.weight"}
     assert internals.saves_only_adapters(model) is False and internals.names_not_saved(model) == set()
+    assert not internals.optional_patterns(model)
     assert [internals.writes_alone(model, {"is_main_process": flag}) for flag in (True, False)] == [True, False]
     tiny("ViT").save_pretrained(tmp_path)
     assert getattr(transformers.AutoModel.from_pretrained(tmp_path), internals.CONVERSIONS)
