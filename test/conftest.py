@@ -1,4 +1,3 @@
-import importlib.metadata
 import importlib.util
 import os
 
@@ -52,10 +51,7 @@ def kernel_device():
     if importlib.util.find_spec("triton") is None:
         pytest.skip("needs Triton")
     if not ON_GPU:
-        if importlib.metadata.version("triton").startswith("3.6"):
-            patch_the_language_once_a_launch()
-        else:
-            let_a_constexpr_subtract_a_tensor()
+        patch_the_language_once_a_launch()
     return "cuda" if ON_GPU else "cpu"
 
 
@@ -75,14 +71,6 @@ def download():
             pytest.skip(f"{name} could not be downloaded: {error}")
 
     return folder_of
-
-
-def let_a_constexpr_subtract_a_tensor():
-    """The compiler gives a tensor. The interpreter of 3.8 wraps that in a constexpr, which no later step takes."""
-    import triton.language as tl
-
-    subtract = tl.constexpr.__sub__
-    tl.constexpr.__sub__ = lambda a, b: a.value - b if isinstance(b, tl.tensor) else subtract(a, b)
 
 
 def patch_the_language_once_a_launch():

@@ -73,6 +73,16 @@ def _request_inputs(
 
 
 @gluon.jit
+def _sum_of_warps(parts: gl.tensor) -> gl.tensor:
+    """Every warp reads all the parts, once. Triton 3.9's own sum across warps takes a tenth of a small product."""
+    GATHERED: gl.constexpr = gl.BlockedLayout(
+        [parts.shape[0], 1, parts.shape[2] // 2], [1, 16, 2], [parts.shape[0], 1, 1], [2, 1, 0]
+    )
+    shared = gl.allocate_shared_memory(gl.float32, parts.shape, gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]), parts)
+    return gl.sum(shared.load(GATHERED), 0)
+
+
+@gluon.jit
 def _multiply(
     X: gl.tensor,
     DATA: gl.tensor,
@@ -151,7 +161,7 @@ def _multiply(
     column = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(1, TOTAL)))[None, None, :]
     for index in gl.static_range(1, SPREAD):
         total = gl.where(column % SPREAD == index, totals[index], total)
-    return gl.sum(gl.sum(total.reshape(WARPS, TILE_N, TILE_M, SPREAD), 3), 0)
+    return _sum_of_warps(gl.sum(total.reshape(WARPS, TILE_N, TILE_M, SPREAD), 3))
 
 
 @gluon.jit(do_not_specialize=["M", "N", "x_vectors"])

@@ -39,8 +39,7 @@ def _stage(
     wait_for_inputs()
     if hurry != 0:
         let_next_kernel_start()  # Not before the wait: `many_rows` reads its weights as soon as it starts.
-    # Triton 3.9's interpreter takes a comparison of scalars for an integer, which a mask must not be.
-    x = tl.load(X + row * row_stride + column * column_stride, (row[None] < rows) & (column < length), 0.0)
+    x = tl.load(X + row * row_stride + column * column_stride, (row < rows) & (column < length), 0.0)
     if FMT is not None:
         x = blocks.round_trip(x.reshape(1, COLUMNS // BLOCK, BLOCK), FMT, CARRY).reshape(1, COLUMNS)
     if WEIGHT_BITS is not None:

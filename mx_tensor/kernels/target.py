@@ -2,9 +2,11 @@
 
 import triton
 
-from .triton_internals import current_target, is_interpreting
+from .triton_internals import current_target, is_interpreting, mend_interpreter
 
 INTERPRETED = bool(is_interpreting)
+if INTERPRETED:
+    mend_interpreter()
 
 
 @triton.constexpr_function

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import triton
+import triton.language as tl
 
 from .errors import CompileError
 
@@ -32,6 +33,7 @@ NAMES = {
     "TensorDescriptor": [f"{_GLUON}.nvidia.hopper:TensorDescriptor"],
     "current_target": ["triton.language.target_info:current_target"],
     "is_interpreting": ["triton:knobs.runtime.interpret"],
+    "InterpreterBuilder": ["triton.runtime.interpreter:InterpreterBuilder"],
     "OutOfResources": ["triton.runtime.errors:OutOfResources"],
 }
 """Where each name is, the newest place first: Triton 3.9 keeps some old names, as functions that only raise."""
@@ -66,3 +68,20 @@ def launcher_of(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]] | 
     except AttributeError:
         return None
     return (launcher, header) if tuple(inspect.signature(launcher).parameters) in LAUNCHER_PARAMETERS else None
+
+
+def mend_interpreter() -> None:
+    """Makes it agree with the compiler in two ways. Neither changes a result that was already right."""
+    builder = __getattr__("InterpreterBuilder")
+    binary_op, subtract = builder.binary_op, tl.constexpr.__sub__
+
+    def typed_binary_op(*arguments: Any) -> Any:
+        # A comparison gets the type of its operands, and from 3.9 on, a mask of that type is refused.
+        handle = binary_op(*arguments)
+        if handle.data.dtype == bool:
+            handle.dtype = tl.int1
+        return handle
+
+    builder.binary_op = typed_binary_op
+    # From 3.8 on, this difference is wrapped in a constexpr, which no later step takes.
+    tl.constexpr.__sub__ = lambda a, b: a.value - b if isinstance(b, tl.tensor) else subtract(a, b)

@@ -1,9 +1,10 @@
-"""Compiles kernels for the architecture named as its argument, which needs no GPU, and prints what came out as JSON.
+"""Compiles kernels, which needs no GPU, and prints what came out as JSON.
 
-This is a script, because the compiler cannot share a process with the interpreter.
+Its argument is an architecture, or a part of Hopper's kernels. This is a script, because the compiler cannot share a process with the interpreter.
 """
 
 import functools
+import itertools
 import json
 import os
 import re
@@ -22,6 +23,7 @@ from mx_tensor.backends.hardware import Hardware
 from mx_tensor.kernels import many_rows, tiles
 
 E4M3, E5M2, FP6, FP4 = Format.mxfp8_e4m3, Format.mxfp8_e5m2, Format.mxfp6_e2m3, Format.mxfp4
+LARGE = os.environ.get("MX_TEST_LARGE") == "1"
 # Rows, weight and activation. Between them they reach every route.
 PRODUCTS = [(1, E5M2, None), (32, FP6, None), (64, E4M3, None), (2048, FP4, E4M3)]
 
@@ -73,20 +75,20 @@ def dense(rows, length=1024, dtype=torch.bfloat16):
     return torch.empty(rows, length, dtype=dtype, device="meta")
 
 
-def multiply(rows, weight, activation=None, backend="auto"):
-    parts = casts.empty_parts(dense(4096), weight, 32)
-    linear.linear(dense(rows), *parts, None, weight, 32, activation, Rounding.RCEIL, backend)
+def multiply(rows, weight, activation=None, backend="auto", shape=(4096, 1024)):
+    parts = casts.empty_parts(dense(*shape), weight, 32)
+    linear.linear(dense(rows, shape[1]), *parts, None, weight, 32, activation, Rounding.RCEIL, backend)
 
 
-def experts(rows, backward=False):
-    parts = [part.view(32, 128, -1) for part in casts.empty_parts(dense(4096), FP4, 32)]
+def experts(rows, fmt=FP4, backward=False):
+    parts = [part.view(32, 128, -1) for part in casts.empty_parts(dense(4096), fmt, 32)]
     offsets = dense(1, 32, torch.int32)[0]
     if backward:
-        kernels.grouped_portable.multiply(dense(rows, 128), *parts, offsets, 1024, FP4, 32, True)
-    elif grouped._route(torch.bfloat16, FP4, 32, 32, offsets.device, "auto") == "triton":
-        kernels.grouped.linear(dense(rows), *parts, offsets, FP4, None, Rounding.RNE)
+        kernels.grouped_portable.multiply(dense(rows, 128), *parts, offsets, 1024, fmt, 32, True)
+    elif grouped._route(torch.bfloat16, fmt, 32, 32, offsets.device, "auto") == "triton":
+        kernels.grouped.linear(dense(rows), *parts, offsets, fmt, None, Rounding.RNE)
     else:
-        kernels.grouped_portable.multiply(dense(rows), *parts, offsets, 1024, FP4, 32, False)
+        kernels.grouped_portable.multiply(dense(rows), *parts, offsets, 1024, fmt, 32, False)
 
 
 def train(rows=1024):
@@ -116,27 +118,56 @@ def compile_what_routing_picks(architecture):
         linear.linear(dense(rows, 1001, torch.float16), *parts, bias, FP4, 32, activation, Rounding.RNE, "auto")
 
 
-def compile_for_hopper():
-    """The tiles, and the kernels that run there only when forced, since any of them could hold the race."""
-    nan.has_nan(dense(128), torch.bfloat16)
-    experts(4), experts(16384), experts(16384, backward=True)
-    train()
-    both_ways._fold(dense(1, 70), None, "mxfp8_e4m3", "rceil", 32, True, False)
-    multiply(64, E4M3, None, "portable")
-    multiply(128, FP4, E4M3, "dot_scaled")
-    multiply(128, FP4, E4M3, "triton_fp8")
-    multiply(128, E4M3, E4M3, "scaled_mm")
+def few_rows_on_hopper():
+    """Each height of tile with each format, and with both counts of warps. Rows this long take several steps."""
+    for turn, (fmt, rows) in enumerate(itertools.product((FP4, FP6, E4M3), (1, 3, 5))):
+        for n in (2048, 6144) if LARGE else (6144 if turn % 2 else 2048,):
+            multiply(rows, fmt, shape=(n, 4096))
+
+
+def many_rows_on_hopper():
     many_rows._plan = many_rows._plan.__wrapped__
     for fmt in (FP4, FP6, E4M3):
-        casts.quantize(dense(128), fmt, Rounding.RNE, 32)
-        multiply(fmt.bits - 3, fmt)
-        every = list(tiles.CANDIDATES[fmt.bits])
-        for picked in every if fmt is FP4 or os.environ.get("MX_TEST_LARGE") == "1" else (every[0], every[-1]):
-            many_rows.many_rows_tiles = lambda *_, picked=picked: picked
+        for picked in tiles.CANDIDATES[fmt.bits]:
+            many_rows.many_rows_tiles = lambda *_, picked=picked: picked._replace(split=2)
             multiply(128, fmt, None, "triton")
 
 
+def experts_on_hopper():
+    """A tile is that of `many_rows`, so fp6 and fp8 get only the two forms of the kernel around it."""
+    kernels.grouped._plan = kernels.grouped._plan.__wrapped__
+    for fmt in (FP4, FP6, E4M3):
+        every = list(tiles.CANDIDATES[fmt.bits])
+        for picked in every if fmt is FP4 or LARGE else (every[0], every[-2]):
+            kernels.grouped.grouped_tiles = lambda *_, picked=picked: picked
+            experts(128, fmt)
+    for rows in (4, 16384):
+        experts(rows, backward=True)
+
+
+def the_rest_on_hopper():
+    """With the kernels that run there only when forced, since any of them could hold the race."""
+    nan.has_nan(dense(128), torch.bfloat16)
+    train()
+    both_ways._fold(dense(1, 70), None, "mxfp8_e4m3", "rceil", 32, True, False)
+    multiply(128, FP4, E4M3, "dot_scaled")
+    multiply(128, FP4, E4M3, "triton_fp8")
+    multiply(128, E4M3, E4M3, "scaled_mm")
+    for rows, fmt in ((1, FP4), (32, FP6), (64, E4M3)):
+        casts.quantize(dense(128), fmt, Rounding.RNE, 32)
+        multiply(rows, fmt, None, "portable")
+        multiply(rows, fmt, None, "dequantize")
+
+
+HOPPER = {
+    "few rows": few_rows_on_hopper,
+    "many rows": many_rows_on_hopper,
+    "experts": experts_on_hopper,
+    "the rest": the_rest_on_hopper,
+}
+
 if __name__ == "__main__":
-    reports = pretend_to_be(sys.argv[1])
-    compile_for_hopper() if sys.argv[1] == "sm_90" else compile_what_routing_picks(architecture_named(sys.argv[1]))
+    name = sys.argv[1]
+    reports = pretend_to_be("sm_90" if name in HOPPER else name)
+    HOPPER[name]() if name in HOPPER else compile_what_routing_picks(architecture_named(name))
     print(json.dumps(reports))
