@@ -190,10 +190,10 @@ def fsdp_tensor_parallel_spec(param: Any) -> Any:
 
 
 def fsdp_gradients(param: Any) -> list[torch.Tensor]:
-    """Those that wait to be reduced."""
+    """Those that wait to be reduced. In torch 2.16 the two places hold the same one."""
     whole = getattr(param, "_unsharded_param", None)
     gradients = getattr(param, "unsharded_accumulated_grad", None), None if whole is None else whole.grad
-    return [gradient for gradient in gradients if gradient is not None]
+    return list({id(gradient): gradient for gradient in gradients if gradient is not None}.values())
 
 
 @functools.cache

@@ -32,6 +32,17 @@ EXPECTED = {
     "gfx950": ({"_portable": MFMA_16_BIT, "_dot_scaled": "v_mfma_scale", "_extremes": MFMA_16_BIT}, 160),
     "gfx1201": ({"_portable": r"v_wmma_f32\w*f16"}, 64),
 }
+# For each part of Hopper's kernels, an instruction in each kernel.
+HOPPER = {
+    "few rows": {"_few_rows": "HMMA"},
+    "many rows": {"_stage": "STG", "_many_rows": "HGMMA", "_add_parts": "FADD"},
+    "experts": {"_stage": "STG", "_grouped": "HGMMA", "_grouped_portable": "MMA"},
+    "the rest": {"_quantize": "LDG.E.128", "_dequantize": "STG.E.128", "_find_nan": "LDG.E.128"}
+    | {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_fp4_by_fp8": "QGMMA", "_repair": "HGMMA"}
+    | {"_portable": "HMMA", "_add_parts": "FADD", "_dot_scaled": "HGMMA", "_extremes": "HGMMA"}
+    | {"_survey": "LDG.E.128", "_fold_both_ways": "STG.E.128", "_fold_held_rows": "F2FP.SATFINITE"}
+    | {"_repair_lines": "HGMMA"},
+}
 
 
 def overwritten_operands(instructions):
@@ -94,21 +105,24 @@ def test_the_check_sees_a_reduction_over_scattered_lanes():
     assert not reduces_scattered_lanes(ir) and reduces_scattered_lanes(ir.replace("[2, 0]", "[0, 2]"))
 
 
-def test_hopper_machine_code(tmp_path, kernel_device):
-    reports = compiled_for("sm_90", tmp_path)
-    needs = {"_quantize": "LDG.E.128", "_few_rows": "HMMA", "_many_rows": "HGMMA", "_fp4_by_fp8": "QGMMA"}
-    needs |= {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_repair": "HGMMA", "_find_nan": "LDG.E.128"}
-    needs |= {"_portable": "HMMA", "_dot_scaled": "HGMMA", "_extremes": "HGMMA"}
-    needs |= {"_survey": "LDG.E.128", "_fold_both_ways": "STG.E.128", "_fold_held_rows": "F2FP.SATFINITE"}
-    needs |= {"_repair_lines": "HGMMA", "_grouped": "HGMMA", "_grouped_portable": "HGMMA"}
-    assert needs.keys() <= {report["kernel"] for report in reports}
+def test_every_kernel_is_compiled_for_hopper():
+    sources = "".join(path.read_text() for path in (Path(__file__).parents[2] / "mx_tensor/kernels").glob("*.py"))
+    kernels = set(re.findall(r"^def (_\w+)\(", sources, re.MULTILINE)) & set(re.findall(r"Launch\(\s*(\w+)", sources))
+    assert "_many_rows" in kernels and kernels <= set().union(*HOPPER.values())
+
+
+@pytest.mark.parametrize("part", HOPPER)
+def test_hopper_machine_code(part, tmp_path, kernel_device):
+    reports, needs = compiled_for(part, tmp_path), HOPPER[part]
+    assert needs.keys() == {report["kernel"] for report in reports}
     for report in reports:
-        name, instruction = report["kernel"], needs.get(report["kernel"], "")
+        name, instruction = report["kernel"], needs[report["kernel"]]
+        assert report["shared"] <= 227 * 1024, name
         assert overwritten_operands(report["sass"]) == [], name
         # R1 is the stack pointer. The assembler has named it in place of a conversion that it dropped.
         assert not any(re.match(r"F2FP.*\bR1\b", text) for _, text in report["sass"]), name
         assert any(instruction in text for _, text in report["sass"]), name
-        assert ("wgmma.mma_async" in report["assembly"]) == ("GMMA" in instruction), name
+        assert instruction == "MMA" or ("wgmma.mma_async" in report["assembly"]) == ("GMMA" in instruction), name
 
 
 @pytest.mark.parametrize("architecture", EXPECTED)

@@ -1,0 +1,175 @@
+"""If one of these fails, torch or Triton has moved a name. Mend torch_internals.py or triton_internals.py."""
+
+import ast
+import importlib
+import inspect
+import re
+import types
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from mx_tensor import torch_internals as internals
+from mx_tensor.kernels.errors import CompileError
+
+SOURCES = {path: ast.parse(path.read_text()) for path in Path(internals.__file__).parent.rglob("*.py")}
+SHARDING_METHODS = [
+    (module, owner, name)
+    for module, owners in internals.SHARDING_METHODS.items()
+    for owner, names in owners.items()
+    for name in names
+]
+
+
+def private_names(tree, own):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and re.match(r"_[^_]", node.attr) and node.attr not in own:
+            yield node.attr
+        elif isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
+            for alias in node.names:
+                name = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
+                if re.search(r"\._[^_]|^triton\.(?!language$)", name):
+                    yield name
+
+
+def defined_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef):
+            yield node.name
+        elif isinstance(getattr(node, "ctx", None), ast.Store) and re.fullmatch(r"(self\.)?\w+", ast.unparse(node)):
+            yield ast.unparse(node).removeprefix("self.")
+
+
+def test_no_other_module_uses_a_private_name_of_another_library():
+    own = {"_replace", "_asdict"}.union(*map(defined_names, SOURCES.values()))
+    sample = ast.parse("import triton.runtime\nfrom torch.utils import _pytree\nmodule._parameters, t._spec")
+    assert list(private_names(sample, own)) == ["triton.runtime", "torch.utils._pytree", "_parameters"]
+    others = {path: tree for path, tree in SOURCES.items() if not path.stem.endswith("_internals")}
+    assert [(path.name, name) for path, tree in others.items() for name in private_names(tree, own)] == []
+
+
+def test_what_a_tensor_and_an_op_tell():
+    t = torch.zeros(4)
+    t.add_(1)
+    assert internals.version_of(t) == 1 and internals.base_of(t[1:]) is t and internals.base_of(t) is None
+    assert internals.schema_of(torch.ops.aten.add_.Tensor).is_mutable
+    assert internals.is_composite(torch.ops.aten.ravel.default) and not internals.is_composite(
+        torch.ops.aten.mm.default
+    )
+    assert internals.call_composite(torch.ops.aten.ravel.default, t.view(2, 2)).shape == (4,)
+
+
+def test_whatever_watches_the_dispatcher_is_seen():
+    seen = []
+
+    def look(t):
+        seen.append(internals.dispatcher_is_watched())
+        return t
+
+    look(t := torch.ones(2))
+    for watcher in (torch.autocast("cpu"), FlopCounterMode(display=False), torch.autograd.forward_ad.dual_level()):
+        with watcher:
+            look(t)
+    torch.vmap(look)(t)
+    with torch.autocast("cpu"), internals.without_autocast():
+        look(t)
+    assert seen == [False, True, True, True, True, False]
+
+
+def test_a_constant_is_marked_as_torch_marks_it():
+    ours, theirs = internals.constant_when_compiled(lambda: 1), torch.compiler.assume_constant_result(lambda: 1)
+    assert vars(ours).items() <= vars(theirs).items()
+
+
+def test_the_tables_and_hooks_of_a_module():
+    module = nn.Sequential(layer := nn.Linear(2, 2, bias=False))
+    layer.register_buffer("table", torch.ones(1), persistent=False)
+    assert internals.children_of(module) == {"0": layer} and internals.parameters_of(layer)["weight"] is layer.weight
+    assert internals.buffers_of(layer).keys() == internals.unsaved_buffers_of(layer) == {"table"}
+    assert getattr(torch.compile(module, backend="eager"), internals.COMPILED_CHILD) is module
+    calls = []
+    layer.register_forward_pre_hook(pytest.fail, with_kwargs=True)
+    layer.register_forward_hook(pytest.fail)
+    layer.register_forward_hook(lambda *_: calls.append(1))
+    internals.remove_forward_hooks(layer, lambda hook: hook is pytest.fail)
+    layer(torch.ones(2))
+    assert calls == [1]
+
+
+def test_the_parts_of_attention():
+    joined, apart = nn.MultiheadAttention(4, 2), nn.MultiheadAttention(4, 2, kdim=2)
+    assert internals.has_joined_projections(joined) and not internals.has_joined_projections(apart)
+    assert type(joined.out_proj) is internals.AttentionOutput
+    assert set(internals.ATTENTION_PROJECTIONS) <= set(F.multi_head_attention_forward.__code__.co_names)
+
+
+def test_the_collectives():
+    importlib.import_module("torch.distributed.tensor")
+    for name in (internals.SCATTER, internals.BROADCAST, internals.ALL_GATHER, *internals.WAITS):
+        namespace, op = name.split("::")
+        assert hasattr(getattr(torch.ops, namespace), op), name
+
+
+@pytest.mark.parametrize("module, owner, name", SHARDING_METHODS)
+def test_each_method_that_shards(module, owner, name):
+    method = inspect.getattr_static(getattr(importlib.import_module(module), owner), name)
+    assert isinstance(method, types.FunctionType | classmethod)
+
+
+def test_the_state_of_fsdp():
+    dist = torch.distributed
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        layer, mesh = nn.Linear(4, 2, bias=False), dist.device_mesh.init_device_mesh("cpu", (1,))
+        importlib.import_module("torch.distributed.fsdp").fully_shard(layer, mesh=mesh)
+        layer.set_requires_gradient_sync(False)
+        layer(torch.ones(4)).sum().backward()
+    finally:
+        dist.destroy_process_group()
+    [group] = internals.fsdp_groups(layer)
+    [param] = group.fsdp_params
+    assert isinstance(param, internals.fsdp_param_class()) and not internals.fsdp_is_gathering(group)
+    place = internals.fsdp_place(param)
+    assert (place.module, internals.fsdp_name(param), internals.fsdp_whole_shape(param)) == (layer, "weight", (2, 4))
+    assert torch.equal(getattr(param, internals.FSDP_SHARD_PROPERTY), internals.local_part(param.sharded_param))
+    assert [gradient.tolist() for gradient in internals.fsdp_gradients(param)] == [[[1] * 4] * 2]
+    internals.fsdp_find_hooks(param)
+    assert internals.all_gather_input_class() is not None or torch.__version__ < (2, 16)
+
+
+@pytest.fixture
+def triton_internals(kernel_device):
+    return importlib.import_module("mx_tensor.kernels.triton_internals")
+
+
+def test_each_name_of_triton_and_what_the_kernels_take_from_it(triton_internals):
+    found = {name: getattr(triton_internals, name) for name in triton_internals.NAMES}
+    used = {
+        (node.value.id, node.attr)
+        for path, tree in SOURCES.items()
+        if path.parent.name == "kernels"
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in found
+    }
+    assert ("hopper", "warpgroup_mma") in used
+    assert [f"{name}.{attribute}" for name, attribute in used if not hasattr(found[name], attribute)] == []
+
+
+def test_a_name_of_triton_that_has_moved_is_named(triton_internals, monkeypatch):
+    monkeypatch.setitem(triton_internals.NAMES, "barrier", ["triton:here", "triton.there"])
+    with pytest.raises(CompileError, match=r"Triton \S+ has no triton:here or triton\.there"):
+        _ = triton_internals.barrier
+
+
+def test_the_launcher_takes_its_arguments_in_the_order_that_we_know(triton_internals):
+    """If not, calls are still right, but each takes Triton's slower way."""
+    from triton.backends.nvidia.driver import CudaLauncher
+
+    compiled = types.SimpleNamespace(run=object.__new__(CudaLauncher), function=1, packed_metadata=2)
+    assert triton_internals.launcher_of(compiled) == (compiled.run, (1, 2, None, None, None))
+    compiled.run = lambda grid, *args: None
+    assert triton_internals.launcher_of(compiled) is None
