@@ -2,11 +2,12 @@
 # make test    run the tests; PYTEST_ARGS is passed to pytest
 # make lint    check style and types
 #
-# Each sets up VENV with PYTHON first, and installs again only when pyproject.toml changes. PINS adds pip
-# requirements to that install, as in PINS="torch==2.13.0 triton==3.6.*"; give other pins a VENV of their own.
+# Each sets up VENV with PYTHON first, and runs INSTALL again only when pyproject.toml changes. PINS adds
+# requirements to that install, as in PINS="torch==2.11.* triton==3.6.*"; give other pins a VENV of their own.
 
 VENV ?= .venv
 PYTHON ?= python3
+INSTALL ?= $(VENV)/bin/python -m pip install
 PINS ?=
 PYTEST_ARGS ?=
 
@@ -33,5 +34,5 @@ $(VENV)/bin/pip:
 
 # Editable, so that source changes need no reinstall. Pins are quoted, or the shell would act on *, < and >.
 $(STAMPS): $(VENV)/.installed-%: pyproject.toml | $(VENV)/bin/pip
-	$(VENV)/bin/python -m pip install -e '.[$*]' $(foreach pin,$(PINS),'$(pin)')
+	$(INSTALL) -e '.[$*]' $(foreach pin,$(PINS),'$(pin)')
 	touch $@
