@@ -1,5 +1,6 @@
 """A checkpoint in any layout, as tensors by name."""
 
+import json
 import os
 from collections.abc import Container, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from ..workflow.messages import listed
 from . import compressed_tensors, gpt_oss, native
 from .packed import Packed
 from .paths import expanded
-from .shards import INDEX_FILE, SINGLE_FILE, Shards, read_json
+from .shards import INDEX_FILE, SINGLE_FILE, Shards, hides_newer_shards, read_json
 from .strays import strays
 
 CONFIG_FILE = "config.json"
@@ -32,8 +33,19 @@ class Checkpoint:
         is_ours = any(native.NAME in fields for fields in self.shards.metadata.values())
         has_config = (folder / CONFIG_FILE).is_file() and (self.path.is_dir() or not is_ours)
         self.config: dict[str, Any] = read_json(folder / CONFIG_FILE) if has_config else {}
-        quantization = self.config.get("quantization_config") or {}
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else quantization
+        if not isinstance(quantization := self.config.get("quantization_config") or {}, dict):
+            raise ValueError(
+                f"the quantization_config of {folder / CONFIG_FILE} must be an object, not {quantization!r}. For "
+                f"weights that mx_tensor saved, write {json.dumps(native.quantization_config())}; for dense ones, "
+                "remove it"
+            )
+        method = quantization.get("quant_method")
+        named = self.config.get("transformers_weights")
+        if self.path.is_dir() and not files and named not in (None, SINGLE_FILE, INDEX_FILE):
+            raise ValueError(
+                f"{folder / CONFIG_FILE} has transformers read {named!r}, which mx_tensor would not; load the model "
+                "with transformers, and call its save_pretrained"
+            )
 
         self.packed: dict[str, Packed]
         self.ties: dict[str, str] = {}
@@ -55,6 +67,8 @@ class Checkpoint:
             )
         if method and not self.packed and (folder / INDEX_FILE).is_file() and (folder / SINGLE_FILE).is_file():
             raise ValueError(f"{folder / SINGLE_FILE} is dense, and hides the quantized shards beside it; remove it")
+        if self.path.is_dir() and not files and hides_newer_shards(folder):
+            raise ValueError(f"{folder / SINGLE_FILE} hides the newer shards beside it; remove whichever is stale")
         # What we wrote is a model's own state, whatever its names, and native.read has checked it.
         is_native = is_ours and method in (None, native.NAME)
         if not is_native and (unused := list(strays(self.shards, self.packed, wanted, bool(self.config)))):

@@ -13,6 +13,7 @@ from safetensors import SafetensorError, safe_open
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 _MOST_JSON_BYTES = 256 * 2**20
 _DTYPES = {
     "BOOL": torch.bool,
@@ -63,9 +64,7 @@ class Shards:
         self._spans: dict[str, tuple[int, int]] = {}
         self._versions: dict[Path, tuple[int, int]] = {}
         index = None if files else index_of(path)
-        for file in files or (
-            sorted(set(index.values())) if index else [path / SINGLE_FILE if path.is_dir() else path]
-        ):
+        for file in files or (sorted(set(index.values())) if index else [_single_file(path)]):
             self._read_header(file)
         for name, file in (index or {}).items():
             if name not in self.tensors:
@@ -105,6 +104,32 @@ class Shards:
         raw = torch.empty(size, dtype=torch.uint8, device="cpu").copy_(torch.from_numpy(data))
         shape = (*shape[:-1], shape[-1] // 2) if dtype == "F4" else shape
         return raw.view(_DTYPES[dtype]).view(shape).detach()
+
+
+def _single_file(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    if (file := path / SINGLE_FILE).is_file():
+        return file
+    if (path / ADAPTER_CONFIG).is_file():
+        cure = "that folder holds an adapter, so give its base model, or merge the two and save that"
+    elif any(path.glob("pytorch_model*.bin")):
+        cure = "pickled weights are never read, so load the model with transformers, and call its save_pretrained"
+    elif other := min(path.glob("*.safetensors"), default=None):
+        cure = f"for weights under another name, give their file, such as {other}"
+    else:
+        return file
+    raise FileNotFoundError(f"there is no file {file}; {cure}")
+
+
+def hides_newer_shards(folder: Path) -> bool:
+    """Some writers, such as accelerate, leave an old single file beside their shards, and readers prefer it."""
+    single = folder / SINGLE_FILE
+    with contextlib.suppress(OSError, ValueError):
+        if single.stat().st_mtime_ns < (folder / INDEX_FILE).stat().st_mtime_ns:
+            files = set(_read_index(folder).values())
+            return single not in files and all(file.is_file() for file in files)
+    return False
 
 
 def _version(descriptor: int) -> tuple[int, int]:

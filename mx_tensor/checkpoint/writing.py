@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from ..workflow.interrupts import interrupts_deferred
 from ..workflow.weights import stored_bytes
 from . import compressed_tensors, gpt_oss, native
 from .paths import destination
-from .shards import INDEX_FILE, SINGLE_FILE, index_of
+from .shards import ADAPTER_CONFIG, INDEX_FILE, SINGLE_FILE, index_of
 from .workspace import workspace_in
 
 LAYOUTS: dict[str, Callable[[str, MXTensor], dict[str, torch.Tensor]]] = {
@@ -116,8 +117,16 @@ def staged_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
         if not exists:
             staged.rename(target)
             return
+        written = {file.name for file in staged.iterdir()}
         with interrupts_deferred():
             _move_into(target, staged, workspace / "old")
+    # It may be the only copy of a training run, so it stays.
+    if written & {SINGLE_FILE, INDEX_FILE} and ADAPTER_CONFIG not in written and (target / ADAPTER_CONFIG).is_file():
+        warnings.warn(
+            f"{path} also holds an adapter, which a load will add to the new weights; if it is merged into them or "
+            f"is another model's, move its {ADAPTER_CONFIG} away",
+            stacklevel=2,
+        )
 
 
 def _move_into(folder: Path, staged: Path, aside: Path) -> None:

@@ -14,6 +14,7 @@ from ..checkpoint.companions import CONFIGS, Companions, companions_of
 from ..checkpoint.modules import without_ties
 from ..checkpoint.paths import destination, holds_any
 from ..checkpoint.reading import CONFIG_FILE, Checkpoint
+from ..checkpoint.shards import ADAPTER_CONFIG
 from ..checkpoint.writing import MOST_SHARD_BYTES, check_layout, staged_folder, write_json, write_shards
 from ..numerics.formats import DENSE_DTYPES
 from ..tensor.convert import cast_like
@@ -26,6 +27,7 @@ from ..workflow.quantize import quantize_
 from ..workflow.weights import is_finite
 from .completeness import check_complete
 from .exporting import check_layout_suits, quantization_config
+from .loading import are_ours
 from .names import InModel, model_names
 from .pretrained import class_and_config
 from .transformers_internals import revert_weight_conversion
@@ -118,7 +120,10 @@ def dequantize_checkpoint(source: Checkpoint, out: Path) -> int:
     def convert(_: str, t: torch.Tensor) -> torch.Tensor:
         return t.dequantize() if isinstance(t, MXTensor) else t
 
-    return _rewrite(source, companions, out, native.NAME, source.dense_config(), convert, "dequantizing")
+    written = _rewrite(source, companions, out, native.NAME, source.dense_config(), convert, "dequantizing")
+    if packed := [str(name) for name in companions.carried if are_ours([source.path / name])]:
+        warnings.warn(f"copied {listed(packed)} still packed; dequantize each such file on its own", stacklevel=2)
+    return written
 
 
 def _companions_apart_from(source: Checkpoint, out: Path) -> Companions:
@@ -153,7 +158,7 @@ def _rewrite(
         written = write_shards(staged, tensors, layout, shard_bytes)
         if config:
             write_json(staged / CONFIG_FILE, config)
-        new = {file.name for file in staged.iterdir()}
+        new = {ADAPTER_CONFIG, *(file.name for file in staged.iterdir())}  # An adapter has a warning of its own.
     if companions.doubtful:
         warnings.warn(
             f"left out {listed(map(str, companions.doubtful))}, as a second copy of the model or a broken link; "

@@ -15,6 +15,7 @@ from ..checkpoint.reading import CONFIG_FILE
 from ..checkpoint.writing import MOST_SHARD_BYTES, check_layout, staged_folder, write_json, write_shards
 from ..numerics.formats import as_format
 from ..tensor.core import MXTensor
+from ..workflow.adapters import adapter_modules
 from ..workflow.layers import layers_of
 from ..workflow.messages import listed
 from .names import as_in_checkpoint, reshaped, without_declared_ties
@@ -25,6 +26,8 @@ def export(model: Any, folder: str | os.PathLike[str], layout: str) -> None:
     check_layout(layout)
     if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(f"export takes a transformers model, not {type(model).__name__}; for any module, use save")
+    if adapter_modules(model):
+        raise ValueError("an export cannot hold adapters; merge them, call quantize_ again, and export that")
     tensors, ties = without_declared_ties(model, model.state_dict())
     if not any(isinstance(t, MXTensor) for t in tensors.values()):
         raise ValueError("this model has no packed weights; call quantize_ first")

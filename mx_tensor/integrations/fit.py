@@ -41,6 +41,8 @@ def check_fit(
     """A model of another class than the saved one may add a head and drop one. All else must match."""
     in_model = model_names(model, packed) if unexpected and packed else {}
     unused = {name: found.name for name, found in in_model.items() if found.name in unexpected}
+    if getattr(model.base_model, "pooler", False) is None:  # The caller has asked for none.
+        unused = {name: renamed for name, renamed in unused.items() if "pooler" not in renamed.split(".")[:2]}
     if not missing and not unused:
         return
     is_shared = _in_both(model, architectures[0] if isinstance(architectures, list) and architectures else None)
@@ -71,17 +73,21 @@ def class_that_fits(config: Any, names: list[str], where: object) -> Any:
     """For a config that names none: the one that takes most of the tensors `names`, and wants fewest others."""
     bases = transformers.MODEL_MAPPING.get(type(config), ())
     bases = bases if isinstance(bases, tuple) else (bases,)
-    scores = {}
+    scores, dropped = {}, {}
     for name in sys.modules[bases[0].__module__].__all__ if bases else ():
         if (model := _without_data(class_named(name), config)) is not None:
             state = model.state_dict(keep_vars=True)
-            taken = [state[found.name] for found in model_names(model, names).values() if found.name in state]
+            renamed = [found.name for found in model_names(model, names).values()]
+            taken = [state[name] for name in renamed if name in state]
+            parts = {model.base_model_prefix, *(name.partition(".")[0] for name in state)}
+            dropped[type(model)] = [n for n in renamed if n.endswith(".weight") and n.partition(".")[0] not in parts]
             lacking = set(map(id, model.parameters())) - set(map(id, taken))
             # A head that is tied has no tensor of its own, but gives the others' names a prefix.
             scores[type(model)] = len(taken), -len(lacking), len(state.keys() & set(names)), type(model) in bases
     best = [model_class for model_class, score in scores.items() if score == max(scores.values())]
-    if len(best) != 1:
+    if len(best) != 1 or dropped[best[0]]:
         fitting = f", and its weights fit {listed(model_class.__name__ for model_class in best)}" if best else ""
+        fitting += f", except for {listed(dropped[best[0]])}" if len(best) == 1 else ""
         raise ValueError(
             f'the {CONFIG_FILE} of {where} names no class{fitting}; add "architectures": ["TheClass"] to it'
         )

@@ -12,9 +12,7 @@ import huggingface_hub
 from ..checkpoint.companions import CONFIGS, unwanted
 from ..checkpoint.paths import expanded
 from ..checkpoint.reading import CONFIG_FILE
-from ..checkpoint.shards import SINGLE_FILE, index_of
-
-_ADAPTER_CONFIG, _ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
+from ..checkpoint.shards import ADAPTER_CONFIG, ADAPTER_FILE, SINGLE_FILE, index_of
 
 
 def local_folder(folder_or_name: str | os.PathLike[str], subfolder: str = "", **hub_options: Any) -> Path:
@@ -23,7 +21,7 @@ def local_folder(folder_or_name: str | os.PathLike[str], subfolder: str = "", **
         return path / subfolder
     if path.exists():
         raise NotADirectoryError(f"{path} is a file; give the model's folder")
-    name, wanted = os.fspath(folder_or_name), [*CONFIGS, SINGLE_FILE, _ADAPTER_FILE]
+    name, wanted = os.fspath(folder_or_name), [*CONFIGS, SINGLE_FILE, ADAPTER_FILE]
 
     def fetch(patterns: list[str]) -> Path:
         within = [str(PurePosixPath(glob.escape(subfolder), pattern)) for pattern in patterns]
@@ -60,7 +58,7 @@ def whole_folder(name: str) -> Path:
 def _cached(name: str, subfolder: str, hub_options: dict[str, Any]) -> Path | None:
     """Only if all its weights are there."""
     place = {key: hub_options.get(key) for key in ("revision", "cache_dir")}
-    for config, weights in ((CONFIG_FILE, SINGLE_FILE), (_ADAPTER_CONFIG, _ADAPTER_FILE)):
+    for config, weights in ((CONFIG_FILE, SINGLE_FILE), (ADAPTER_CONFIG, ADAPTER_FILE)):
         with contextlib.suppress(OSError, ValueError):
             found = huggingface_hub.try_to_load_from_cache(name, str(PurePosixPath(subfolder, config)), **place)
             if isinstance(found, str):

@@ -11,6 +11,7 @@ _INTEGRATIONS = {
     "transformers.trainer": "trainer:set_up",
     "safetensors.torch": "serialization:set_up_safetensors",
     "accelerate": "serialization:set_up_accelerate",
+    "diffusers.models.modeling_utils": "methods:set_up_diffusers",
     "peft": "adapters:set_up",
 }
 """For a module of another library, the module of ours that sets itself up on import, or else `module:function`."""

@@ -49,14 +49,25 @@ class _Unread:
         return self.checkpoint.read(self.name)[index]
 
 
-def are_ours(files: Iterable[str | os.PathLike[str]]) -> bool:
-    """Whether any is in our layout. A damaged one is left for its reader to report."""
+def are_ours(files: Iterable[str | os.PathLike[str]], unquantized: Any = None) -> bool:
+    """Whether any is in our layout, or has MX scales of another layout that the model `unquantized` would drop.
+
+    A damaged one is left for its reader to report.
+    """
     for file in files:
         if Path(file).suffix == ".safetensors":
             with contextlib.suppress(OSError, SafetensorError), safe_open(file, "pt") as opened:
                 if native.NAME in (opened.metadata() or {}):
                     return True
+                if unquantized is not None and _drops_scales(unquantized, opened):
+                    return True
     return False
+
+
+def _drops_scales(model: Any, opened: Any) -> bool:
+    names = (name for name in opened.offset_keys() if name.endswith((".weight_scale", "_proj_scales")))
+    leaves = {name.rpartition(".")[2] for name in names if opened.get_slice(name).get_dtype() == "U8"}
+    return bool(leaves) and leaves.isdisjoint(name.rpartition(".")[2] for name in model.state_dict())
 
 
 def _folder_of(model: Any, file: Path) -> Path:
@@ -82,7 +93,7 @@ def load(
 
     quantizer = load_config.hf_quantizer
     checkpoint = quantizer.checkpoint if isinstance(quantizer, MXQuantizer) else None
-    if checkpoint is None and state_dict is None and are_ours(checkpoint_files or ()):
+    if checkpoint is None and state_dict is None and are_ours(checkpoint_files or (), None if quantizer else model):
         checkpoint = checkpoint_of(model, checkpoint_files)
     packed = [name for name, t in (state_dict or {}).items() if isinstance(t, MXTensor)]
     if checkpoint is not None and checkpoint.packed:
@@ -111,7 +122,7 @@ def load(
     if info.mismatched_keys and not load_config.ignore_mismatched_sizes:
         raise ValueError(
             f"in {where}, the shape of {listed({name for name, *_ in info.mismatched_keys})} does not fit the config; "
-            "correct that, or give ignore_mismatched_sizes=True to start a new head"
+            "correct that, or fetch it again. To start a new head, give ignore_mismatched_sizes=True"
         )
     vars(info)[_SOURCE] = _Source(where, _saved_architectures(model, checkpoint_files), packed)
     return result

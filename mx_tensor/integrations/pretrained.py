@@ -1,7 +1,6 @@
 """Whole transformers models, from checkpoint folders."""
 
 import copy
-import json
 import os
 import re
 from pathlib import Path
@@ -11,7 +10,7 @@ import transformers
 
 from ..checkpoint import native
 from ..checkpoint.reading import CONFIG_FILE, Checkpoint
-from ..checkpoint.shards import INDEX_FILE, SINGLE_FILE, read_json
+from ..checkpoint.shards import ADAPTER_CONFIG, ADAPTER_FILE, INDEX_FILE, SINGLE_FILE, read_json
 from ..workflow.messages import listed
 from .fit import check_fit, class_named, class_that_fits
 from .hub import local_folder
@@ -19,7 +18,6 @@ from .quantizer import MXQuantizationConfig
 from .transformers_internals import QuantizationConfigMixin, config_from_json
 
 _HUB_OPTIONS = ("token", "cache_dir", "local_files_only", "force_download")
-_ADAPTER_CONFIG, _ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 _HEADS = {
     "CAUSAL_LM": "MODEL_FOR_CAUSAL_LM_MAPPING",
     "SEQ_2_SEQ_LM": "MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING",
@@ -73,7 +71,7 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> A
         raise TypeError(f"config must be one of transformers' configs or a path, not {type(config).__name__}")
     folder = local_folder(folder_or_name, **place, **hub)
     has_weights = any((folder / name).is_file() for name in (SINGLE_FILE, INDEX_FILE))
-    if (folder / _ADAPTER_CONFIG).is_file() and not has_weights:
+    if (folder / ADAPTER_CONFIG).is_file() and not has_weights:
         model, info = _with_adapter(folder, hub, options)
     else:
         model, info = _load(folder, folder_or_name, None, options)
@@ -81,7 +79,6 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> A
 
 
 def _load(folder: Path, name: object, adapter: dict[str, Any] | None, options: dict[str, Any]) -> tuple[Any, Any]:
-    _check_quantization_entry(folder / CONFIG_FILE)
     checkpoint = Checkpoint(folder)
     config = copy.deepcopy(options.pop("config", None)) or _config_of(checkpoint)
     if (wanted := options.pop("quantization_config", None)) is not None:
@@ -96,7 +93,7 @@ def _load(folder: Path, name: object, adapter: dict[str, Any] | None, options: d
     for part in (config, config.get_text_config(decoder=True)):
         vars(part).pop("quantization_config", None)
     # With an adapter in the folder, transformers reports only on that, so the quantizer must check the rest.
-    has_adapter = (folder / _ADAPTER_CONFIG).is_file()
+    has_adapter = (folder / ADAPTER_CONFIG).is_file()
     if is_ours := checkpoint.packed or (has_adapter and wanted is None):
         config.quantization_config = native.quantization_config()
     if checkpoint.packed and config.dtype is None:
@@ -114,14 +111,6 @@ def _load(folder: Path, name: object, adapter: dict[str, Any] | None, options: d
     if options.get("experts_implementation") is not None:
         model.set_experts_implementation(options["experts_implementation"])
     return model, info
-
-
-def _check_quantization_entry(file: Path) -> None:
-    if file.is_file() and not isinstance(entry := read_json(file).get("quantization_config"), dict | None):
-        raise ValueError(
-            f"the quantization_config of {file} must be an object, not {entry!r}. For weights that mx_tensor saved, "
-            f"write {json.dumps(native.quantization_config())}; for dense ones, remove it"
-        )
 
 
 def _quantization_config(wanted: Any, checkpoint: Checkpoint) -> Any:
@@ -143,15 +132,20 @@ def _class_for(adapter: dict[str, Any], config: Any) -> Any:
 
 
 def _with_adapter(folder: Path, hub: dict[str, Any], options: dict[str, Any]) -> tuple[Any, Any]:
-    adapter = read_json(folder / _ADAPTER_CONFIG)
+    adapter = read_json(folder / ADAPTER_CONFIG)
     if not isinstance(base := adapter.get("base_model_name_or_path"), str) or not base:
         raise ValueError(
-            f"{folder / _ADAPTER_CONFIG} names no base model; load that yourself, and then call its load_adapter"
+            f"{folder / ADAPTER_CONFIG} names no base model; load that yourself, and then call its load_adapter"
+        )
+    if "num_virtual_tokens" in adapter or not (folder / ADAPTER_FILE).is_file():
+        raise ValueError(
+            f"the adapter in {folder} is a learned prompt, or has no {ADAPTER_FILE}; load {base}, and give that to "
+            "peft.PeftModel.from_pretrained"
         )
     name = options.pop("adapter_name", None)
     model, base_info = _load(local_folder(base, revision=adapter.get("revision"), **hub), base, adapter, options)
     info = model.load_adapter(str(folder), name).to_dict()
-    _load_saved_modules(model, folder / _ADAPTER_FILE, info)
+    _load_saved_modules(model, folder / ADAPTER_FILE, info)
     # A new head that the adapter brings has been wrapped, and so has other names by now.
     info["missing_keys"] |= base_info["missing_keys"] & model.state_dict().keys()
     _check_adapter(folder, info)
@@ -159,14 +153,13 @@ def _with_adapter(folder: Path, hub: dict[str, Any], options: dict[str, Any]) ->
 
 
 def _load_saved_modules(model: Any, file: Path, info: dict[str, Any]) -> None:
-    """transformers 5.17 does not match the modules that an adapter holds in full, such as a head, to their copies."""
-    stored = {name: re.sub(r"\.modules_to_save\.[^.]+", "", name) for name in info["missing_keys"]}
-    if (found := {name: key for name, key in stored.items() if key in info["unexpected_keys"]}) and file.is_file():
-        checkpoint = Checkpoint(file)
-        keys = {key.removeprefix("base_model.model."): key for key in checkpoint.names}
+    """transformers does not match DoRA's magnitudes, nor in 5.17 the modules that an adapter holds in full."""
+    checkpoint, only_in_model = Checkpoint(file), r"\.modules_to_save\.[^.]+|(?<=lora_magnitude_vector)\..+"
+    keys = {key.removeprefix("base_model.model."): key for key in checkpoint.names}
+    if found := {name: key for name in info["missing_keys"] if (key := re.sub(only_in_model, "", name)) in keys}:
         model.load_state_dict({name: checkpoint.read(keys[key]) for name, key in found.items()}, strict=False)
         info["missing_keys"] -= found.keys()
-        info["unexpected_keys"] -= set(found.values())
+        info["unexpected_keys"] -= {*found.values(), *(name.removesuffix(".weight") for name in found)}
 
 
 def _check_adapter(folder: Path, info: dict[str, Any]) -> None:

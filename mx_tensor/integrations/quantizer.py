@@ -43,6 +43,7 @@ wrap_methods(
     dequantize=methods.dequantize,
 )
 AUTO_QUANTIZATION_CONFIG_MAPPING.pop(native.NAME, None)  # The stand-in from lazy.py.
+_TO_QUANTIZE = 'to quantize a dense one, give mx_tensor.MXQuantizationConfig(weight="mxfp4")'
 
 
 @register_quantization_config(native.NAME)
@@ -66,13 +67,19 @@ class MXQuantizationConfig(QuantizationConfigMixin):
         if "version" not in config_dict:
             raise ValueError(
                 f"a packed checkpoint has the quantization_config {native.quantization_config()}, not {config_dict}; "
-                'to quantize a dense one, give mx_tensor.MXQuantizationConfig(weight="mxfp4")'
+                f"{_TO_QUANTIZE}"
             )
         native.check_version(config_dict.get("version"), "the quantization_config")
-        return (cls(), kwargs) if return_unused_kwargs else cls()
+        config = cls()
+        config.patterns = {}  # The dict names no formats, so it asks for nothing to be packed.
+        return (config, kwargs) if return_unused_kwargs else config
 
     def to_dict(self) -> dict[str, Any]:
         return native.quantization_config()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """transformers takes this for a dict when a loaded model's config is given to from_pretrained."""
+        return self.to_dict().get(key, default)
 
 
 class PackedStateConfig(MXQuantizationConfig):
@@ -128,7 +135,10 @@ class MXQuantizer(HfQuantizer):
                 names[name].name: _element_bytes(p.spec.format, p.spec.block_size)
                 for name, p in checkpoint.packed.items()
             }
-        elif not self._reads_packed:
+        elif not self._reads_packed or (checkpoint is not None and self.quantization_config.patterns):
+            if not self.quantization_config.patterns:
+                raise ValueError(f"this quantization_config fits only a packed checkpoint; {_TO_QUANTIZE}")
+            self._reads_packed = False
             self._pack.plan = {
                 layer.full_name: (block_axis(layer), c.outcome)
                 for c in select(model, self.quantization_config.patterns, None)

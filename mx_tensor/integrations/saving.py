@@ -34,7 +34,9 @@ def save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any
     options |= options.pop("kwargs", {})
     folder, state = options.pop("save_directory"), options.get("state_dict")
     is_ours = has_packed(model) or any_packed((state or {}).values())
-    is_ours |= class_from(getattr(model, "hf_quantizer", None), "mx_tensor") is not None
+    # A dense model that was built from a packed one's config must not be saved as packed.
+    marks = getattr(model, "hf_quantizer", None), getattr(model.config, "quantization_config", None)
+    is_ours |= any(class_from(mark, "mx_tensor") or mark == native.quantization_config() for mark in marks)
     with contextlib.ExitStack() as stack:
         if is_ours:
             from .quantizer import ready_to_save

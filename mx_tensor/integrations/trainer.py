@@ -54,14 +54,14 @@ def _restored(trainer: Any, model: nn.Module, folder: Any) -> bool:
     if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or not _is_packed(Path(folder)):
         return False
     from .names import model_names
-    from .pretrained import from_pretrained
 
     model = trainer.accelerator.unwrap_model(model, keep_torch_compile=False)
     checkpoint = Checkpoint(folder)
     names = model_names(model, checkpoint.names)
     if any(found.is_reshaped for found in names.values()):
         # In the config's dtype, a head that trains in a wider one would be rounded.
-        state = from_pretrained(folder, dtype=torch.float32).state_dict()
+        model_class: Any = type(model)
+        state = model_class.from_pretrained(folder, dtype=torch.float32).state_dict()
     else:
         state = {found.name: checkpoint.read(name) for name, found in names.items()}
     targets = model.state_dict(keep_vars=True)

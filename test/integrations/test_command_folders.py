@@ -11,7 +11,7 @@ import torch
 from expecttest import assert_expected_inline
 from safetensors.torch import load_file, save_file
 from tiny_experts import tiny_moe
-from tiny_models import assert_same, tiny
+from tiny_models import assert_same, edit_config, tiny
 
 import mx_tensor
 from mx_tensor import cli
@@ -202,3 +202,28 @@ def test_names_stay_text_in_all_that_is_printed(capsys, monkeypatch):
     said = printed.getvalue().decode() + capsys.readouterr().err
     assert said.replace("\n", "").isprintable()
     assert all(name in said for name in (r"\xe9\x1b]0;title\x07", r"\x9b2J.json", r"Unused é\x1b[2J"))
+
+
+def test_a_folder_that_cannot_be_read_gets_the_cure():
+    fill("adapter", {"adapter_config.json": b"{}", "adapter_model.safetensors": b""})
+    fill("pickled", {"pytorch_model.bin": b""})
+    fill("unet", {"diffusion_pytorch_model.safetensors": b""})
+    for folder, fields in {
+        "text": {"quantization_config": "mx_tensor"},
+        "named": {"transformers_weights": "a"},
+    }.items():
+        tiny("Llama").save_pretrained(folder)
+        edit_config(Path(folder), **fields)
+    cures = {"adapter": "give its base model", "pickled": "call its save_pretrained", "unet": "such as unet/diffusion"}
+    for folder, cure in (cures | {"text": "must be an object", "named": "has transformers read 'a'"}).items():
+        with pytest.raises(SystemExit, match=cure):
+            quantize(folder, "out")
+
+
+def test_dequantize_names_a_module_that_stays_packed(capsys):
+    tiny("Llama").save_pretrained("m")
+    quantize("m", "packed")
+    fill("packed", {"2_Dense/config.json": b"{}"})
+    save_file({"weight": mx_tensor.to_mx(torch.ones(2, 32), "mxfp4")}, "packed/2_Dense/model.safetensors")
+    cli.main(["dequantize", "packed", "plain"])
+    assert "copied 2_Dense/model.safetensors still packed" in capsys.readouterr().err

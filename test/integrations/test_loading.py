@@ -1,6 +1,7 @@
 """What both loaders, ours and transformers' own, accept and refuse."""
 
 import copy
+import itertools
 import sys
 
 import pytest
@@ -59,11 +60,16 @@ def test_no_packed_weight_is_left_unused(architectures, tmp_path):
             load(tmp_path)
 
 
-def test_an_export_whose_config_lost_its_quantization_is_refused(tmp_path):
-    quantize_(model := tiny("Llama"), MXInferenceConfig(weight="mxfp8"))
-    mx_tensor.export(model, tmp_path)
+@pytest.mark.parametrize("kind", ["mxfp8", "mxfp4", "gpt-oss"])
+def test_an_export_whose_config_lost_its_quantization_is_refused(kind, tmp_path):
+    if kind == "gpt-oss":
+        quantize_(model := tiny_moe("GptOss"), {"*.experts": FP4})
+        mx_tensor.export(model, tmp_path, kind)
+    else:
+        quantize_(model := tiny("Llama"), MXInferenceConfig(weight=kind))
+        mx_tensor.export(model, tmp_path)
     mx_tensor.from_pretrained(tmp_path).config.save_pretrained(tmp_path)
-    for load, options in ((LOADERS[0], {}), (LOADERS[0], ON_LOAD), (LOADERS[1], ON_LOAD)):
+    for load, options in itertools.product(LOADERS, ({}, ON_LOAD)):
         with pytest.raises(ValueError, match="quantization_config"):
             load(tmp_path, **options)
 
@@ -119,6 +125,9 @@ def test_without_architectures_the_weights_tell_the_class(config, tmp_path):
     model.model.save_pretrained(tmp_path)
     edit_config(tmp_path, architectures=None)
     assert type(mx_tensor.from_pretrained(tmp_path)) is transformers.LlamaModel
+    edit_weights(tmp_path, extra={"own_head.weight": torch.ones(3, 64)})
+    with pytest.raises(ValueError, match=r'fit LlamaModel, except for own_head\.weight; add "architectures"'):
+        mx_tensor.from_pretrained(tmp_path)
     saved(tmp_path, "Bert", config)
     edit_config(tmp_path, architectures=None)
     with pytest.raises(ValueError, match='fit BertForMaskedLM, BertLMHeadModel; add "architectures"'):
@@ -144,8 +153,25 @@ def test_a_quantization_config_that_is_no_config_gets_the_cure(tmp_path):
     saved(tmp_path, config=None)
     with pytest.raises(TypeError, match=r'such as MXInferenceConfig\(weight="mxfp4"\), not .mx_tensor'):
         mx_tensor.from_pretrained(tmp_path, quantization_config="mx_tensor")
-    with pytest.raises(ValueError, match="to quantize a dense one, give"):
-        LOADERS[1](tmp_path, quantization_config={"quant_method": "mx_tensor"})
+    for fields in ({"quant_method": "mx_tensor"}, ON_LOAD["quantization_config"].to_dict()):
+        with pytest.raises(ValueError, match="to quantize a dense one, give"):
+            LOADERS[1](tmp_path, quantization_config=fields)
+
+
+def test_a_loaded_models_config_serves_again(tmp_path):
+    model, load = saved(tmp_path / "packed"), LOADERS[1]
+    assert_same(load(tmp_path / "packed", config=(config := load(tmp_path / "packed").config)), model)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    model = load(tmp_path, **ON_LOAD)
+    assert len(packed_names(model)) == 14
+    assert_same(load(tmp_path, config=model.config), model)
+
+
+def test_a_packed_pooler_may_be_declined(tmp_path):
+    quantize_(model := transformers.BertModel(tiny("Bert").config), FP4)
+    model.save_pretrained(tmp_path)
+    loaded = transformers.BertModel.from_pretrained(tmp_path, add_pooling_layer=False)
+    assert packed_names(model) - packed_names(loaded) == {"pooler.dense.weight"}
 
 
 def test_however_it_was_loaded_a_model_is_sized_dequantized_and_trained(tmp_path):
@@ -185,10 +211,10 @@ def test_jamba_computes_the_same_after_a_reload(tmp_path):
 def test_an_adapters_folder_loads_over_its_packed_base(task, auto, tmp_path):
     peft, folder = pytest.importorskip("peft"), tmp_path / "adapter"
     base = saved(tmp_path / "base", pad_token_id=0)
-    lora = peft.LoraConfig(task_type=task, init_lora_weights=False)
+    lora = peft.LoraConfig(task_type=task, init_lora_weights=False, use_dora=task == "SEQ_CLS")
     tuned = peft.get_peft_model(auto.from_pretrained(tmp_path / "base"), lora, autocast_adapter_dtype=False).eval()
     tuned.save_pretrained(folder)
-    # Older versions of transformers leave an adapter's head unread, over a dense base too.
+    # transformers leaves DoRA's magnitudes unread, and older versions an adapter's head, over a dense base too.
     for load in (mx_tensor.from_pretrained, *[auto.from_pretrained] * (task == "CAUSAL_LM")):
         loaded = load(folder)
         assert len(packed_names(loaded)) == len(packed_names(base))
@@ -199,6 +225,9 @@ def test_an_adapters_folder_loads_over_its_packed_base(task, auto, tmp_path):
     file = "adapter_model.safetensors"
     edit_weights(folder, without=max(load_file(folder / file)), file=file)
     with pytest.raises(ValueError, match=r"adapter in .* lacks"):
+        mx_tensor.from_pretrained(folder)
+    (folder / file).unlink()
+    with pytest.raises(ValueError, match=r"give that to peft\.PeftModel\.from_pretrained"):
         mx_tensor.from_pretrained(folder)
 
 

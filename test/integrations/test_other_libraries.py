@@ -215,7 +215,10 @@ def test_peft_with_a_packed_head(tied, tmp_path):
 def test_diffusers(saving, loading, tmp_path):
     diffusers = pytest.importorskip("diffusers")
     model = diffusers.DiTTransformer2DModel(2, 16, num_layers=1, sample_size=4, num_embeds_ada_norm=4).eval()
+    dense = model.get_memory_footprint()
     quantize_(model, W4A8)
+    packed = [p for p in model.parameters() if isinstance(p, MXTensor)]
+    assert dense - model.get_memory_footprint() == sum(4 * p.numel() - p.qdata.nbytes - p.scale.nbytes for p in packed)
     model.save_pretrained(tmp_path, **saving)
     assert_loaded(loaded := type(model).from_pretrained(tmp_path, **loading), model)
     inputs = torch.randn(1, 4, 4, 4), torch.tensor([1]), torch.tensor([2])

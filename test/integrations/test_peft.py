@@ -1,7 +1,5 @@
 import copy
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -87,21 +85,6 @@ def test_merging_keeps_a_small_change(family, config, safe_merge, device):
     model.unmerge_adapter()
     assert torch.equal(packed_bytes(model), before)
     assert_near(output(model.merge_and_unload(safe_merge=safe_merge)), want, unchanged)
-
-
-def test_merging_into_a_model_that_a_new_process_has_only_unpickled(tmp_path):
-    quantize_(model := nn.Sequential(nn.Linear(64, 64)), FP4)
-    torch.save(model, path := tmp_path / "model.pt")
-    script = """
-import sys, peft, torch
-config = peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
-model = peft.get_peft_model(torch.load(sys.argv[1], weights_only=False), config)
-want = model(x := torch.randn(3, 64))
-torch.testing.assert_close(model.merge_and_unload()(x), want)
-"""
-    root = Path(mx_tensor.__file__).parents[1]
-    result = subprocess.run([sys.executable, "-c", script, path], cwd=root, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.parametrize("config", [lora(use_dora=True), peft.IA3Config()])

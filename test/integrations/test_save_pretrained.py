@@ -1,6 +1,7 @@
 """save_pretrained over what a folder already holds."""
 
 import json
+import os
 from pathlib import Path
 from unittest import mock
 
@@ -78,6 +79,22 @@ def test_other_ranks_and_adapters_leave_the_weights(tmp_path):
     model.save_pretrained(tmp_path)
     assert contents(tmp_path).items() > before.items() and (tmp_path / "adapter_model.safetensors").is_file()
     assert any("lora_A" in name for name in mx_tensor.from_pretrained(tmp_path).state_dict())
+    with pytest.raises(ValueError, match="cannot hold adapters; merge them"):
+        mx_tensor.export(model, tmp_path)
+    for write in (type(model).save_pretrained, mx_tensor.export):
+        with pytest.warns(UserWarning, match="also holds an adapter, which a load will add"):
+            write(llama(), tmp_path)
+
+
+def test_an_old_file_that_another_writer_leaves_beside_its_shards_is_refused(tmp_path):
+    llama().save_pretrained(tmp_path)
+    os.utime(tmp_path / "model.safetensors", (0, 0))
+    pytest.importorskip("accelerate").Accelerator(cpu=True).save_model(new := llama(), tmp_path, "20KB")
+    for load in (mx_tensor.from_pretrained, type(new).from_pretrained):
+        with pytest.raises(ValueError, match="hides the newer shards"):
+            load(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    assert_same(mx_tensor.from_pretrained(tmp_path), new)
 
 
 def test_push_to_hub_uploads_what_was_saved_under_the_folders_name(tmp_path):

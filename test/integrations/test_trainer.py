@@ -34,6 +34,8 @@ def packed(kind):
         return model
     # The checkpoints of ViT rename its layers, and those of NomicBert join some.
     model = tiny(kind.removeprefix("LoRA on "), num_hidden_layers=1).float()
+    if kind == "NomicBert":
+        model.__class__ = type("UsersOwn", (type(model),), {"__module__": type(model).__module__})
     config = {"classifier": None, "*": FP4} if kind == "ViT" else FP4
     quantize_(model, config, (lambda module, name: True) if kind == "LoRA on GPT2" else None)
     if kind == "LoRA on ViT":

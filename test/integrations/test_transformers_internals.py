@@ -40,7 +40,7 @@ def test_each_wrapped_method_is_there_and_still_called(key):
 def test_each_hook_of_ours_overrides_one_of_theirs():
     for ours in (quantizer.MXQuantizer, quantizer.MXQuantizationConfig, quantizer._Pack):
         hooks = {name for name in vars(ours) if not name.startswith("_")}
-        assert hooks and not hooks - set(dir(ours.__base__))
+        assert hooks and not hooks - {*dir(ours.__base__), "get"}  # That one is a dict's.
 
 
 def test_the_records_of_a_load_have_their_fields():
@@ -107,42 +107,47 @@ def test_a_name_that_has_moved_is_named(monkeypatch):
     assert transformers.PreTrainedModel.save_pretrained is before
 
 
-def run(script, *arguments):
-    result = subprocess.run([sys.executable, "-c", script, *arguments], cwd=ROOT, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    return result
-
-
-@pytest.mark.parametrize(
-    "start",
-    [
-        # As lm-eval does, before any model is imported.
-        "import mx_tensor; assert 'transformers' not in sys.modules; import transformers.quantizers as q; "
-        "options['quantization_config'] = q.AutoQuantizationConfig.from_pretrained(sys.argv[1])",
-        "from transformers import PreTrainedModel; import mx_tensor",
-        # This starts in one of our modules, which is half imported when the hook fires.
-        "import pickle; pickle.load(open(sys.argv[1] + '/marker', 'rb'))",
-    ],
-)
-def test_an_import_in_any_order_is_enough(start, tmp_path):
-    quantize_(model := tiny_moe("Mixtral"), MXInferenceConfig(weight="mxfp4"))
-    model.save_pretrained(tmp_path)
-    (tmp_path / "marker").write_bytes(pickle.dumps(model.model.layers[0].mlp.experts._implementation_before_mx_tensor))
-    script = f"""
-import sys
-options = {{}}
-{start}
+# Importing torch is most of a new process's time, so each script runs in a fork of one that has done only that.
+EACH_IN_A_NEW_PROCESS = """
+import os, sys, torch._dynamo
+assert not {"mx_tensor", "transformers"} & sys.modules.keys()
+folder, *scripts = sys.argv[1:]
+for script in scripts:
+    if not os.fork():
+        exec(script)
+        sys.stdout.flush()
+        os._exit(0)
+    assert os.wait()[1] == 0, script
+"""
+LOAD = """
 from transformers import AutoModelForCausalLM
-model = AutoModelForCausalLM.from_pretrained(sys.argv[1], **options)
+model = AutoModelForCausalLM.from_pretrained(folder, **options)
 print(model.model.layers[1].mlp.experts.down_proj.format.value, model.config._experts_implementation)
 """
-    result = run(script, tmp_path)
-    assert result.stdout == "mxfp4 mx_tensor\n" and "could not set up" not in result.stderr
-
-
-def test_an_old_transformers_gets_one_warning_and_then_a_clear_error():
-    script = """
-import mx_tensor, torch, transformers
+# As lm-eval does, it parses the config before any model is imported.
+OURS_FIRST = """
+import mx_tensor
+assert "transformers" not in sys.modules
+from transformers.quantizers import AutoQuantizationConfig
+options = {"quantization_config": AutoQuantizationConfig.from_pretrained(folder)}
+"""
+THEIRS_FIRST = """
+import peft
+from transformers import PreTrainedModel
+assert "mx_tensor" not in sys.modules
+config, options = peft.LoraConfig(target_modules=["0"], init_lora_weights=False), {}
+model = peft.get_peft_model(torch.load(folder + "/model.pt", weights_only=False), config)
+want = model(x := torch.randn(3, 64))
+torch.testing.assert_close(model.merge_and_unload()(x), want)
+"""
+# This starts in one of our modules, which is half imported when the hook fires.
+FROM_A_PICKLE = """
+import pickle
+pickle.load(open(folder + "/marker", "rb"))
+options = {}
+"""
+TOO_OLD = """
+import mx_tensor, transformers
 transformers.__version__ = "4.57.0"
 from transformers import PreTrainedModel
 mx_tensor.quantize_(torch.nn.Linear(32, 2), mx_tensor.MXInferenceConfig(weight="mxfp4"))
@@ -151,5 +156,19 @@ try:
 except ImportError as error:
     print(error)
 """
-    result, message = run(script), "mx_tensor needs transformers 5.17 or later, and this is 4.57.0"
-    assert result.stdout.startswith(message) and result.stderr.count(message) == 1
+
+
+def test_an_import_in_any_order_is_enough_and_an_old_transformers_gets_one_warning(tmp_path):
+    pytest.importorskip("peft")
+    quantize_(model := tiny_moe("Mixtral"), config := MXInferenceConfig(weight="mxfp4"))
+    model.save_pretrained(tmp_path)
+    (tmp_path / "marker").write_bytes(pickle.dumps(model.model.layers[0].mlp.experts._implementation_before_mx_tensor))
+    quantize_(model := torch.nn.Sequential(torch.nn.Linear(64, 64)), config)
+    torch.save(model, tmp_path / "model.pt")
+    scripts = [*(start + LOAD for start in (OURS_FIRST, THEIRS_FIRST, FROM_A_PICKLE)), TOO_OLD]
+    command = [sys.executable, "-c", EACH_IN_A_NEW_PROCESS, tmp_path, *scripts]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    message = "mx_tensor needs transformers 5.17 or later, and this is 4.57.0"
+    assert result.stdout.startswith("mxfp4 mx_tensor\n" * 3 + message)
+    assert result.stderr.count("could not set up") == result.stderr.count(message) == 1
