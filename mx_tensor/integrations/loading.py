@@ -65,7 +65,8 @@ def are_ours(files: Iterable[str | os.PathLike[str]], unquantized: Any = None) -
 
 
 def _drops_scales(model: Any, opened: Any) -> bool:
-    names = (name for name in opened.offset_keys() if name.endswith((".weight_scale", "_proj_scales")))
+    stored = opened.keys()
+    names = (name for name in stored if name.endswith((".weight_scale", "_proj_scales")))
     leaves = {name.rpartition(".")[2] for name in names if opened.get_slice(name).get_dtype() == "U8"}
     return bool(leaves) and leaves.isdisjoint(name.rpartition(".")[2] for name in model.state_dict())
 
