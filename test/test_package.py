@@ -44,7 +44,7 @@ import mx_tensor
 from torch.nn.modules import module
 from torch.optim import optimizer
 print({"transformers", "triton", "peft", "accelerate", "torch._dynamo"} & sys.modules.keys() - before)
-print([name for scope in (module, optimizer) for name, hooks in vars(scope).items() if "_global_" in name and hooks])
+print([name for scope in (module, optimizer) for name, hooks in vars(scope).items() if name.startswith("_global_") and hooks])
 """
     result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
     assert (result.stdout, result.stderr) == ("set()\n[]\n", "")
