@@ -25,22 +25,42 @@ def signature_of(model: nn.Module) -> inspect.Signature:
 
 def as_arguments(item: Any, signature: inspect.Signature, dtype: torch.dtype) -> list[Arguments]:
     """One call, or one for each of a tokenizer's unpadded texts. Floats that are not yet tensors take `dtype`."""
-    if isinstance(item, list | np.ndarray) and len(item) and all(isinstance(x, int | np.integer) for x in item):
-        return [((torch.as_tensor(item)[None],), {})]
-    args = tuple(item) if isinstance(item, tuple | list) else (item,)
     is_raw = not tensors_in(item)
+    if is_raw and _is_numbers(item):
+        item = (item,)
+    args = tuple(item) if isinstance(item, tuple | list) else (item,)
     if len(args) == 1 and isinstance(args[0], Mapping):
         rows = [_with_tensors(row, is_raw, dtype) for row in _unpadded_rows(args[0], is_raw)]
-        is_keywords = isinstance(item, Mapping) or _are_keywords(args[0], signature)
+        is_keywords = _are_keywords(args[0], signature, is_bare=isinstance(item, Mapping))
         return [((), dict(row)) if is_keywords else ((row,), {}) for row in rows]
+    if is_raw and len(args) == 1:
+        args = (_only_argument(args[0], dtype),)
     return [(_with_tensors(args, is_raw, dtype), {})]
 
 
-def _are_keywords(mapping: Mapping[Any, Any], signature: inspect.Signature) -> bool:
-    """As in `(tokenizer(text),)`, unless the model takes the mapping whole."""
+def _is_numbers(value: Any) -> bool:
+    """Whether it is lists of them, at any depth. A list of arrays is several arguments."""
+    if not (isinstance(value, list) and value):
+        return False
+    return isinstance(value[0], int | float | np.number) or _is_numbers(value[0])
+
+
+def _only_argument(value: Any, dtype: torch.dtype) -> Any:
+    t = _as_tensor(value, dtype) if _is_numbers(value) or isinstance(value, np.ndarray) else value
+    # The ids of a single text come without a batch axis.
+    return t[None] if t is not value and t.ndim == 1 and not t.is_floating_point() else t
+
+
+def _are_keywords(mapping: Mapping[Any, Any], signature: inspect.Signature, is_bare: bool) -> bool:
+    """As in `tokenizer(text)` and `(tokenizer(text),)`, unless the model takes the mapping whole."""
+    places = [p for p in signature.parameters.values() if p.kind <= p.VAR_POSITIONAL]
+    named = {key: value for key, value in mapping.items() if key in signature.parameters}
+    if not places:
+        return True
+    if is_bare:
+        return bool(named) or places[0].kind == places[0].VAR_POSITIONAL or places[0].default is not places[0].empty
     if type(mapping) is dict and len(signature.parameters) == 1:
         return False
-    named = {key: value for key, value in mapping.items() if key in signature.parameters}
     try:
         signature.bind(**named)
     except TypeError:
@@ -93,7 +113,10 @@ def _as_tensor(value: Any, dtype: torch.dtype) -> Any:
         t = torch.tensor(np.asarray(value))
     except (TypeError, ValueError, RuntimeError):
         return value
-    return t.to(dtype) if t.is_floating_point() else t
+    if t.is_floating_point():
+        return t.to(dtype)
+    # Ids are often stored unsigned, which no embedding takes.
+    return t.long() if t.dtype in (torch.uint16, torch.uint32, torch.uint64) else t
 
 
 def _updated(mapping: Mapping[Any, Any], values: dict[Any, Any]) -> Mapping[Any, Any]:

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils.data import Dataset
 
 from .arguments import Arguments, as_arguments, signature_of
-from .trees import map_tensors, tensors_in
+from .trees import entries_of, map_tensors, tensors_in
 
 MOST_BATCHES = 65536
+_TAKEN_ONE_BY_ONE = 1024
 _WHAT = "a tensor, a tuple or a dict of the model's inputs"
 
 
@@ -67,25 +69,34 @@ def _side_of(layer: str) -> str | None:
 
 def as_batches(model: nn.Module, given: Iterable[Any], argument: str) -> list[Batch]:
     """Copies, on the device of the model's first parameter."""
+    if isinstance(given, Dataset) and not isinstance(given, Iterable):
+        raise TypeError(f"{argument} takes batches, and a {type(given).__name__} holds samples; put it in a DataLoader")
     if isinstance(given, torch.Tensor | Mapping | str | bytes) or not isinstance(given, Iterable):
         cure = "tokenize the text first" if isinstance(given, str | bytes) else "put a single one in a list"
         raise TypeError(f"{argument} takes batches, each {_WHAT}, not a {type(given).__name__}; {cure}")
-    items = list(itertools.islice(given, MOST_BATCHES + 1))
-    if not items:
-        raise ValueError(f"{argument} is empty; give at least one batch, and note that a generator serves only once")
-    if len(items) > MOST_BATCHES:
-        raise ValueError(f"{argument} has more than {MOST_BATCHES} batches; a few hundred are plenty")
     device = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
     dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.get_default_dtype())
     signature = signature_of(model)
     batches = [
         _as_batch(model, inputs, list(signature.parameters), f"batch {index} of {argument}", device)
-        for index, item in enumerate(items)
+        for index, item in enumerate(_items_of(given, argument))
         for inputs in as_arguments(item, signature, dtype)
     ]
+    if not batches:
+        raise ValueError(f"{argument} is empty; give at least one batch, and note that a generator serves only once")
     if not any(map(_has_tokens, batches)):
         raise ValueError(f"{argument} holds only padding or empty tensors; give real inputs")
     return list(filter(_has_tokens, batches))
+
+
+def _items_of(given: Iterable[Any], argument: str) -> Iterator[Any]:
+    """One by one, since a loader may refill one buffer. But an endless one must be found before copies fill memory."""
+    items = iter(given)
+    yield from itertools.islice(items, _TAKEN_ONE_BY_ONE)
+    rest = list(itertools.islice(items, MOST_BATCHES + 1 - _TAKEN_ONE_BY_ONE))
+    if _TAKEN_ONE_BY_ONE + len(rest) > MOST_BATCHES:
+        raise ValueError(f"{argument} has more than {MOST_BATCHES} batches; a few hundred are plenty")
+    yield from rest
 
 
 def _as_batch(model: nn.Module, inputs: Arguments, parameters: list[str], name: str, device: torch.device) -> Batch:
@@ -96,12 +107,11 @@ def _as_batch(model: nn.Module, inputs: Arguments, parameters: list[str], name: 
     return Batch(args, kwargs, _masks(model, named | kwargs), name)
 
 
-def _entries(named: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
-    """Also those of the mappings within it, at any depth."""
-    for name, value in named.items():
+def _entries(container: Any) -> Iterator[tuple[str, Any]]:
+    """Also those of the containers within it, at any depth."""
+    for name, value in entries_of(container).items():
         yield str(name), value
-        if isinstance(value, Mapping | tuple | list):
-            yield from _entries(value if isinstance(value, Mapping) else dict(enumerate(value)))
+        yield from _entries(value)
 
 
 def _masks(model: nn.Module, named: dict[Any, Any]) -> list[Mask]:

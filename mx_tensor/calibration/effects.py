@@ -4,7 +4,6 @@ The second is estimated to first order, from one backward pass for each batch. A
 output, and its gradient says how much each weight moves it. The rows of a weight count as independent.
 """
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -69,9 +68,8 @@ class Effects:
 
     def _probe(self, output: Any, batch: Batch, seed: int) -> torch.Tensor:
         logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-        fields = vars(output) if dataclasses.is_dataclass(output) else output
         self.is_kl = isinstance(logits, torch.Tensor) and logits.ndim > 1 and logits.shape[-1] > 1
-        found = [t for t in tensors_in(fields if logits is None else logits) if t.requires_grad]
+        found = [t for t in tensors_in(output if logits is None else logits) if t.requires_grad]
         if not found:
             raise ValueError(
                 "no output of this model has a gradient to its weights; pass the part of it that gives scores, "

@@ -1,8 +1,11 @@
-"""The tensors within a model's inputs and outputs, also those in mappings that torch does not open: BatchEncoding."""
+"""The tensors within a model's inputs and outputs, also in what torch does not open: BatchEncoding, a dataclass."""
 
 import copy
+import dataclasses
 import itertools
+from collections import UserList
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -14,28 +17,41 @@ class Structure(NamedTuple):
     """Holds no leaf."""
 
     spec: Any
-    mappings: list["_Hollow | None"]
+    hollows: list["_Hollow | None"]
     """For each of torch's leaves."""
 
     def filled(self, leaves: Iterable[Any]) -> Any:
         rest = iter(leaves)
         return pytree.tree_unflatten(
-            [next(rest) if each is None else each.filled(rest) for each in self.mappings], self.spec
+            [next(rest) if each is None else each.filled(rest) for each in self.hollows], self.spec
         )
 
 
 class _Hollow:
-    """A mapping with a slot for each value. Its class stays, since a model may read `batch.input_ids`."""
+    """A container with a slot for each value. Its class stays, since a model may read `batch.input_ids`."""
 
-    def __init__(self, mapping: Mapping[Any, Any], values: list[Any], structure: Structure) -> None:
-        self._structure, self._slots = structure, [object() for _ in values]
+    def __init__(self, container: Any, entries: dict[Any, Any], structure: Structure) -> None:
+        self._structure, self._slots = structure, [object() for _ in entries]
         try:
-            self._shell = copy.deepcopy(mapping, dict(zip(map(id, values), self._slots, strict=True)))
-        except TypeError:  # A mappingproxy cannot be copied.
-            self._shell = dict(zip(mapping, self._slots, strict=True))
+            self._shell = copy.deepcopy(container, dict(zip(map(id, entries.values()), self._slots, strict=True)))
+        except (TypeError, KeyError):  # A mappingproxy cannot be copied, nor a dict that takes any attribute for a key.
+            if not isinstance(container, Mapping):
+                raise
+            self._shell = entries_of(container) | dict(zip(entries, self._slots, strict=True))
 
     def filled(self, leaves: Iterator[Any]) -> Any:
         return copy.deepcopy(self._shell, dict(zip(map(id, self._slots), self._structure.filled(leaves), strict=True)))
+
+
+def entries_of(node: Any) -> dict[Any, Any]:
+    """By key, place or field. Empty unless it is a container."""
+    if isinstance(node, Mapping):
+        return dict(node.items())
+    if isinstance(node, tuple | list | UserList):
+        return dict(zip(getattr(node, "_fields", itertools.count()), node, strict=False))
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name, None) for field in dataclasses.fields(node)}
+    return vars(node) if isinstance(node, SimpleNamespace) else {}
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
@@ -45,10 +61,11 @@ def flatten(tree: Any) -> tuple[list[Any], Structure]:
 
 
 def _opened(leaf: Any) -> tuple[list[Any], _Hollow | None]:
-    if isinstance(leaf, Mapping):
-        leaves, structure = flatten(values := list(leaf.values()))
+    # Slots go by identity, and a container's own state may hold these very objects.
+    if entries := {key: x for key, x in entries_of(leaf).items() if not isinstance(x, str | int | float | None)}:
+        leaves, structure = flatten(list(entries.values()))
         if any(isinstance(each, torch.Tensor) for each in leaves):
-            return leaves, _Hollow(leaf, values, structure)
+            return leaves, _Hollow(leaf, entries, structure)
     return [leaf], None
 
 

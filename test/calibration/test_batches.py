@@ -1,9 +1,11 @@
 """The forms that a batch may take. Each must give what its plain form gives."""
 
 import copy
-from collections import UserDict
-from types import MappingProxyType
+import dataclasses
+from collections import UserDict, UserList, namedtuple
+from types import MappingProxyType, SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from tiny_models import tiny, transformers
@@ -35,7 +37,14 @@ def test_whatever_a_tokenizer_gives():
     padded = tokenizer(texts, padding=True)
     assert results(model, [padded]) == results(model, [{key: torch.tensor(rows) for key, rows in padded.items()}])
     assert isinstance(padded["input_ids"], list)
-    assert results(model, [[2, 3, 4]]) == results(model, [torch.tensor([[2, 3, 4]])])
+
+
+def test_ids_in_lists_and_arrays():
+    model = nn.Sequential(nn.Embedding(8, 32), nn.Linear(32, 8))
+    model.register_forward_pre_hook(lambda _, args: args[0].view(1, args[0].shape[1]))
+    want = results(model, [torch.tensor([[2, 3, 4]])])
+    for batch in ([2, 3, 4], [[2, 3, 4]], ([2, 3, 4],), np.array([2, 3, 4], dtype=np.uint16)):
+        assert results(model, [batch]) == want
 
 
 def test_a_processor_s_arrays_take_the_model_s_dtype():
@@ -60,7 +69,7 @@ def test_a_model_that_takes_a_mapping_gets_a_copy_and_its_mask_counts():
     model, x, mask = nn.Sequential(Step(), Step()), torch.randn(2, 9, 32), torch.arange(9) < torch.tensor([[9], [4]])
     given = transformers.BatchEncoding({"x": x.clone(), "attention_mask": mask})
     want = results(model, [({"x": x.where(mask[..., None], 9), "attention_mask": mask},)])
-    assert results(model, [(given,)]) == want and torch.equal(given["x"], x)
+    assert results(model, [(given,)]) == results(model, [given]) == want and torch.equal(given["x"], x)
 
 
 def test_mappings_at_any_depth_keep_their_class():
@@ -73,3 +82,34 @@ def test_mappings_at_any_depth_keep_their_class():
     text = UserDict(text=transformers.BatchEncoding({"x": x}))
     batch = ([text, MappingProxyType({"gain": torch.tensor(2.0)})], 4)
     assert results(model, [batch]) == results(plain, [8 * x])
+
+
+@dataclasses.dataclass(slots=True)
+class Record:
+    x: torch.Tensor
+    attention_mask: torch.Tensor
+    labels: torch.Tensor | None = None
+
+
+@pytest.mark.parametrize("kind", [Record, SimpleNamespace, namedtuple("Named", "x attention_mask")])
+def test_a_batch_with_fields_is_copied_and_its_mask_counts(kind):
+    class ReadsFields(nn.Sequential):
+        def forward(self, batches):
+            return self[0](batches[0].x.mul_(2))
+
+    model, x, mask = ReadsFields(nn.Linear(32, 8)), torch.randn(1, 9, 32), torch.arange(9)[None] < 4
+    given = kind(x=x.clone(), attention_mask=mask)
+    assert results(model, [(UserList([given]),)]) == results(nn.Sequential(*model), [2 * x[:, :4]])
+    assert torch.equal(given.x, x)
+
+
+def test_a_loader_may_refill_one_buffer():
+    model, data, buffer = nn.Linear(32, 8), torch.randn(3, 16, 32), torch.empty(16, 32)
+
+    class Loader:
+        def __iter__(self):
+            return ({"input": buffer.copy_(x)} for x in data)
+
+    assert results(model, Loader()) == results(model, list(data))
+    with pytest.raises(TypeError, match="put it in a DataLoader"):
+        results(model, torch.utils.data.TensorDataset(data))
