@@ -260,13 +260,14 @@ class MXTensor(torch.Tensor):
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
+        # Before the shortcuts, whose own calls do not come back here.
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            refuse_onnx_export()
         with without_subclass_functions():
             if not torch.compiler.is_compiling() and (shortcut := SHORTCUTS.get(func)):
                 result = shortcut(*args, **kwargs)
                 if result is not NotImplemented:
                     return result
-            if torch.compiler.is_exporting() or torch.jit.is_tracing():
-                refuse_onnx_export()
             return func(*args, **kwargs)
 
     @classmethod

@@ -46,7 +46,8 @@ def _fall_back(op: Any, *args: Any, **kwargs: Any) -> Any:
         written |= argument.name in ("running_mean", "running_var") and _is_training_forward(op, given)
         if written and pytree.tree_any_only(MXTensor, lambda _: True, given.get(argument.name)):
             raise RuntimeError(
-                f"{op} would write to an MXTensor in place; compute on t.dequantize() and store it with t.copy_()"
+                f"{op} would write to an MXTensor in place; compute on t.dequantize() and store it with t.copy_(). "
+                "If a model writes to its own weight, leave that layer out of quantize_"
             )
     if op.is_view and isinstance(args[0], MXTensor):
         return view(op, *args, **kwargs)

@@ -33,7 +33,7 @@ def _copy_into(op: Any, target: torch.Tensor, source: torch.Tensor, non_blocking
         )
     if not (isinstance(source, MXTensor) and _same_blocks(source, target)):
         values = source.dequantize() if isinstance(source, MXTensor) else source
-        source = cast_like(target, values.to(target.device, target.dtype).expand(target.shape))
+        source = cast_like(target, _in_dtype(values.to(target.device), target.dtype).expand(target.shape))
     data, scale = source._data, source._scale
     if (
         data.untyped_storage() is target._data.untyped_storage()
@@ -44,6 +44,14 @@ def _copy_into(op: Any, target: torch.Tensor, source: torch.Tensor, non_blocking
     op(target._data, data, non_blocking)
     op(target._scale, scale, non_blocking)
     return target
+
+
+def _in_dtype(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Finite values saturate, since one that overflowed would make its whole block NaN."""
+    narrow, limit = values.to(dtype), torch.finfo(dtype).max
+    if values.dtype not in DENSE_DTYPES or torch.finfo(values.dtype).max <= limit:
+        return narrow
+    return torch.where(values.isinf(), narrow, narrow.clamp(-limit, limit))
 
 
 def _same_blocks(a: MXTensor, b: MXTensor) -> bool:

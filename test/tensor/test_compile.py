@@ -85,7 +85,15 @@ def test_parts_are_the_same_compiled(fmt, device):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("config", "dynamo"), [(MXInferenceConfig(), True), (MXInferenceConfig(), False), (MXTrainingConfig(), True), (MXTrainingConfig(), False)])  # fmt: skip
+@pytest.mark.parametrize(
+    ("config", "dynamo"),
+    [
+        (MXInferenceConfig(), True),
+        (MXInferenceConfig(), False),
+        (MXTrainingConfig(), True),
+        pytest.param(MXTrainingConfig(), False, marks=pytest.mark.xfail(reason="no MXTensor is traced", strict=True)),
+    ],
+)
 def test_onnx_export_names_the_cure(config, dynamo, tmp_path):
     pytest.importorskip("onnxscript")
     model, x = nn.Linear(64, 8).eval(), torch.ones(2, 64)

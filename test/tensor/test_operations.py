@@ -285,3 +285,14 @@ aten.abs.default has no packed form for MXTensor(mxfp8_e4m3, shape=(2, 64), dtyp
 aten.mm.default has no packed form for MXTensor(mxfp8_e4m3, shape=(2, 64), dtype=torch.float32, device='cpu', axis=1, block_size=32); pass t.dequantize() to it, or use on_fallback("allow")
 on_fallback takes "allow", "log" or "raise", not 'warn'""",
     )
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [(torch.float64, torch.float32), (torch.float32, torch.bfloat16), (torch.float32, torch.half)]
+)
+def test_a_copy_saturates_what_the_dtype_cannot_hold(source, target):
+    values = torch.ones(3, 32, dtype=source)
+    values[:, 0] = torch.tensor([torch.finfo(source).max, torch.finfo(source).min, torch.inf], dtype=source)
+    got = to_mx(torch.zeros(3, 32, dtype=target), rounding="rceil").copy_(values).dequantize()
+    assert got[:2, 0].tolist() == [torch.finfo(target).max, torch.finfo(target).min]
+    assert got[:2].isfinite().all() and got[2].isnan().all()
