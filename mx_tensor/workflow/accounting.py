@@ -2,13 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
-from typing import Any
 
 import torch
 from torch import nn
 
 from ..tensor.core import MXTensor
-from ..torch_internals import parameters_of
+from ..torch_internals import local_part, parameters_of
 from .experts import is_unknown_experts
 from .layers import Holder, holders_by_tensor, layers_of, memory_span
 from .report import DenseReport, LayerReport, QuantizeReport
@@ -32,7 +31,7 @@ def report_on(model: nn.Module, candidates: list[Candidate], reports: Mapping[st
         size = 0 if key in views else _bytes_of(holders[0].tensor)
         layer = next(filter(None, (own.get((holder.module, holder.attribute)) for holder in holders)), None)
         before += size
-        if isinstance(_local(holders[0].tensor), MXTensor):
+        if isinstance(local_part(holders[0].tensor), MXTensor):
             packed += size
         elif layer is not None and layer.format is not None and layer.prepared_for is None:
             packed += layer.bytes_after
@@ -71,10 +70,6 @@ def _why_dense(holders: list[Holder], layer: LayerReport | None) -> tuple[str, s
     return kind, "not the weight of an nn.Linear"
 
 
-def _local(t: Any) -> torch.Tensor:
-    return t.to_local() if hasattr(t, "to_local") else t
-
-
 def _bytes_of(t: torch.Tensor) -> int:
     """Those of all ranks, if it is sharded."""
     if nn.parameter.is_lazy(t):
@@ -82,7 +77,7 @@ def _bytes_of(t: torch.Tensor) -> int:
     if t.layout != torch.strided and not t.is_nested:
         entries = t.detach().to_sparse().coalesce()
         return entries.indices().nbytes + entries.values().nbytes
-    local = _local(t)
+    local = local_part(t)
     if local is not t and isinstance(local, MXTensor) and local.numel():
         return stored_bytes(local) * t.numel() // local.numel()
     return stored_bytes(t)

@@ -4,9 +4,12 @@ import torch
 from torch import nn
 
 from ..tensor.core import MXTensor
+from ..torch_internals import local_part
 from ..training.switching import stop_training
 from .adapters import adapter_modules
+from .interrupts import interrupts_deferred
 from .layers import holders_by_tensor
+from .messages import some_of
 from .originals import after_weights_change, take_requires_grad
 from .progress import progress
 
@@ -16,19 +19,21 @@ def dequantize_(model: nn.Module) -> None:
 
     Shared weights stay shared, and one that was trainable before `quantize_` is so again. One that was loaded packed
     becomes trainable, unless the model has adapters. Nothing is cast any more, in training either. All the plain
-    weights are made before the first change, so a failure leaves the model as it was.
+    weights are made before the first change, so a failure or Ctrl-C leaves the model as it was.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"dequantize_ takes an nn.Module, not {type(model).__name__}; for a tensor, use t.dequantize()")
-    groups = [holders for holders in holders_by_tensor(model).values() if isinstance(holders[0].tensor, MXTensor)]
+    groups = [each for each in holders_by_tensor(model).values() if isinstance(local_part(each[0].tensor), MXTensor)]
+    if sharded := [holders[0].full_name for holders in groups if not isinstance(holders[0].tensor, MXTensor)]:
+        raise ValueError(f"cannot replace the sharded weights {some_of(sharded)}; call dequantize_ before sharding")
     has_adapters = bool(adapter_modules(model))
     # Weights made in inference mode could not be used outside it.
-    with torch.inference_mode(False), torch.no_grad():
-        values = [holders[0].tensor.dequantize() for holders in progress(groups, "dequantizing")]
+    with interrupts_deferred() as gate, torch.inference_mode(False), torch.no_grad():
+        values = gate.interruptible(lambda: [each[0].tensor.dequantize() for each in progress(groups, "dequantizing")])
         for holders, plain in zip(groups, values, strict=True):
             parameter = nn.Parameter(plain, max(take_requires_grad(holder, not has_adapters) for holder in holders))
             for holder in holders:
                 holder.replace(parameter, plain)
-    for module in model.modules():
-        stop_training(module)
-    after_weights_change(model)
+        for module in model.modules():
+            stop_training(module)
+        after_weights_change(model)

@@ -26,8 +26,8 @@ from .patterns import Configs, Matcher, Patterns, as_patterns
 from .progress import progress
 from .replacement import Replacement
 from .report import LayerReport, QuantizeReport
-from .selection import NOT_CHOSEN, PACKED_OTHERWISE, Candidate, FilterFn, select
-from .training import switches_for
+from .selection import NOT_CHOSEN, UNPACK_FIRST, Candidate, FilterFn, select
+from .training import switches_for, warn_if_nothing_trains
 from .weights import cast_weight, sqnr_db, stored_bytes
 
 # Packed weights are kept from the first pass up to this size. The others are cast again as they are put in.
@@ -66,6 +66,7 @@ def quantize_(
         cause = "only those with transformers' use_experts_implementation can be packed"
         warnings.warn(f"the experts {some_of(unknown)} stay dense: {cause}", stacklevel=2)
     switches = switches_for(model, candidates)
+    warn_if_nothing_trains(model, switches)
     for candidate in candidates:
         if isinstance(candidate.outcome, MXInferenceConfig | MXQATConfig):
             _check_backend_serves(candidate, candidate.outcome)
@@ -130,7 +131,7 @@ def _warn_of_what_matches_nothing(candidates: list[Candidate], patterns: Pattern
 def _warn_if_packed_otherwise(candidates: list[Candidate]) -> None:
     """A call that converts some layers is meant for those. One that converts none has failed its purpose."""
     reasons = [c.outcome for c in candidates if isinstance(c.outcome, str)]
-    if len(reasons) == len(candidates) and (others := [c for c in candidates if PACKED_OTHERWISE in str(c.outcome)]):
+    if len(reasons) == len(candidates) and (others := [c for c in candidates if UNPACK_FIRST in str(c.outcome)]):
         warnings.warn(
             f"nothing was quantized: {shown(others[0].layers[0].name)} is {others[0].outcome}. "
             "That keeps the rounded values, so for the best result start from the original weights",

@@ -24,6 +24,10 @@ def _setting(parent: nn.Module, name: str) -> Any:
     return getattr(parent, name, None) or getattr(getattr(parent, "config", None), name, None) or 0
 
 
+def _clips(parent: nn.Module) -> bool:
+    return _setting(parent, "altup_coef_clip") > 0
+
+
 _RESCALED = (
     lambda parent: _setting(parent, "rescale_every") > 0,
     "the model rescales its weight in place; set rescale_every=0 in its config to convert it",
@@ -31,12 +35,7 @@ _RESCALED = (
 _WRITTEN = (
     _Quirk(r"Rwkv\d*SelfAttention", ("output",), *_RESCALED),
     _Quirk(r"Rwkv\d*FeedForward", ("value",), *_RESCALED),
-    _Quirk(
-        "Gemma3nTextAltUp",
-        ("prediction_coefs",),
-        lambda parent: _setting(parent, "altup_coef_clip") > 0,
-        "the model clips its weight in place",
-    ),
+    _Quirk("Gemma3nTextAltUp", ("prediction_coefs",), _clips, "the model clips its weight in place"),
 )
 _READ = (
     _Quirk(r"(Falcon|Jamba)?MambaMixer", ("dt_proj",)),
@@ -51,6 +50,8 @@ _READ = (
     _Quirk("LayoutLMv[23]Encoder", ("rel_pos_bias", "rel_pos_x_bias", "rel_pos_y_bias")),
     _Quirk(r"\w*DetrMHAttentionMap", ("k_proj", "k_linear")),
     _Quirk("LongcatFlashTopkRouter", ("classifier",)),
+    _Quirk("NeoMMEForMaskedLM", ("unembedding_projection",)),
+    _Quirk("Gemma3nTextAltUp", ("correction_coefs",), _clips),
 )
 
 REWRITING_FLAGS = ("layers_are_rescaled",)
@@ -59,7 +60,9 @@ REWRITING_FLAGS = ("layers_are_rescaled",)
 
 def rewritten_layers(model: nn.Module) -> dict[nn.Module, str]:
     """A packed weight would refuse the write. Each comes with the reason to give."""
-    return dict(_found(model, _WRITTEN))
+    tables = (module for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
+    renormed: list[nn.Module] = [table for table in tables if table.max_norm is not None]
+    return dict.fromkeys(renormed, "max_norm rewrites its weight on every call") | dict(_found(model, _WRITTEN))
 
 
 def bypassed_layers(model: nn.Module) -> dict[nn.Module, str]:

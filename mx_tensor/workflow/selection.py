@@ -23,7 +23,7 @@ from .weights import is_finite
 
 FilterFn = Callable[[nn.Module, str], bool]
 NOT_CHOSEN = "not chosen by filter_fn"
-PACKED_OTHERWISE = "; call dequantize_ first to change its config"
+UNPACK_FIRST = "; call dequantize_ first"
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> 
         elif reason := _why_impossible(layers, places, config, overlaps.get(key)):
             outcome = reason
         elif not isinstance(config, MXTrainingConfig) and (
-            found := [h.module for h in layers if h.module in rewritten]
+            found := [h.module for h in places if h.module in rewritten]
         ):
             outcome = rewritten[found[0]]
         elif asked_for or isinstance(config, MXTrainingConfig) or _shrinks(layers[0], config):
@@ -109,7 +109,7 @@ def _why_impossible(layers: list[Holder], holders: list[Holder], config: Config,
         return "its weight is computed, not a parameter; remove the parametrization first"
     if isinstance(packed := local_part(weight), MXTensor):
         if not isinstance(config, MXInferenceConfig):
-            return f"already {packed.format}, and so frozen; call dequantize_ first to train it"
+            return f"already {packed.format}, and so frozen{UNPACK_FIRST} to train it"
         return _already(packed, config)
     if layers[0].is_experts and not packs:
         return "experts have no MX training or QAT, and train in high precision"
@@ -132,8 +132,6 @@ def _why_impossible(layers: list[Holder], holders: list[Holder], config: Config,
         return "a scripted module holds its weight too"
     if overlap is not None:
         return f"it shares memory with {shown(overlap.name)}, in another shape"
-    if any(getattr(layer.module, "max_norm", None) is not None for layer in layers):
-        return "max_norm rewrites its weight on every call"
     if packs and not is_finite(weight):
         return "its weight holds NaN or Inf"
     return None
@@ -141,7 +139,7 @@ def _why_impossible(layers: list[Holder], holders: list[Holder], config: Config,
 
 def _already(packed: MXTensor, config: MXInferenceConfig) -> str:
     if packed.format != config.weight:
-        return f"already {packed.format}{PACKED_OTHERWISE}"
+        return f"already {packed.format}{UNPACK_FIRST} to change its config"
     spec = packed._spec
     settings: dict[str, tuple[object, object]] = {
         "block_size": (spec.block_size, config.block_size),
@@ -152,7 +150,7 @@ def _already(packed: MXTensor, config: MXInferenceConfig) -> str:
     if config.activation is not None and spec.activation == config.activation:
         settings["activation rounding"] = spec.activation_rounding, config._cast_to(config.activation).rounding
     others = ", ".join(f"{name}={has}" for name, (has, asked) in settings.items() if has != asked)
-    return f"already {packed.format}" + (f" with {others}{PACKED_OTHERWISE}" if others else "")
+    return f"already {packed.format}" + (f" with {others}{UNPACK_FIRST} to change its config" if others else "")
 
 
 def _shrinks(layer: Holder, config: Config) -> bool:

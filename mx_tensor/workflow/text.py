@@ -20,7 +20,7 @@ _MARKS = {
 }
 _NOT_TEXT = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Word", b"%PDF-": "PDF", b"PAR1": "Parquet", b"{\\rtf": "RTF"}
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_FIRST_RECORD = re.compile(r'[\s\[]*(?=\{\s*"[^"\n]*"\s*:)|\s*\[[\s\[]*(?=")')
+_FIRST_RECORD = re.compile(r'(?:[\s\[,]|\{\})*(?=\{\s*"[^"\n]*"\s*:)|\s*\[[\s\[]*(?=")')
 
 
 class Text:
@@ -93,7 +93,7 @@ def _is_records(start: str, is_whole: bool) -> bool:
     if (first := _FIRST_RECORD.match(start)) is None:
         return False
     try:
-        end = json.JSONDecoder().raw_decode(start, first.end())[1]
+        end = json.JSONDecoder(strict=False).raw_decode(start, first.end())[1]
     except json.JSONDecodeError as error:
         # A record may be longer than what has been read, and be cut within a string, a number or an escape.
         return not is_whole and (error.msg.startswith("Unterminated") or error.pos > len(start) - 16)

@@ -1,11 +1,13 @@
 """quantize_ with an MXTrainingConfig or an MXQATConfig: changes how layers multiply, and no weight."""
 
 import dataclasses
+import warnings
 from typing import NamedTuple
 
 from torch import nn
 
 from ..training.switching import start_training, why_not_trainable
+from .adapters import adapter_modules
 from .config import MXQATConfig, MXTrainingConfig
 from .layers import Holder
 from .quirks import bypassed_layers
@@ -49,3 +51,13 @@ def switches_for(model: nn.Module, candidates: list[Candidate]) -> list[Switch]:
                     reason = bypassed.get(layer.module) or why_not_trainable(layer.module, attention)
                 switches.append(Switch(layer, config, attention, reason))
     return switches
+
+
+def warn_if_nothing_trains(model: nn.Module, switches: list[Switch]) -> None:
+    """Only QAT has no other use: MX training also speeds up the frozen layers of a model."""
+    weights = [each.layer.tensor for each in switches if isinstance(each.config, MXQATConfig) and each.skipped is None]
+    if weights and not any(weight.requires_grad for weight in weights) and not adapter_modules(model):
+        warnings.warn(
+            "every weight that is prepared for QAT is frozen, so none will train; call model.requires_grad_()",
+            stacklevel=3,
+        )

@@ -188,6 +188,8 @@ def packed_under_modes(world):
                 assert_same_bytes(whole(shard), weight)
             assert type(weight.new_zeros(33, 70)) is type(torch.empty_like(weight)) is torch.Tensor
             check_step(world, model, alone, 70)
+    with pytest.raises(ValueError, match="call dequantize_ before sharding"):
+        dequantize_(model)
 
 
 class Adapted(nn.Module):

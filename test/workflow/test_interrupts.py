@@ -11,9 +11,10 @@ import pytest
 import torch
 from torch import nn
 
-from mx_tensor import MXInferenceConfig, MXTensor, quantize_, sensitivity
+from mx_tensor import MXInferenceConfig, MXTensor, dequantize_, quantize_, sensitivity
 from mx_tensor.workflow import interrupts
 from mx_tensor.workflow.interrupts import interrupts_deferred
+from mx_tensor.workflow.layers import Holder
 
 FILES = ("borrowing", "taps", "snapshot", "studying", "interrupts", "replacement", "contextlib", "hooks", "grad_mode")
 X = torch.linspace(-1, 1, 17 * 16).view(17, 16)
@@ -125,6 +126,15 @@ def test_the_model_is_unchanged_or_wholly_converted_wherever_a_signal_lands(work
         assert not is_packed or not moment[0][0].endswith(("borrowing.py", "taps.py", "snapshot.py", "studying.py"))
         outcomes[is_packed] += 1
     assert outcomes[False] > 200
+
+
+def test_dequantizing_is_not_left_half_done(monkeypatch):
+    quantize_(model := nn.Sequential(nn.Linear(16, 4), nn.Linear(16, 4)), FP4)
+    replace = Holder.replace
+    monkeypatch.setattr(Holder, "replace", lambda *args: (replace(*args), signal.raise_signal(signal.SIGINT)))
+    with pytest.raises(KeyboardInterrupt):
+        dequantize_(model)
+    assert not any(isinstance(layer.weight, MXTensor) for layer in model)
 
 
 def test_a_second_ctrl_c_does_not_cut_the_cleanup_short():

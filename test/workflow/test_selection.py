@@ -89,6 +89,22 @@ def test_rwkv_keeps_the_weights_that_it_rescales(every):
         oracle.assert_product(model.train(training)(ids).logits, twin.train(training)(ids).logits.detach().double())
 
 
+def test_an_embedding_with_a_max_norm_is_neither_packed_nor_changed_by_a_study():
+    model = nn.Sequential(nn.Embedding(64, 32, max_norm=1), nn.Linear(32, 8))
+    before, ids = model[0].weight.clone(), [torch.arange(64)]
+    sensitivity(model, ids, "mxfp4")
+    assert skipped_as(quantize_(model, FP4, lambda *_: True, calibration=ids), "max_norm") == ["0"]
+    assert torch.equal(model[0].weight, before)
+
+
+def test_qat_that_would_train_nothing_warns():
+    with pytest.warns(UserWarning, match=r"frozen, so none will train; call model.requires_grad_\(\)"):
+        quantize_(layer := nn.Linear(32, 8).requires_grad_(False), MXQATConfig())
+    quantize_(layer, FP4)
+    with pytest.warns(UserWarning, match="call dequantize_ first to train it"):
+        quantize_(layer, MXQATConfig())
+
+
 @pytest.mark.parametrize(
     ("name", "fields"),
     [
