@@ -21,7 +21,8 @@ import transformers
 from matplotlib.figure import Figure
 
 from mx_tensor import MXInferenceConfig, quantize_, sensitivity
-from mx_tensor.workflow.text import read_text
+from mx_tensor.integrations.language import Sample, windows_of
+from mx_tensor.workflow.text import Text
 
 MAIN_FORMATS, OTHER_FORMATS = ("mxfp4", "mxfp6_e2m3", "mxfp8_e4m3"), ("mxfp6_e3m2", "mxfp8_e5m2", "mxint8")
 ROUNDINGS = {"floor": "v", "ceil": "^", "rne": "o", "rceil": "s"}
@@ -117,11 +118,11 @@ def main() -> None:
     try:
         options.folder.mkdir(parents=True, exist_ok=True)
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
+        config = transformers.AutoConfig.from_pretrained(options.model)
         for path, count in ((options.calibration, 16), (options.scored, 8)):
-            tokens = tokenizer(read_text(path), return_tensors="pt", verbose=False).input_ids
-            if tokens.numel() < count * 512:
-                sys.exit(f"{path} has {tokens.numel()} tokens; give a text with at least {count * 512}")
-            windows.append(list(tokens.split(512, 1)[:count]))
+            windows.append(windows_of(Sample(Text(path), count, 512), tokenizer, config))
+            if (tokens := sum(window.numel() for window in windows[-1])) < count * 512:
+                sys.exit(f"{path} has {tokens} tokens; give a text with at least {count * 512}")
         model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(DEVICE)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
