@@ -1,7 +1,6 @@
 """Real weights and real activations, through the kernels and through the plain route."""
 
 import copy
-import os
 
 import oracle
 import pytest
@@ -9,7 +8,6 @@ import torch
 
 from mx_tensor import MXInferenceConfig, quantize_
 
-MODEL = os.environ.get("MX_TEST_ENCODER", "sentence-transformers/all-MiniLM-L6-v2")
 TEXTS = ["A block of thirty-two numbers shares one scale.", "The ferry leaves at noon, weather permitting."]
 
 
@@ -25,13 +23,10 @@ TEXTS = ["A block of thirty-two numbers shares one scale.", "The ferry leaves at
         ("mxfp4", "mxfp8", "dot_scaled"),
     ],
 )
-def test_routes_agree_on_a_pretrained_encoder(weight, activation, backend):
-    transformers = pytest.importorskip("transformers")
-    try:
-        original = transformers.AutoModel.from_pretrained(MODEL, dtype=torch.bfloat16).cuda()
-        batch = transformers.AutoTokenizer.from_pretrained(MODEL)(TEXTS, padding=True, return_tensors="pt").to("cuda")
-    except OSError:
-        pytest.skip(f"{MODEL} is out of reach; MX_TEST_ENCODER can name a folder that holds it")
+def test_routes_agree_on_a_pretrained_encoder(weight, activation, backend, download):
+    transformers, folder = pytest.importorskip("transformers"), download("sentence-transformers/all-MiniLM-L6-v2")
+    original = transformers.AutoModel.from_pretrained(folder, dtype=torch.bfloat16).cuda()
+    batch = transformers.AutoTokenizer.from_pretrained(folder)(TEXTS, padding=True, return_tensors="pt").to("cuda")
     fast, plain = copy.deepcopy(original), copy.deepcopy(original)
     quantize_(fast, MXInferenceConfig(weight=weight, activation=activation, backend=backend))
     quantize_(plain, MXInferenceConfig(weight=weight, activation=activation, backend="torch"))
