@@ -1,6 +1,7 @@
 """quantize_ with calibration."""
 
 import copy
+import itertools
 
 import oracle
 import pytest
@@ -271,7 +272,7 @@ def test_bad_input_leaves_the_model_as_it_was():
     model[2].register_forward_pre_hook(lambda _, args: args[0] / (args[0].abs() < 50))
     before, x = list(model.parameters()), torch.ones(2, 64)
     padding = {"input": x, "attention_mask": torch.zeros(1, 2)}
-    cases = [[], x, "text", ["text"], [padding], [x, x * torch.nan], [x * 1000], [x[:, :5]], iter(lambda: x, None)]
+    cases = [[], x, "text", ["text"], [padding], [x, x * torch.nan], [x * 1000], [x[:, :5]], itertools.repeat(x)]
     for options in [
         *({"calibration": c} for c in cases),
         {"calibration_device": "cpu"},

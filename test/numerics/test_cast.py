@@ -1,5 +1,6 @@
 """to_mx and dequantize: plain torch on a CPU, and the kernels on a GPU."""
 
+import functools
 import random
 
 import gfloat
@@ -11,6 +12,8 @@ import torch
 from oracle import FORMATS, ROUNDINGS, assert_identical
 
 from mx_tensor import Format, MXInferenceConfig, MXTensor, MXTrainingConfig, quantize_, to_mx
+
+every_pattern = functools.cache(oracle.every_pattern)
 
 
 def assert_matches_oracle(x, fmt, rounding, axis=-1, block_size=32):
@@ -26,12 +29,12 @@ def assert_matches_oracle(x, fmt, rounding, axis=-1, block_size=32):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_every_bit_pattern(fmt, dtype, rounding, device):
-    assert_matches_oracle(oracle.every_pattern(dtype).to(device), fmt, rounding)
+    assert_matches_oracle(every_pattern(dtype).to(device), fmt, rounding)
 
 
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_float32_a_last_place_from_every_tie(fmt, device):
-    coarse = oracle.every_pattern(torch.bfloat16)[::9].float()
+    coarse = every_pattern(torch.bfloat16)[::9].float()
     nudged = coarse.view(torch.int32) + torch.randint(-1, 2, coarse.shape, dtype=torch.int32)
     for rounding in ROUNDINGS:
         assert_matches_oracle(nudged.view(torch.float32).to(device), fmt, rounding)
@@ -121,7 +124,7 @@ def test_more_than_2_to_the_31_elements():
 
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_float64_is_rounded_once_over_its_whole_range(fmt, device):
-    coarse = oracle.every_pattern(torch.bfloat16)[::31].double()
+    coarse = every_pattern(torch.bfloat16)[::31].double()
     nudged = (coarse.view(torch.int64) + torch.randint(-1, 2, coarse.shape)).view(torch.float64)
     for rounding, factor in zip(ROUNDINGS * 2, [1] * 4 + [2.0**20, 2.0**-20, 2.0**890, 2.0**-940], strict=True):
         assert_matches_oracle((nudged * factor).to(device), fmt, rounding)
