@@ -41,6 +41,8 @@ def fake_of(op: Any) -> Callable[[Callable[..., Any]], None]:
 def quantize(
     x: torch.Tensor, fmt: str, rounding: str, block_size: int, seed: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
+    # The TorchScript exporter runs ops on real tensors, so it never reaches their fakes.
+    refuse_onnx_export()
     return casts.quantize(x, as_format(fmt), as_rounding(rounding), block_size, seed)
 
 

@@ -7,7 +7,16 @@ import torch.nn.functional as F
 from layers import quantized
 from torch import nn
 
-from mx_tensor import MXInferenceConfig, MXTensor, MXTrainingConfig, as_bytes, dequantize_, quantize_, to_mx
+from mx_tensor import (
+    MXInferenceConfig,
+    MXQATConfig,
+    MXTensor,
+    MXTrainingConfig,
+    as_bytes,
+    dequantize_,
+    quantize_,
+    to_mx,
+)
 from mx_tensor.backends import linear, ops
 
 
@@ -85,15 +94,8 @@ def test_parts_are_the_same_compiled(fmt, device):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(
-    ("config", "dynamo"),
-    [
-        (MXInferenceConfig(), True),
-        (MXInferenceConfig(), False),
-        (MXTrainingConfig(), True),
-        pytest.param(MXTrainingConfig(), False, marks=pytest.mark.xfail(reason="no MXTensor is traced", strict=True)),
-    ],
-)
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.parametrize("config", [MXInferenceConfig(), MXQATConfig(), MXTrainingConfig()])
 def test_onnx_export_names_the_cure(config, dynamo, tmp_path):
     pytest.importorskip("onnxscript")
     model, x = nn.Linear(64, 8).eval(), torch.ones(2, 64)
