@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import torch
 
+from ..torch_internals import UNSAFE_VIEW
+
 
 def in_common_dtype(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, dtype: torch.dtype
@@ -26,8 +28,8 @@ def in_common_dtype(
 
 
 def on_rows(multiply: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+    """The result is never a view to autograd, since writing to one can drop FSDP2's hooks."""
     if x.ndim == 2:
-        # Not a view, since writing to one can drop FSDP2's hooks.
         return multiply(x)
     out = multiply(x.reshape(x.shape[:-1].numel(), x.shape[-1]))
-    return out.view(*x.shape[:-1], out.shape[1])
+    return UNSAFE_VIEW.default(out, [*x.shape[:-1], out.shape[1]])

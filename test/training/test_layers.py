@@ -229,3 +229,14 @@ MXTrainingLinear(in_features=64, out_features=32, bias=True, activation=mxfp8_e4
 unknown product 'wgrad' in high_precision; use output, input_gradient, weight_gradient
 unknown rounding 'up'; use one of floor, ceil, rne (or even), rceil""",
     )
+
+
+@pytest.mark.parametrize("config", [MXTrainingConfig(), MXQATConfig()])
+@pytest.mark.parametrize("shape", [(64,), (3, 64), (2, 3, 64)])
+def test_an_output_may_be_written_to_without_losing_its_hooks(config, shape, device):
+    layer, seen = nn.Linear(64, 32, device=device), []
+    quantize_(layer, config)
+    out = layer(torch.randn(shape, device=device))
+    out.register_hook(seen.append)
+    out.mul_(2).sum().backward()
+    assert [gradient.unique().tolist() for gradient in seen] == [[2]]
