@@ -150,6 +150,10 @@ two     8x64   -           2,048        -  skipped: its own forward could not be
 Quantized 1 of 7 layers: 14,336 -> 12,816 bytes.
 Prepared 1 of 7 layers for training; their weights stay as they are.
 Prepared 2 of 7 layers for QAT; their weights stay as they are.
+The whole model: 14,560 -> 13,040 bytes, of which these stay dense:
+  prepared layers                  6,144  47%  they train
+  skipped layers                   6,144  47%  see the table
+  biases, norms and other vectors    224   2%  not matrices
 MXTrainingConv1D(nf=8, nx=64, qat, weight=mxfp4/rne, activation=mxfp8_e4m3/rceil)
 already mxfp8_e4m3, and so frozen; call dequantize_ first to train it
 MXTrainingLinear(in_features=64, out_features=8, bias=True, qat, weight=mxfp4/rne, activation=mxfp8_e4m3/rceil)""",
