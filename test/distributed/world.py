@@ -28,7 +28,8 @@ class World(NamedTuple):
         return 256 if self.device == "cuda" else 32
 
     def batch(self, rank, width, dtype=torch.float32, tokens=32):
-        return torch.randn(tokens, width, generator=torch.Generator().manual_seed(rank)).to(self.device, dtype)
+        generator = torch.Generator().manual_seed(rank)
+        return torch.randn(tokens, width, generator=generator, device="cpu").to(self.device, dtype)
 
     def model(self, config, *widths, dtype=torch.float32):
         layers = [nn.Linear(k, n, device=self.device, dtype=dtype) for k, n in pairwise(widths)]

@@ -40,6 +40,8 @@ def pretend_to_be(name):
         get_current_device = get_current_stream = staticmethod(lambda *_: 0)
 
     triton.runtime.driver.set_active(Driver)
+    # It takes seconds to hash Triton's library, and the cache starts empty anyway.
+    triton.runtime.cache.triton_key = str
     hardware, reports = Hardware(name=name, architecture=architecture_named(name)), []
     for module in (block_scaled, casts, grouped, linear, nan):
         module.hardware_of = lambda device: hardware
