@@ -164,6 +164,6 @@ def _load_for_devices(original: Any, checkpoint_file: str, device_map: Any = Non
 
 
 def set_up_accelerate() -> None:
-    from accelerate.utils import load_state_dict  # type: ignore[import-untyped]
+    from accelerate.utils import load_state_dict
 
     _replace_body(load_state_dict, _load_for_devices)
