@@ -17,8 +17,8 @@ import torch
 import transformers
 
 from mx_tensor import Format, MXInferenceConfig, quantize_
-from mx_tensor.integrations.language import Sample, predictions, scores, windows_of
-from mx_tensor.workflow.text import Text
+from mx_tensor.common.text import Text
+from mx_tensor.integrations.transformers.language import Sample, predictions, scores, windows_of
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ROWS = (

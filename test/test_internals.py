@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from mx_tensor import torch_internals as internals
-from mx_tensor.kernels.errors import CompileError
+from mx_tensor.kernels.common.errors import CompileError
 
 SOURCES = {path: ast.parse(path.read_text()) for path in Path(internals.__file__).parent.rglob("*.py")}
 SHARDING_METHODS = [
@@ -48,7 +48,7 @@ def test_no_other_module_uses_a_private_name_of_another_library():
     own = {"_replace", "_asdict"}.union(*map(defined_names, SOURCES.values()))
     sample = ast.parse("import triton.runtime\nfrom torch.utils import _pytree\nmodule._parameters, t._spec")
     assert list(private_names(sample, own)) == ["triton.runtime", "torch.utils._pytree", "_parameters"]
-    others = {path: tree for path, tree in SOURCES.items() if not path.stem.endswith("_internals")}
+    others = {path: tree for path, tree in SOURCES.items() if not path.stem.endswith("internals")}
     assert [(path.name, name) for path, tree in others.items() for name in private_names(tree, own)] == []
 
 
@@ -143,7 +143,7 @@ def test_the_state_of_fsdp():
 
 @pytest.fixture
 def triton_internals(kernel_device):
-    return importlib.import_module("mx_tensor.kernels.triton_internals")
+    return importlib.import_module("mx_tensor.kernels.common.triton_internals")
 
 
 def test_each_name_of_triton_and_what_the_kernels_take_from_it(triton_internals):

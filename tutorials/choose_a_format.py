@@ -21,8 +21,8 @@ import transformers
 from matplotlib.figure import Figure
 
 from mx_tensor import MXInferenceConfig, quantize_, sensitivity
-from mx_tensor.integrations.language import Sample, windows_of
-from mx_tensor.workflow.text import Text
+from mx_tensor.common.text import Text
+from mx_tensor.integrations.transformers.language import Sample, windows_of
 
 MAIN_FORMATS, OTHER_FORMATS = ("mxfp4", "mxfp6_e2m3", "mxfp8_e4m3"), ("mxfp6_e3m2", "mxfp8_e5m2", "mxint8")
 ROUNDINGS = {"floor": "v", "ceil": "^", "rne": "o", "rceil": "s"}

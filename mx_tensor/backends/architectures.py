@@ -20,9 +20,9 @@ class Architecture:
     block_scaled: bool = False
     """Its matrix instructions apply MX scales themselves."""
     mma_sync: bool = False
-    """It has the warp-wide instruction that `kernels.few_rows` is written for."""
+    """It has the warp-wide instruction that `kernels.gemv_mma` is written for."""
     wgmma: bool = False
-    """It has the instruction that `kernels.many_rows` and `kernels.fp4_by_fp8` are written for."""
+    """It has the instruction that `kernels.gemm_sm90` and `kernels.gemm_fp4_fp8_sm90` are written for."""
     torch_row_scaled: tuple[torch.dtype, ...] = ()
     """The output dtypes of torch's fp8 product with a scale for each row, where we fold scales to use it."""
     torch_block_scaled: tuple[Format, ...] = ()

@@ -5,8 +5,8 @@ import torch
 from .. import kernels
 from ..numerics.formats import Format, stored_lengths
 from ..numerics.rounding import Rounding
-from . import plain
 from .hardware import hardware_of
+from .matmul import reference
 
 
 def empty_parts(x: torch.Tensor, fmt: Format, block_size: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -26,9 +26,9 @@ def quantize(
     # The kernel would round float64 to float32 first.
     if hardware_of(x.device).prefers_kernels and x.dtype != torch.float64:
         data, scale = empty_parts(x, fmt, block_size)
-        kernels.cast.quantize(x, data, scale, fmt, rounding, block_size, seed)
+        kernels.quantize.quantize(x, data, scale, fmt, rounding, block_size, seed)
         return data, scale
-    data, scale = plain.quantize(x.reshape(-1, x.shape[-1]), fmt, rounding, block_size, seed)
+    data, scale = reference.quantize(x.reshape(-1, x.shape[-1]), fmt, rounding, block_size, seed)
     return data.view(*x.shape[:-1], -1), scale.view(*x.shape[:-1], -1)
 
 
@@ -38,5 +38,5 @@ def dequantize(data: torch.Tensor, scale: torch.Tensor, fmt: Format, length: int
     if data.numel() == 0:
         return data.new_empty(shape, dtype=dtype)
     use_kernel = hardware_of(data.device).prefers_kernels and dtype != torch.float64
-    decode = kernels.cast.dequantize if use_kernel else plain.dequantize
+    decode = kernels.quantize.dequantize if use_kernel else reference.dequantize
     return decode(data.reshape(-1, data.shape[-1]), scale.reshape(-1, scale.shape[-1]), fmt, length, dtype).view(shape)

@@ -4,8 +4,8 @@ The constants are fitted to times on an H200, as docs/development.md says. Each 
 because a last wave that is nearly empty is what most often decides between two routes.
 """
 
-from ..kernels import tiles
-from ..kernels.tiles import FP8_TILE, ceil_div
+from ..kernels.common import heuristics
+from ..kernels.common.heuristics import FP8_TILE, ceil_div
 from .hardware import Hardware
 
 
@@ -22,8 +22,8 @@ def microseconds(backend: str, m: int, n: int, k: int, bits: int, hardware: Hard
         folding = 0.45 * inputs + 0.76 * weight_pass + 0.56 * k / 1024
         return 2.49 + folding + 0.59 * work + waves * (1.83 + 1.44 * k / 1024)
     if backend == "triton_fp8":
-        waves = ceil_div(tiles.program_count(FP8_TILE, m, n), processors)
+        waves = ceil_div(heuristics.program_count(FP8_TILE, m, n), processors)
         return 1.85 + 0.48 * inputs + waves * (3.78 + 0.81 * ceil_div(k, FP8_TILE.k))
-    fused = tiles.microseconds(tiles.many_rows_tiles(m, n, k, bits, processors), m, n, k, bits, processors)
+    fused = heuristics.microseconds(heuristics.many_rows_tiles(m, n, k, bits, processors), m, n, k, bits, processors)
     # Decoding while multiplying draws more power than cuBLAS, so the clock falls with the amount of work.
     return 0.97 * fused + 0.21 * work + (0.18 * inputs if casts_input else 0)

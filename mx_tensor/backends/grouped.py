@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from .. import kernels
-from ..kernels.errors import CompileError
+from ..kernels.common.errors import CompileError
 from ..numerics.formats import Format, as_format
 from ..numerics.rounding import as_rounding
 from ..torch_internals import grouped_mm, without_autocast
 from . import casts
 from .hardware import give_up_tuned_kernels, hardware_of
 from .linear import linear as routed_linear
-from .obstacles import Product
+from .matmul.support import Product
 from .ops import custom_op, fake_of
 from .routing import choose_grouped_route, forced_backend_failed
 
@@ -68,7 +68,7 @@ def grouped_linear(
     offsets = None if offsets is None else offsets.contiguous()
     if route == "triton":
         try:
-            return kernels.grouped.linear(x, data, scale, offsets, weight, *cast)
+            return kernels.grouped_gemm_sm90.linear(x, data, scale, offsets, weight, *cast)
         except CompileError as error:
             if backend != "auto":
                 raise forced_backend_failed(backend, error) from error
@@ -76,7 +76,7 @@ def grouped_linear(
             _route.cache_clear()
             route = "portable"
     if route == "portable":
-        x = x if activation is None else kernels.staging.stage(x, *cast, block_size)
+        x = x if activation is None else kernels.activation_cast.stage(x, *cast, block_size)
         return kernels.grouped_portable.multiply(x, data, scale, offsets, k, weight, block_size, False)
     settings = None, weight, block_size, *cast, backend
     return _each_expert(x, offsets, experts, n, lambda rows, e: routed_linear(rows, data[e], scale[e], *settings))

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from .. import kernels
-from ..kernels.errors import CompileError
+from ..kernels.common.errors import CompileError
 from ..numerics.formats import Format
 from ..numerics.rounding import Rounding
-from . import block_scaled, folded, plain
 from .architectures import Architecture
 from .hardware import give_up_tuned_kernels, hardware_of
-from .obstacles import Product
+from .matmul import block_scaled, reference, rowwise
+from .matmul.support import Product
 from .routing import TUNED_BACKENDS, choose_route, forced_backend_failed, has_tuned_kernel
 
 
@@ -42,7 +42,7 @@ def linear(
             cast = typing.cast(Format, activation), rounding
             if route == "dot_scaled" or architecture.block_scaled:
                 return block_scaled.linear(x, data, scale, bias, fmt, *cast, route == "scaled_mm")
-            return folded.linear(x, data, scale, bias, fmt, block_size, *cast, route == "triton_fp8")
+            return rowwise.linear(x, data, scale, bias, fmt, block_size, *cast, route == "triton_fp8")
         except CompileError as error:
             if backend != "auto":
                 raise forced_backend_failed(backend, error) from error
@@ -51,13 +51,13 @@ def linear(
         return linear(x, data, scale, bias, fmt, block_size, activation, rounding, backend)
     if route in ("portable", "dequantize"):
         if activation is not None:
-            x = kernels.staging.stage(x, activation, rounding, block_size)
+            x = kernels.activation_cast.stage(x, activation, rounding, block_size)
         if route == "portable":
             return kernels.portable.linear(x, data, scale, bias, fmt, block_size)
-        return torch.nn.functional.linear(x, kernels.cast.dequantize(data, scale, fmt, k, x.dtype), bias)
+        return torch.nn.functional.linear(x, kernels.quantize.dequantize(data, scale, fmt, k, x.dtype), bias)
     if activation is not None:
-        x = plain.dequantize(*plain.quantize(x, activation, rounding, block_size), activation, k, x.dtype)
-    return plain.linear(x, data, scale, bias, fmt)
+        x = reference.dequantize(*reference.quantize(x, activation, rounding, block_size), activation, k, x.dtype)
+    return reference.linear(x, data, scale, bias, fmt)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from ..kernels.tiles import takes_few_rows
+from ..kernels.common.heuristics import takes_few_rows
 from . import costs
 from .hardware import Hardware
-from .obstacles import Product, obstacle
+from .matmul.support import Product, obstacle
 
 BACKENDS = ("auto", "torch", "triton", "dequantize", "scaled_mm", "triton_fp8", "portable", "dot_scaled")
 TUNED_BACKENDS = ("triton", "scaled_mm", "triton_fp8", "dot_scaled")

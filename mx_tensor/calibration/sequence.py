@@ -13,10 +13,10 @@ from ..tensor.core import MXTensor
 from ..torch_internals import without_autocast
 from .batches import Batch
 from .blocks import Recording, blocks_of
-from .borrowing import copies_on, device_of, holding, moved, visiting
-from .compensation import compensate
-from .moments import Moments
-from .taps import Target, tapped
+from .gptq import compensate
+from .hessian import Moments
+from .hooks import Target, tapped
+from .overrides import copies_on, device_of, holding, moved, visiting
 
 # Each pass runs a block again. One with more inputs than this has several of them studied in a pass.
 _MOST_PASSES = 8

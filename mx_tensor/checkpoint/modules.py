@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..common.interrupts import interrupts_deferred
+from ..common.messages import listed
 from ..tensor.core import MXTensor
 from ..torch_internals import COMPILED_CHILD, children_of, unsaved_buffers_of
-from ..workflow.interrupts import interrupts_deferred
-from ..workflow.layers import Holder, holders_of, identity
-from ..workflow.messages import listed
+from ..workflow.layers.holders import Holder, holders_of, identity
 from ..workflow.originals import after_weights_change, keep_requires_grad, take_requires_grad
-from . import native
+from .layouts import native
 from .reading import Checkpoint
 from .writing import staged_file, write_file
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from ..common.messages import listed
 from ..numerics.formats import DENSE_DTYPES
-from ..workflow.messages import listed
-from . import compressed_tensors, gpt_oss, native
-from .packed import Packed
+from .layouts import compressed_tensors, gpt_oss, native
+from .layouts.packed import Packed
 from .paths import expanded
 from .shards import INDEX_FILE, SINGLE_FILE, Shards, hides_newer_shards, read_json
 from .strays import strays

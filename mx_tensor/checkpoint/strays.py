@@ -3,7 +3,7 @@
 import re
 from collections.abc import Container, Iterator
 
-from .packed import Packed
+from .layouts.packed import Packed
 from .shards import Shards
 
 _NEVER_CODES = ("F64", "F32", "F16", "BF16", "C64", "I64", "BOOL")

@@ -13,10 +13,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from ..common.interrupts import interrupts_deferred
 from ..tensor.core import MXTensor
-from ..workflow.interrupts import interrupts_deferred
 from ..workflow.weights import stored_bytes
-from . import compressed_tensors, gpt_oss, native
+from .layouts import compressed_tensors, gpt_oss, native
 from .paths import destination
 from .shards import ADAPTER_CONFIG, INDEX_FILE, SINGLE_FILE, index_of
 from .workspace import workspace_in

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ..tensor import parcels
+from ..tensor import fsdp
 from ..torch_internals import (
     FSDP_SHARD_PROPERTY,
     fsdp_find_hooks,
@@ -21,7 +21,7 @@ from ..torch_internals import (
     fsdp_whole_shape,
     local_part,
 )
-from ..training.own_forward import OwnForward
+from ..training.custom_forward import CustomForward
 from ..training.parallel import cuts_blocks
 from ..training.recipe import Cast
 from . import encoding
@@ -44,7 +44,7 @@ def exact_block_size(param: Any) -> int | None:
     ):
         return None
     # Such a forward may look rows up, or convert the weight before it is cast.
-    if isinstance(place.module, OwnForward):
+    if isinstance(place.module, CustomForward):
         return None
     if recipe.weight != Cast(encoding.FORMAT.value, encoding.ROUNDING.value) or dtype not in encoding.DTYPES:
         return None
@@ -102,7 +102,7 @@ class _Shard(NamedTuple):
         shape = param.padded_sharded_param_size
         shard = F.pad(self.values.to(sent_dtype(param)), (0, 0, 0, shape[0] - len(self.values)))
         parts = encoding.encode(shard, mesh.get_local_rank() * shape[0], param.mx_block_size)
-        return (parcels.wrap(parts, shape),), mesh.size()
+        return (fsdp.wrap(parts, shape),), mesh.size()
 
     @torch.no_grad()
     def fsdp_post_all_gather(
@@ -112,9 +112,9 @@ class _Shard(NamedTuple):
         rows, columns = param.padded_sharded_param_size
         # Through .data, or autograd would take a saved weight for overwritten.
         whole = gathered.new_empty(fsdp_whole_shape(param), dtype=dtype) if out is None else local_part(out).data
-        parts = parcels.unwrap(gathered, ranks, encoding.part_shapes(rows, columns, param.mx_block_size))
+        parts = fsdp.unwrap(gathered, ranks, encoding.part_shapes(rows, columns, param.mx_block_size))
         for rank, target in enumerate(whole.split(rows)):
             values = encoding.decode([part[rank] for part in parts], rank * rows, param.mx_block_size, dtype)
             target.copy_(values[: len(target)])
-        parcels.release(gathered)
+        fsdp.release(gathered)
         return whole, (whole,)

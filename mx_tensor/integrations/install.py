@@ -7,12 +7,12 @@ from types import ModuleType
 import wrapt
 
 _INTEGRATIONS = {
-    "transformers.modeling_utils": "quantizer",
-    "transformers.trainer": "trainer:set_up",
-    "safetensors.torch": "serialization:set_up_safetensors",
-    "accelerate": "serialization:set_up_accelerate",
+    "transformers.modeling_utils": "transformers.quantizer",
+    "transformers.trainer": "transformers.trainer:set_up",
+    "safetensors.torch": "safetensors:set_up_safetensors",
+    "accelerate": "safetensors:set_up_accelerate",
     "diffusers.models.modeling_utils": "methods:set_up_diffusers",
-    "peft": "adapters:set_up",
+    "peft": "peft:set_up",
 }
 """For a module of another library, the module of ours that sets itself up on import, or else `module:function`."""
 

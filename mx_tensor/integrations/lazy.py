@@ -10,13 +10,13 @@ from typing import Any
 
 from torch import nn
 
-from ..checkpoint import native
+from ..checkpoint.layouts import native
 
 
 def module_needing_transformers(name: str) -> ModuleType:
     if importlib.util.find_spec("transformers") is None:
         raise ImportError("this needs transformers: pip install 'mx_tensor[transformers]'")
-    return importlib.import_module(f"{__package__}.{name}")
+    return importlib.import_module(f"{__package__}.transformers.{name}")
 
 
 def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> Any:
@@ -50,7 +50,7 @@ def offer_config() -> None:
     """
     # The import of a model gives the warning.
     with contextlib.suppress(ImportError):
-        internals = module_needing_transformers("transformers_internals")
+        internals = module_needing_transformers("internals")
         internals.AUTO_QUANTIZATION_CONFIG_MAPPING.setdefault(native.NAME, _ConfigOnFirstUse)
 
 

@@ -1,51 +1,30 @@
-"""Triton kernels. This is the only package that imports Triton, and each module loads on first use."""
+"""Triton kernels. This is the only package that imports Triton, and `kernels.name` loads a module on first use."""
 
 import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from .errors import compiling
+from .common.errors import compiling
 
 if TYPE_CHECKING:
-    from . import (
-        both_ways,
-        cast,
-        dot_scaled,
-        extremes,
-        fold,
-        fp4_by_fp8,
-        fused,
-        grouped,
-        grouped_portable,
-        launch,
-        nan,
-        portable,
-        repair,
-        repair_lines,
-        staging,
-    )
+    from .cast import activation_cast, nan, quantize  # noqa: F401
+    from .common import launch  # noqa: F401
+    from .gemm import dot_scaled, grouped_portable, portable, scale_fixup  # noqa: F401
+    from .nvidia import fused, grouped_gemm_sm90  # noqa: F401
+    from .rowwise import fold, gemm_fp4_fp8_sm90, repair, repair_lines, row_col_cast  # noqa: F401
 
-__all__ = [
-    "both_ways",
-    "cast",
-    "dot_scaled",
-    "extremes",
-    "fold",
-    "fp4_by_fp8",
-    "fused",
-    "grouped",
-    "grouped_portable",
-    "launch",
-    "nan",
-    "portable",
-    "repair",
-    "repair_lines",
-    "staging",
-]
+_FOLDERS = {
+    "cast": ("activation_cast", "nan", "quantize"),
+    "common": ("launch",),
+    "gemm": ("dot_scaled", "grouped_portable", "portable", "scale_fixup"),
+    "nvidia": ("fused", "grouped_gemm_sm90"),
+    "rowwise": ("fold", "gemm_fp4_fp8_sm90", "repair", "repair_lines", "row_col_cast"),
+}
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in __all__:
-        with compiling(f"{__name__}.{name}"):
-            return importlib.import_module(f"{__name__}.{name}")
+    for folder, names in _FOLDERS.items():
+        if name in names:
+            with compiling(path := f"{__name__}.{folder}.{name}"):
+                return globals().setdefault(name, importlib.import_module(path))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,3 @@
 """MXTensor and its operations."""
 
-# Importing a family of operations registers its handlers.
-from . import collectives, copies, fallback, gathers, memory, products, sharding, tracing, views, writes  # noqa: F401
+from . import ops, tracing  # noqa: F401

@@ -6,8 +6,8 @@ from ..backends import ops
 from ..numerics.formats import FormatLike, as_format, check_block_size, check_dense_dtype
 from ..numerics.rounding import Rounding, as_rounding
 from ..numerics.stochastic import draw_seeds
+from .checks import check_axis
 from .core import MXTensor
-from .parts import check_axis
 from .spec import Spec
 
 

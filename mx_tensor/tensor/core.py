@@ -10,9 +10,9 @@ from ..backends import ops
 from ..backends.onnx import refuse_onnx_export
 from ..numerics.formats import Format, FormatLike, as_format, check_block_size, check_dense_dtype, stored_lengths
 from ..torch_internals import is_fake, local_part, make_wrapper_subclass, throw_on_data_ptr, without_subclass_functions
-from . import parcels
+from . import fsdp
+from .checks import check_axis, check_parts
 from .geometry import meta_twin
-from .parts import check_axis, check_parts
 from .spec import Spec, Window
 from .table import ANY_OTHER_OP, ATEN_HANDLERS, SHORTCUTS
 
@@ -205,7 +205,7 @@ class MXTensor(torch.Tensor):
             shard = self._zeros(shape, self.dtype, self.device)
             shard._data[: len(self._data)], shard._scale[: len(self._scale)] = self._data, self._scale
         parts = shard._data, shard._scale
-        return (parcels.wrap(parts, shape),), (outer_size, ranks, [part.shape for part in parts])
+        return (fsdp.wrap(parts, shape),), (outer_size, ranks, [part.shape for part in parts])
 
     def fsdp_post_all_gather(
         self, outputs: Sequence[torch.Tensor], metadata: Any, dtype: torch.dtype, *, out: torch.Tensor | None = None
@@ -214,10 +214,10 @@ class MXTensor(torch.Tensor):
         (gathered,), (shape, ranks, part_shapes) = outputs, metadata
         whole: Any = self._zeros(shape, dtype, gathered.device) if out is None else local_part(out)
         parts = whole._data, whole._scale
-        for part, pieces in zip(parts, parcels.unwrap(gathered, ranks, part_shapes), strict=True):
+        for part, pieces in zip(parts, fsdp.unwrap(gathered, ranks, part_shapes), strict=True):
             # Through .data, or autograd would take a saved weight for overwritten.
             part.data.copy_(pieces.flatten(0, 1)[: len(part)])
-        parcels.release(gathered)
+        fsdp.release(gathered)
         return whole, parts
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MXTensor":

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ..tensor.core import MXTensor
-from . import products, qat
+from . import matmuls, qat
 from .mixins import Mixin, with_mixin
 from .parallel import on_shards
 from .qat import QATRecipe
@@ -23,7 +23,7 @@ def multiply(
     if isinstance(recipe, QATRecipe):
         return on_shards(lambda x, w, b: qat.linear(x, w, b, recipe, dtype or w.dtype), x, weight, bias, size)
     weight = weight if dtype in (None, weight.dtype) else weight.to(dtype)
-    return on_shards(lambda x, w, b: products.linear(x, w, b, recipe), x, weight, bias, size)
+    return on_shards(lambda x, w, b: matmuls.linear(x, w, b, recipe), x, weight, bias, size)
 
 
 def describe(recipe: AnyRecipe) -> str:

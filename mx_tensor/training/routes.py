@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..backends import both_ways, ops
+from ..backends import ops, row_col
 from ..numerics.stochastic import draw_seeds
 from .recipe import Cast, Recipe
 
@@ -27,17 +27,17 @@ class Folded(NamedTuple):
         seeds = _seeds(t, cast, 2)
         if not (rows or columns):
             return [], []
-        parts = both_ways.fold_both_ways(t, seeds, *cast[:2], self.block_size, rows, columns)
+        parts = row_col.fold_both_ways(t, seeds, *cast[:2], self.block_size, rows, columns)
         return parts[:3] if rows else [], parts[-3:] if columns else []
 
     def times_weight(
         self, left: Operand, left_cast: Cast, m: int, weight: torch.Tensor, cast: Cast, bias: torch.Tensor | None
     ) -> torch.Tensor:
         settings = left_cast.format, cast.format, cast.rounding, self.block_size
-        return both_ways.folded_by_dense(left, weight, m, self.dtype, bias, _seeds(weight, cast, 2), *settings)
+        return row_col.folded_by_dense(left, weight, m, self.dtype, bias, _seeds(weight, cast, 2), *settings)
 
     def times_saved(self, left: Operand, left_cast: Cast, m: int, saved: Operand, cast: Cast, n: int) -> torch.Tensor:
-        return both_ways.folded_by_folded(left, saved, left_cast.format, m, n, self.dtype)
+        return row_col.folded_by_folded(left, saved, left_cast.format, m, n, self.dtype)
 
 
 class Routed(NamedTuple):
@@ -75,5 +75,5 @@ class Routed(NamedTuple):
 
 def route_for(t: torch.Tensor, recipe: Recipe) -> Folded | Routed:
     """Depends on no size, so that forward and backward agree, and a compiled graph holds for any number of tokens."""
-    folds = both_ways.serves(t.device, t.dtype, recipe.activation.format, recipe.weight.format, recipe.gradient.format)
+    folds = row_col.serves(t.device, t.dtype, recipe.activation.format, recipe.weight.format, recipe.gradient.format)
     return Folded(recipe.block_size, t.dtype) if folds else Routed(recipe.block_size)

@@ -7,9 +7,9 @@ from torch import nn
 from ..tensor.core import MXTensor
 from ..torch_internals import AttentionOutput, parameters_of
 from .attention import AttentionForward
+from .custom_forward import CustomForward, CustomTransposedForward, why_not_followed
 from .layer import AnyRecipe, Conv1DForward, LinearForward, TrainingLayer
 from .mixins import add_mixin, calls_forward_of_class, class_from, plain_class, remove_mixin
-from .own_forward import OwnForward, OwnTransposedForward, why_not_followed
 from .qat import QATRecipe
 
 
@@ -20,8 +20,8 @@ def is_training(module: nn.Module) -> bool:
 def _mixin_for(layer: nn.Module) -> type[TrainingLayer]:
     forward, conv1d = plain_class(type(layer)).forward, class_from(layer, "transformers", "Conv1D")
     if conv1d is not None:
-        return Conv1DForward if forward is conv1d.forward else OwnTransposedForward
-    return LinearForward if forward is nn.Linear.forward else OwnForward
+        return Conv1DForward if forward is conv1d.forward else CustomTransposedForward
+    return LinearForward if forward is nn.Linear.forward else CustomForward
 
 
 def why_not_trainable(layer: nn.Module, attention: nn.Module | None) -> str | None:
@@ -33,7 +33,7 @@ def why_not_trainable(layer: nn.Module, attention: nn.Module | None) -> str | No
         return "its attention has a forward of its own" if has_own_forward else None
     if isinstance(layer, AttentionOutput):
         return "its attention multiplies by its weight; pass that too"
-    return why_not_followed(layer) if issubclass(_mixin_for(layer), OwnForward) else None
+    return why_not_followed(layer) if issubclass(_mixin_for(layer), CustomForward) else None
 
 
 def start_training(layer: nn.Module, attribute: str, recipe: AnyRecipe, attention: nn.Module | None) -> None:

@@ -8,10 +8,10 @@ from torch import nn
 
 from ..tensor.core import MXTensor
 from ..torch_internals import local_part, parameters_of
-from .experts import is_unknown_experts
-from .layers import Holder, holders_by_tensor, layers_of, memory_span
+from .layers.experts import is_unknown_experts
+from .layers.holders import Holder, holders_by_tensor, layers_of, memory_span
+from .layers.selection import Candidate
 from .report import DenseReport, LayerReport, QuantizeReport
-from .selection import Candidate
 from .weights import stored_bytes
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

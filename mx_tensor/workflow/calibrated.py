@@ -9,14 +9,14 @@ import torch
 from torch import nn
 
 from ..calibration.batches import as_batches
+from ..calibration.hooks import Target
 from ..calibration.sequence import calibrate
-from ..calibration.taps import Target
+from ..common.messages import printable, shown, some_of
+from ..common.progress import progress
 from ..tensor.core import MXTensor
 from .config import MXInferenceConfig
-from .layers import block_axis
-from .messages import printable, shown, some_of
-from .progress import progress
-from .selection import Candidate
+from .layers.holders import block_axis
+from .layers.selection import Candidate
 from .studying import study
 from .weights import cast_weight, peak_of
 

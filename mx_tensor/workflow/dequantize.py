@@ -3,15 +3,15 @@
 import torch
 from torch import nn
 
+from ..common.interrupts import interrupts_deferred
+from ..common.messages import some_of
+from ..common.progress import progress
 from ..tensor.core import MXTensor
 from ..torch_internals import local_part
 from ..training.switching import stop_training
-from .adapters import adapter_modules
-from .interrupts import interrupts_deferred
-from .layers import holders_by_tensor
-from .messages import some_of
+from .layers.adapters import adapter_modules
+from .layers.holders import holders_by_tensor
 from .originals import after_weights_change, take_requires_grad
-from .progress import progress
 
 
 def dequantize_(model: nn.Module) -> None:

@@ -7,7 +7,7 @@ from torch import nn
 
 from ..tensor.core import MXTensor
 from ..training.switching import is_training, stop_training_where_packed
-from .layers import Holder
+from .layers.holders import Holder
 
 LISTENERS: list[Callable[[nn.Module], None]] = []
 """Called when a model's weights have been packed or unpacked. The integrations add theirs."""

@@ -10,23 +10,23 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from ..backends.hardware import hardware_of
-from ..backends.obstacles import Product
+from ..backends.matmul.support import Product
 from ..backends.routing import choose_route
+from ..common.interrupts import interrupts_deferred
+from ..common.messages import shown, some_of
+from ..common.progress import progress
 from ..numerics.formats import as_format
 from ..tensor.core import MXTensor
 from .accounting import report_on
 from .calibrated import calibrated_weights
 from .config import MXInferenceConfig, MXQATConfig
-from .experts import is_unknown_experts
-from .interrupts import interrupts_deferred
-from .layers import block_axis
-from .messages import shown, some_of
+from .layers.experts import is_unknown_experts
+from .layers.holders import block_axis
+from .layers.patterns import Configs, Matcher, Patterns, as_patterns
+from .layers.selection import NOT_CHOSEN, UNPACK_FIRST, Candidate, FilterFn, select
 from .originals import after_weights_change
-from .patterns import Configs, Matcher, Patterns, as_patterns
-from .progress import progress
 from .replacement import Replacement
 from .report import LayerReport, QuantizeReport
-from .selection import NOT_CHOSEN, UNPACK_FIRST, Candidate, FilterFn, select
 from .training import switches_for, warn_if_nothing_trains
 from .weights import cast_weight, sqnr_db, stored_bytes
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..tensor.core import MXTensor
-from .layers import Holder
+from .layers.holders import Holder
 from .originals import keep_requires_grad, take_requires_grad
 
 

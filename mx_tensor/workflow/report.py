@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .messages import printable, shown
+from ..common.messages import printable, shown
 
 _MOST_KINDS_SHOWN = 6
 

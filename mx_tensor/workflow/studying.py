@@ -6,11 +6,11 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from ..calibration.borrowing import evaluating
+from ..calibration.hooks import Target
+from ..calibration.overrides import evaluating
 from ..calibration.snapshot import Snapshot
-from ..calibration.taps import Target
-from .interrupts import interrupts_deferred
-from .quirks import REWRITING_FLAGS, rewritten_layers
+from ..common.interrupts import interrupts_deferred
+from .layers.quirks import REWRITING_FLAGS, rewritten_layers
 
 Result = TypeVar("Result")
 

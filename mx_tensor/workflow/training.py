@@ -7,12 +7,12 @@ from typing import NamedTuple
 from torch import nn
 
 from ..training.switching import start_training, why_not_trainable
-from .adapters import adapter_modules
 from .config import MXQATConfig, MXTrainingConfig
-from .layers import Holder
-from .quirks import bypassed_layers
+from .layers.adapters import adapter_modules
+from .layers.holders import Holder
+from .layers.quirks import bypassed_layers
+from .layers.selection import Candidate
 from .report import LayerReport
-from .selection import Candidate
 
 
 class Switch(NamedTuple):

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from ..backends.plain import row_tiles
+from ..backends.matmul.reference import row_tiles
 from ..tensor.convert import to_mx
 from ..tensor.core import MXTensor
 from .config import MXInferenceConfig

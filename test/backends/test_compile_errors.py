@@ -100,7 +100,7 @@ def test_the_portable_kernels_do_not_need_gluon(kernel_device):
 from mx_tensor import kernels
 from mx_tensor.kernels import triton_internals
 triton_internals.NAMES["gl"] = triton_internals.NAMES["gluon"] = ["triton.moved"]
-kernels.cast, kernels.portable, kernels.grouped_portable, kernels.staging, kernels.nan
+kernels.quantize, kernels.portable, kernels.grouped_portable, kernels.activation_cast, kernels.nan
 try:
     kernels.fused
 except kernels.errors.CompileError as error:

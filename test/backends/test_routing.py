@@ -9,9 +9,9 @@ from expecttest import assert_expected_inline
 from mx_tensor import Format, explain_route, to_mx
 from mx_tensor.backends.architectures import KNOWN, Architecture, architecture_named
 from mx_tensor.backends.hardware import Hardware, hardware_of
-from mx_tensor.backends.obstacles import Product
+from mx_tensor.backends.matmul.support import Product
 from mx_tensor.backends.routing import BACKENDS, choose_route
-from mx_tensor.kernels import tiles
+from mx_tensor.kernels.common import heuristics
 
 HOPPER = Hardware(name="NVIDIA H100", architecture=KNOWN["sm_90"])
 E4M3, E5M2, FP6, FP4 = Format.mxfp8_e4m3, Format.mxfp8_e5m2, Format.mxfp6_e2m3, Format.mxfp4
@@ -203,8 +203,8 @@ def test_tiles_fit_a_processor_and_every_part_has_work():
     generator = random.Random(0)
     for _ in range(500):
         bits, (m, n, k) = generator.choice([4, 6, 8]), (int(2 ** generator.uniform(0, 17)) for _ in range(3))
-        picked = tiles.many_rows_tiles(m, n, k, bits, 132)
-        assert tiles.resident_programs(picked, bits) >= 1
+        picked = heuristics.many_rows_tiles(m, n, k, bits, 132)
+        assert heuristics.resident_programs(picked, bits) >= 1
         assert (picked.split - 1) * picked.k < k
         assert picked.m < 2 * max(m, 8)
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import mx_tensor
 from mx_tensor import Format, MXInferenceConfig, MXTensor, quantize_
-from mx_tensor.calibration import moments, sequence
+from mx_tensor.calibration import sequence
 
 FP4 = MXInferenceConfig(weight="mxfp4")
 pytestmark = pytest.mark.filterwarnings("ignore:calibration does little")
@@ -51,7 +51,7 @@ def studied(monkeypatch):
         seen.update({target.name: sums.hessian.clone() for target in group})
         return original(group, sums)
 
-    monkeypatch.setattr(moments, "_MOST_TIMES_THE_MEDIAN", torch.inf)
+    monkeypatch.setattr("mx_tensor.calibration.hessian._MOST_TIMES_THE_MEDIAN", torch.inf)
     monkeypatch.setattr(sequence, "_round", spy)
     return seen
 

@@ -11,7 +11,8 @@ from safetensors.torch import save_file
 from torch import nn
 
 import mx_tensor
-from mx_tensor.checkpoint import compressed_tensors, shards
+from mx_tensor.checkpoint import shards
+from mx_tensor.checkpoint.layouts import compressed_tensors
 from mx_tensor.checkpoint.reading import Checkpoint
 from mx_tensor.checkpoint.writing import write_json, write_shards
 

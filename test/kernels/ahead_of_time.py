@@ -17,10 +17,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from mx_tensor import Format, Rounding, kernels
-from mx_tensor.backends import block_scaled, both_ways, casts, grouped, linear, nan
+from mx_tensor.backends import casts, grouped, linear, nan, row_col
 from mx_tensor.backends.architectures import architecture_named
 from mx_tensor.backends.hardware import Hardware
-from mx_tensor.kernels import many_rows, tiles
+from mx_tensor.backends.matmul import block_scaled
+from mx_tensor.kernels.common import heuristics
+from mx_tensor.kernels.nvidia import gemm_sm90
 
 E4M3, E5M2, FP6, FP4 = Format.mxfp8_e4m3, Format.mxfp8_e5m2, Format.mxfp6_e2m3, Format.mxfp4
 LARGE = os.environ.get("MX_TEST_LARGE") == "1"
@@ -88,7 +90,7 @@ def experts(rows, fmt=FP4, backward=False):
     if backward:
         kernels.grouped_portable.multiply(dense(rows, 128), *parts, offsets, 1024, fmt, 32, True)
     elif grouped._route(torch.bfloat16, fmt, 32, 32, offsets.device, "auto") == "triton":
-        kernels.grouped.linear(dense(rows), *parts, offsets, fmt, None, Rounding.RNE)
+        kernels.grouped_gemm_sm90.linear(dense(rows), *parts, offsets, fmt, None, Rounding.RNE)
     else:
         kernels.grouped_portable.multiply(dense(rows), *parts, offsets, 1024, fmt, 32, False)
 
@@ -97,7 +99,7 @@ def train(rows=1024):
     """The casts and the repair around torch's product."""
     settings = "mxfp8_e4m3", "rceil", 32
     left, right = (
-        both_ways.Lines(*both_ways._fold(dense(rows), None, *settings, True, columns)[:3]) for columns in (True, False)
+        row_col.Lines(*row_col._fold(dense(rows), None, *settings, True, columns)[:3]) for columns in (True, False)
     )
     kernels.repair_lines.repair(dense(rows, rows), left, E4M3, right, None)
 
@@ -128,20 +130,20 @@ def few_rows_on_hopper():
 
 
 def many_rows_on_hopper():
-    many_rows._plan = many_rows._plan.__wrapped__
+    gemm_sm90._plan = gemm_sm90._plan.__wrapped__
     for fmt in (FP4, FP6, E4M3):
-        for picked in tiles.CANDIDATES[fmt.bits]:
-            many_rows.many_rows_tiles = lambda *_, picked=picked: picked._replace(split=2)
+        for picked in heuristics.CANDIDATES[fmt.bits]:
+            gemm_sm90.many_rows_tiles = lambda *_, picked=picked: picked._replace(split=2)
             multiply(128, fmt, None, "triton")
 
 
 def experts_on_hopper():
     """A tile is that of `many_rows`, so fp6 and fp8 get only the two forms of the kernel around it."""
-    kernels.grouped._plan = kernels.grouped._plan.__wrapped__
+    kernels.grouped_gemm_sm90._plan = kernels.grouped_gemm_sm90._plan.__wrapped__
     for fmt in (FP4, FP6, E4M3):
-        every = list(tiles.CANDIDATES[fmt.bits])
+        every = list(heuristics.CANDIDATES[fmt.bits])
         for picked in every if fmt is FP4 or LARGE else (every[0], every[-2]):
-            kernels.grouped.grouped_tiles = lambda *_, picked=picked: picked
+            kernels.grouped_gemm_sm90.grouped_tiles = lambda *_, picked=picked: picked
             experts(128, fmt)
     for rows in (4, 16384):
         experts(rows, backward=True)
@@ -151,7 +153,7 @@ def the_rest_on_hopper():
     """With the kernels that run there only when forced, since any of them could hold the race."""
     nan.has_nan(dense(128), torch.bfloat16)
     train()
-    both_ways._fold(dense(1, 70), None, "mxfp8_e4m3", "rceil", 32, True, False)
+    row_col._fold(dense(1, 70), None, "mxfp8_e4m3", "rceil", 32, True, False)
     multiply(128, FP4, E4M3, "dot_scaled")
     multiply(128, FP4, E4M3, "triton_fp8")
     multiply(128, E4M3, E4M3, "scaled_mm")

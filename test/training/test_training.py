@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mx_tensor import MXTrainingConfig, quantize_
-from mx_tensor.backends import both_ways
+from mx_tensor.backends import row_col
 
 E4M3 = ("mxfp8_e4m3", "rceil")
 MIXED = MXTrainingConfig(activation="mxfp6", weight="mxfp4", gradient="mxfp8_e5m2", weight_rounding="floor")
@@ -18,7 +18,7 @@ def place(request, monkeypatch):
         return "cpu"
     device = request.getfixturevalue("kernel_device")
     if device == "cpu":
-        monkeypatch.setattr(both_ways, "serves", lambda *_: True)
+        monkeypatch.setattr(row_col, "serves", lambda *_: True)
     return device
 
 
@@ -161,7 +161,7 @@ def test_autocast_saves_only_packed_operands(device):
 
 
 def test_compiled_and_checkpointed(place):
-    is_interpreted = place == "cpu" and both_ways.serves(torch.device(place), torch.bfloat16, *[E4M3[0]] * 3)
+    is_interpreted = place == "cpu" and row_col.serves(torch.device(place), torch.bfloat16, *[E4M3[0]] * 3)
     layer = nn.Linear(70, 45, device=place, dtype=torch.bfloat16)
     quantize_(layer, MXTrainingConfig())
     compiled = torch.compile(

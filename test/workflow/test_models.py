@@ -13,7 +13,8 @@ from expecttest import assert_expected_inline
 from torch import nn
 
 from mx_tensor import MXInferenceConfig, MXTensor, dequantize_, on_fallback, quantize_, to_mx
-from mx_tensor.workflow import progress, quantize
+from mx_tensor.common import progress
+from mx_tensor.workflow import quantize
 from mx_tensor.workflow import weights as weights_module
 
 FP4, FP6, FP8 = (MXInferenceConfig(weight=name) for name in ("mxfp4", "mxfp6", "mxfp8"))

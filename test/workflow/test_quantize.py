@@ -8,7 +8,7 @@ from expecttest import assert_expected_inline
 from torch import nn
 
 from mx_tensor import MXInferenceConfig, MXTensor, quantize_
-from mx_tensor.workflow.text import Text
+from mx_tensor.common.text import Text
 
 FP4 = MXInferenceConfig(weight="mxfp4")
 

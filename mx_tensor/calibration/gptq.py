@@ -1,0 +1,106 @@
+"""Rounds a weight so that its outputs, not its values, stay close to the unquantized model's.
+
+The weight first moves, by least squares, to undo the error in its inputs. Its columns are then rounded one at a time,
+and those still to come make up for each one's error (GPTQ: Frantar, Ashkboos, Hoefler and Alistarh, 2022).
+Inside this module a weight is [K, N], so that what is rounded together is contiguous.
+"""
+
+import torch
+import torch.nn.functional as F
+
+from ..numerics.elements import encode_elements
+from ..numerics.formats import Format
+from ..numerics.packing import pack
+from ..numerics.rounding import Rounding
+from ..numerics.scales import choose_scales, scale_values
+from .hessian import Moments
+
+# Damping, as a share of the Hessian's mean diagonal, is this plus half the inputs' width over the number of tokens.
+_LEAST_DAMPING = 0.05
+# Undoing the inputs' error fits noise more readily than rounding does.
+_DRIFT_DAMPING_FACTOR = 8
+_RUN = 64
+
+
+def compensate(
+    weight: torch.Tensor, moments: Moments, fmt: Format, block_size: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The packed elements and scale bytes of a float32 [N, K] weight whose inputs are not all zero."""
+    unit, damping = moments.hessian.diagonal().mean(), _LEAST_DAMPING + weight.shape[1] / (2 * moments.tokens)
+    wanted = weight.t() + _solved(
+        moments.hessian / unit, _DRIFT_DAMPING_FACTOR * damping, moments.drift / unit @ weight.t()
+    )
+    order = moments.hessian.diagonal().argsort(descending=True, stable=True)
+    hessian, upper = _factored((moments.hessian / unit)[order][:, order], damping)
+
+    costs = torch.empty_like(upper[0]).index_copy_(0, order, upper.diagonal().square())
+    scale = _search_scales(wanted.t(), costs, fmt, block_size)
+    steps = scale_values(scale).t().contiguous()
+    column_steps = [steps[block] for block in (order // block_size).tolist()]
+    wanted = wanted[order]
+    rounded = _round_in_turn(wanted, upper / upper.diagonal(), column_steps, fmt)
+    _reconsider(rounded, wanted, hessian, column_steps, fmt)
+
+    values = F.pad(torch.empty_like(rounded).index_copy_(0, order, rounded).t(), (0, -len(order) % block_size))
+    elements = values.contiguous().unflatten(1, (-1, block_size)) / scale_values(scale)[..., None]
+    return pack(encode_elements(elements, fmt).flatten(1), fmt.bits), scale
+
+
+def _factored(hessian: torch.Tensor, damping: float) -> tuple[torch.Tensor, torch.Tensor]:
+    """With enough added to its diagonal to be definite, and the upper triangular U for which it is U U^T."""
+    hessian.diagonal().add_(damping)
+    lower, failed = torch.linalg.cholesky_ex(hessian.flip(0, 1))
+    return _factored(hessian, 10 * damping) if failed else (hessian, lower.flip(0, 1))
+
+
+def _solved(hessian: torch.Tensor, damping: float, right: torch.Tensor) -> torch.Tensor:
+    return torch.cholesky_solve(right.flip(0), _factored(hessian, damping)[1].flip(0, 1)).flip(0)
+
+
+def _nearest(values: torch.Tensor, steps: torch.Tensor, fmt: Format) -> torch.Tensor:
+    """Of the elements, times the scales `steps`."""
+    scaled = (values / steps).clamp_(-fmt.largest, fmt.largest)
+    binade = (scaled.view(torch.int32) & 0x7F800000).view(torch.float32).clamp_(min=2.0**fmt.emin)
+    # Adding a number whose last place is the element's does the rounding.
+    rounder = binade.mul_(1.5 * 2.0 ** (23 - fmt.mantissa_bits))
+    return scaled.add_(rounder).sub_(rounder).mul_(steps)
+
+
+def _search_scales(weight: torch.Tensor, costs: torch.Tensor, fmt: Format, block_size: int) -> torch.Tensor:
+    """For an [N, K] weight, the scale that clips nothing or one below it, by squared error at each column's cost."""
+    blocks, costs = (
+        F.pad(t, (0, -len(costs) % block_size)).contiguous().unflatten(-1, (-1, block_size)) for t in (weight, costs)
+    )
+    widest = choose_scales(blocks, fmt, Rounding.RCEIL)
+    choices = torch.stack([widest.clamp(min=less) - less for less in range(3)])
+    steps = scale_values(choices)[..., None]
+    errors = [((_nearest(blocks, step, fmt) - blocks) / steps[0]).square_().mul_(costs).sum(-1) for step in steps]
+    return choices.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
+
+
+def _round_in_turn(wanted: torch.Tensor, feed: torch.Tensor, steps: list[torch.Tensor], fmt: Format) -> torch.Tensor:
+    """`feed[i, j]` is how much of the error at i should be added at a later j."""
+    errors, rounded = torch.empty_like(wanted), torch.empty_like(wanted)
+    for start in range(0, len(wanted), _RUN):
+        run = slice(start, start + _RUN)
+        aims, inner = torch.addmm(wanted[run], feed[:start, run].t(), errors[:start]), feed[run, run].t().contiguous()
+        for place, k in enumerate(range(start, start + len(aims))):
+            rounded[k] = _nearest(torch.addmv(aims[place], errors[start:k].t(), inner[place, :place]), steps[k], fmt)
+            torch.sub(wanted[k], rounded[k], out=errors[k])
+    return rounded
+
+
+def _reconsider(
+    rounded: torch.Tensor, wanted: torch.Tensor, hessian: torch.Tensor, steps: list[torch.Tensor], fmt: Format
+) -> None:
+    """Gives each column in turn its best values with all the others held, which can only lower the error."""
+    errors, pull = wanted - rounded, hessian / hessian.diagonal()[:, None]
+    for start in range(0, len(wanted), _RUN):
+        run = slice(start, start + _RUN)
+        aims, inner = torch.addmm(rounded[run], pull[run], errors), pull[run, run]
+        changes = torch.empty_like(aims)
+        for place, k in enumerate(range(start, start + len(aims))):
+            best = _nearest(torch.addmv(aims[place], changes[:place].t(), inner[place, :place]), steps[k], fmt)
+            torch.sub(rounded[k], best, out=changes[place])
+        rounded[run] -= changes
+        errors[run] += changes

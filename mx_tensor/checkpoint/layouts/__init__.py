@@ -1,0 +1,1 @@
+"""A file for each layout of packed weights on disk."""

@@ -1,0 +1,1 @@
+"""Loading, saving, converting and running transformers models. Only this package imports transformers."""

@@ -1,0 +1,96 @@
+"""Our entry in transformers' registry of implementations for experts. Importing this module registers it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ...tensor.core import MXTensor
+from ...tensor.table import implements
+from ...workflow.layers.experts import expert_weights
+from .internals import (
+    ALL_EXPERTS_FUNCTIONS,
+    PreTrainedModel,
+    apply_expert_norm,
+    apply_gate,
+    experts_implementation,
+    grouped_mm_experts_forward,
+    grouped_mm_fallback,
+    has_expert_norm,
+    set_experts_implementation,
+)
+
+NAME = "mx_tensor"
+# transformers' defaults. Both gather a copy of an expert's weights for each token when they decode.
+_DEFAULTS = (None, "auto", "grouped_mm")
+_BEFORE = "_implementation_before_mx_tensor"
+
+
+class _Before(NamedTuple):
+    """Kept on packed experts. Pickled models name this class, so that loading one registers our implementation."""
+
+    implementation: str | None
+
+
+def experts_forward(
+    experts: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    """Sorts the tokens by expert, so that each projection is one grouped product. Nothing is read by the host."""
+    first = "gate_up_proj" if experts.has_gate else "up_proj"
+    up, down = getattr(experts, first), experts.down_proj
+    # The choice is the config's, so layers that were left dense come here too.
+    if not (isinstance(up, MXTensor) and isinstance(down, MXTensor)):
+        return grouped_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)
+    (tokens, top_k), count = top_k_index.shape, up.shape[0]
+    chosen, order = top_k_index.flatten().sort(stable=True)
+    every_expert = torch.arange(count, dtype=chosen.dtype, device=chosen.device)
+    ends = torch.searchsorted(chosen, every_expert, right=True, out_int32=True)
+    has_norm = has_expert_norm(experts)
+    if experts.has_bias or has_norm:
+        # An index past the last expert stands for none, and has a routing weight of zero.
+        chosen = chosen.clamp(max=count - 1)
+
+    def project(rows: torch.Tensor, weight: torch.Tensor, name: str) -> torch.Tensor:
+        rows = torch._grouped_mm(rows.to(weight.dtype), weight if experts.is_transposed else weight.mT, ends)
+        return rows + getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else rows
+
+    rows = project(hidden_states[order // top_k], up, first)
+    rows = project(apply_gate(experts, rows) if experts.has_gate else experts.act_fn(rows), down, "down_proj")
+    if has_norm:
+        rows = apply_expert_norm(experts, rows, chosen)
+    # Unlike index_add_, putting the rows back and then summing gives the same bits on every run.
+    rows = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, rows.shape[1])
+    return (rows * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+
+
+ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
+
+
+@implements(grouped_mm_fallback())
+def _grouped_mm_fallback(op: Any, x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> Any:
+    """transformers' "grouped_mm" compiles to this unless in bfloat16. Dequantizing would skip an activation cast."""
+    if not isinstance(weight, MXTensor):
+        return NotImplemented
+    return torch._grouped_mm(x.to(weight.dtype), weight, ends.int())
+
+
+def update_implementations(model: nn.Module) -> None:
+    """Packed experts get ours in place of transformers' default, which returns once none is packed."""
+    # By identity: configs compare by value, and a submodel may have its own.
+    by_config: dict[int, list[Any]] = {}
+    for module in filter(expert_weights, model.modules()):
+        by_config.setdefault(id(module.config), []).append(module)
+    owned = {id(module.config) for module in model.modules() if isinstance(module, PreTrainedModel)}
+    for modules in by_config.values():
+        config = modules[0].config
+        kept = [vars(module).pop(_BEFORE) for module in modules if _BEFORE in vars(module)]
+        before = kept[0] if kept else _Before(experts_implementation(config))
+        packed = [module for module in modules if any(isinstance(p, MXTensor) for p in module.parameters())]
+        # Given only a part of a model, other layers with this config may still be packed.
+        is_over = not packed and (id(config) in owned or not kept)
+        for module in [] if is_over else packed or modules:
+            vars(module)[_BEFORE] = before
+        if packed and not kept and before.implementation in _DEFAULTS:
+            set_experts_implementation(config, NAME)
+        elif kept and is_over and experts_implementation(config) == NAME:
+            set_experts_implementation(config, before.implementation)

@@ -1,0 +1,131 @@
+"""Language models on plain text: windows of tokens, perplexity, and KL from a reference."""
+
+import math
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from ...checkpoint.reading import Checkpoint
+from ...common.progress import progress
+from ...common.text import Text
+from ...tensor.core import MXTensor
+from ...workflow.layers.patterns import Configs
+from ...workflow.quantize import quantize_
+from .internals import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from .pretrained import class_and_config, from_pretrained
+
+# Tokens at the end of a piece of text may differ from those of the whole.
+_MARGIN = 64
+
+
+class Sample(NamedTuple):
+    """The start of a text, to be cut into so many `windows` of `length` tokens."""
+
+    text: Text
+    windows: int
+    length: int | None
+    """None is 512, or all that the model takes if that is less."""
+
+
+class Score(NamedTuple):
+    tokens: int
+    perplexity: float
+    kl: float | None
+    """From the reference, in nats a token."""
+
+
+def tokenizer_of(folder: Path) -> Any:
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # Each kind of tokenizer fails in its own way.
+        cause = str(error).strip().partition("\n")[0]
+        raise ValueError(f"cannot load a tokenizer from {folder} ({cause}); copy the model's there") from None
+    # Without its files, transformers makes one that knows only the special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise ValueError(f"{folder} has no tokenizer; copy the model's there")
+    return tokenizer
+
+
+def windows_of(sample: Sample, tokenizer: Any, config: Any) -> list[torch.Tensor]:
+    """Each is [1, length], but the last may be shorter. If the tokenizer starts a text with a token, each has it."""
+    limits = (getattr(config.get_text_config(), name, None) for name in ("max_position_embeddings", "max_seq_len"))
+    limit = min(filter(None, limits), default=math.inf)
+    # RoBERTa and its kin count positions from after the padding token.
+    limit -= 2 * ("roberta" in config.model_type)
+    length = sample.length or int(min(512, limit))
+    if length > limit:
+        raise ValueError(
+            f"the model has {limit} positions, so it cannot take windows of {length} tokens; lower --window-length"
+        )
+    start = [token for token in tokenizer("a").input_ids[:1] if token in tokenizer.all_special_ids]
+    step = length - len(start)
+    wanted, size = sample.windows * step, 8 * sample.windows * length
+    while True:
+        tokens = tokenizer(text := sample.text.start(size), add_special_tokens=False, verbose=False).input_ids
+        if len(tokens) >= wanted + _MARGIN or len(text) < size:
+            break
+        size *= 2
+    tokens = tokens[:wanted]
+    windows = [torch.tensor([start + tokens[at : at + step]]) for at in range(0, len(tokens), step)]
+    if not windows or windows[0].numel() < 2:
+        raise ValueError("the text has fewer than two tokens; give a longer one")
+    if len(tokens) < wanted:
+        warnings.warn(f"the text has only {len(tokens):,} of the {wanted:,} tokens that were asked for", stacklevel=2)
+    return [window for window in windows if window.numel() > 1]
+
+
+def calibrated_state(source: Checkpoint, configs: Configs, sample: Sample, device: torch.device) -> dict[str, MXTensor]:
+    """The packed weights, by their names in the model. It stays on the CPU, and its blocks visit `device`."""
+    model_class, config = class_and_config(source)
+    if model_class.main_input_name != "input_ids":
+        raise ValueError(f"{model_class.__name__} does not read text; call quantize_ with batches of its inputs")
+    names = ["input_ids"] + ["decoder_input_ids"] * bool(getattr(config, "is_encoder_decoder", False))
+    batches = [dict.fromkeys(names, window) for window in windows_of(sample, tokenizer_of(source.path), config)]
+    model = _loaded(source, device)
+    quantize_(model, configs, calibration=batches, calibration_device=device)
+    return {name: t for name, t in model.state_dict().items() if isinstance(t, MXTensor)}
+
+
+def evaluate(source: Checkpoint, reference: Checkpoint | None, sample: Sample, device: torch.device) -> list[Score]:
+    """The model's score, and then the reference's if there is one."""
+    checkpoints, windows = [source] if reference is None else [source, reference], []
+    for checkpoint in checkpoints:
+        model_class, config = class_and_config(checkpoint)
+        if model_class.__name__ not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
+            raise ValueError(f"{model_class.__name__} does not predict the next token; give a causal language model")
+        windows.append(windows_of(sample, tokenizer_of(checkpoint.path), config))
+    if [w.tolist() for w in windows[0]] != [w.tolist() for w in windows[-1]]:
+        raise ValueError("the reference cuts this text into other tokens; give the model that was quantized")
+    models = [_loaded(checkpoint, device).to(device) for checkpoint in checkpoints]
+    return scores(windows[0], *(predictions(model, windows[0]) for model in models))
+
+
+def _loaded(checkpoint: Checkpoint, device: torch.device) -> Any:
+    transformers.logging.disable_progress_bar()
+    # Many CPUs are slow in 16 bits.
+    return from_pretrained(checkpoint.path, dtype=torch.float32 if device.type == "cpu" else "auto")
+
+
+@torch.no_grad()
+def predictions(model: Any, windows: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """For each window, the log-probabilities of the next token at each position that has one."""
+    for window in windows:
+        yield model(window.to(model.device), use_cache=False).logits[0, :-1].float().log_softmax(-1)
+
+
+def scores(windows: list[torch.Tensor], *models: Iterable[torch.Tensor]) -> list[Score]:
+    """From the predictions of a model, or of a model and then its reference."""
+    tokens, losses, kl = 0, torch.zeros(len(models), dtype=torch.float64), 0.0
+    for window, *predicted in zip(progress(windows, "scoring", "window"), *models, strict=True):
+        ours, theirs, following = predicted[0], predicted[-1], window[0, 1:, None].to(predicted[0].device)
+        if ours.shape != theirs.shape:
+            raise ValueError("the reference has another vocabulary; give the model that was quantized")
+        tokens += len(following)
+        losses -= torch.tensor([each.gather(1, following).sum().item() for each in predicted])
+        kl += (theirs.exp() * (theirs - ours)).masked_fill_(theirs.isneginf(), 0).sum().item()
+    first, *others = (losses / tokens).exp().tolist()
+    return [Score(tokens, first, kl / tokens if others else None), *(Score(tokens, each, 0.0) for each in others)]

@@ -1,0 +1,148 @@
+"""The two steps of transformers' `from_pretrained` that read and then complete a model. Each gets the original first.
+
+Its registry of quantizers is not enough. A quantizer sees a tensor only after it has been joined with others, never
+learns what was missing, and is not called at all unless the config names it. A load that has nothing to do with us
+goes straight through.
+"""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from ...checkpoint.layouts import native
+from ...checkpoint.reading import CONFIG_FILE, Checkpoint
+from ...checkpoint.shards import SINGLE_FILE, read_json
+from ...common.messages import listed
+from ...tensor.core import MXTensor
+from ...workflow.layers.holders import holders_of
+from ...workflow.originals import after_weights_change
+from .fit import check_fit
+
+_SOURCE = "_mx_tensor_source"
+
+
+class _Source(NamedTuple):
+    """What `load` leaves for `finish`, on transformers' record of the load."""
+
+    where: str
+    architectures: Any
+    packed: list[str]
+
+
+@dataclasses.dataclass
+class _Unread:
+    """Stands for a safetensors slice, so that a tensor is read only when its turn comes."""
+
+    checkpoint: Checkpoint
+    name: str
+
+    def get_shape(self) -> list[int]:
+        return list(self.checkpoint.shape(self.name))
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self.checkpoint.read(self.name)[index]
+
+
+def are_ours(files: Iterable[str | os.PathLike[str]], unquantized: Any = None) -> bool:
+    """Whether any is in our layout, or has MX scales of another layout that the model `unquantized` would drop.
+
+    A damaged one is left for its reader to report.
+    """
+    for file in files:
+        if Path(file).suffix == ".safetensors":
+            with contextlib.suppress(OSError, SafetensorError), safe_open(file, "pt") as opened:
+                if native.NAME in (opened.metadata() or {}):
+                    return True
+                if unquantized is not None and _drops_scales(unquantized, opened):
+                    return True
+    return False
+
+
+def _drops_scales(model: Any, opened: Any) -> bool:
+    stored = opened.keys()
+    names = (name for name in stored if name.endswith((".weight_scale", "_proj_scales")))
+    leaves = {name.rpartition(".")[2] for name in names if opened.get_slice(name).get_dtype() == "U8"}
+    return bool(leaves) and leaves.isdisjoint(name.rpartition(".")[2] for name in model.state_dict())
+
+
+def _folder_of(model: Any, file: Path) -> Path:
+    """An index may put shards in a folder below the config's."""
+    named = Path(model.config.name_or_path)
+    return named if named in file.parents and not (file.parent / CONFIG_FILE).is_file() else file.parent
+
+
+def checkpoint_of(model: Any, files: Sequence[str] | None) -> Checkpoint | None:
+    paths = [Path(file) for file in files or ()]
+    if not paths or any(path.suffix != ".safetensors" for path in paths):
+        return None
+    # transformers stops at a model.safetensors, even if an index has it as one shard of several.
+    is_single = [path.name for path in paths] == [SINGLE_FILE]
+    return Checkpoint(_folder_of(model, paths[0]).absolute(), None if is_single else paths, model.state_dict())
+
+
+def load(
+    original: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """transformers renames, joins and moves MXTensors as it would plain ones, and they stay packed."""
+    from .quantizer import MXQuantizationConfig, MXQuantizer
+
+    quantizer = load_config.hf_quantizer
+    checkpoint = quantizer.checkpoint if isinstance(quantizer, MXQuantizer) else None
+    if checkpoint is None and state_dict is None and are_ours(checkpoint_files or (), None if quantizer else model):
+        checkpoint = checkpoint_of(model, checkpoint_files)
+    packed = [name for name, t in (state_dict or {}).items() if isinstance(t, MXTensor)]
+    if checkpoint is not None and checkpoint.packed:
+        packed = list(checkpoint.packed)
+        state_dict = {name: _Unread(checkpoint, source) for name, source in checkpoint.sources().items()}
+    if not packed and not isinstance(quantizer, MXQuantizer):
+        return original(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+
+    where = str(load_config.pretrained_model_name_or_path or "the state dict")
+    if quantizer is None:
+        load_config = dataclasses.replace(load_config, hf_quantizer=MXQuantizer(MXQuantizationConfig()))
+    elif not isinstance(quantizer, MXQuantizer):
+        raise ValueError(f"{where} is already quantized by mx_tensor; leave quantization_config out")
+    if isinstance(load_config.device_map, Mapping) and "disk" in load_config.device_map.values():
+        raise ValueError("packed weights cannot be offloaded to disk; give a device_map of GPUs and the CPU")
+    before = [(holder, holder.tensor) for holder in holders_of(model, remove_duplicate=False)]
+    result = original(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+    info = result[0]
+    for holder, old in before:
+        # transformers leaves this check to the quantizer.
+        if holder.tensor.shape != old.shape:
+            info.mismatched_keys.add((holder.full_name, holder.tensor.shape, old.shape))
+            holder.replace(old, old)
+        elif isinstance(holder.tensor, MXTensor):
+            holder.tensor.requires_grad_(False)
+    if info.mismatched_keys and not load_config.ignore_mismatched_sizes:
+        raise ValueError(
+            f"in {where}, the shape of {listed({name for name, *_ in info.mismatched_keys})} does not fit the config; "
+            "correct that, or fetch it again. To start a new head, give ignore_mismatched_sizes=True"
+        )
+    vars(info)[_SOURCE] = _Source(where, _saved_architectures(model, checkpoint_files), packed)
+    return result
+
+
+def _saved_architectures(model: Any, files: Sequence[str] | None) -> Any:
+    """The model's config may be the caller's own."""
+    if files and (config := _folder_of(model, Path(files[0])) / CONFIG_FILE).is_file():
+        return read_json(config).get("architectures")
+    return model.config.architectures
+
+
+def finish(original: Any, model: Any, load_config: Any, loading_info: Any, *args: Any, **kwargs: Any) -> Any:
+    """Only once weights are tied is it known which are missing."""
+    source = vars(loading_info).pop(_SOURCE, None)
+    info = original(model, load_config, loading_info, *args, **kwargs)
+    if source is not None:
+        check_fit(model, info.missing_keys, info.unexpected_keys, *source)
+        if load_config.hf_quantizer is not None:
+            load_config.hf_quantizer.new_names = info.missing_keys | {name for name, *_ in info.mismatched_keys}
+        after_weights_change(model)
+    return info

@@ -1,0 +1,228 @@
+"""Our entry in transformers' registry of quantizers. Importing this module registers it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...checkpoint.layouts import native
+from ...checkpoint.reading import Checkpoint
+from ...checkpoint.writing import flattened
+from ...numerics.formats import FormatLike, as_format
+from ...workflow.config import MXInferenceConfig
+from ...workflow.layers.holders import block_axis, layers_of
+from ...workflow.layers.patterns import Configs, as_patterns
+from ...workflow.layers.selection import select
+from ...workflow.quantize import quantize_
+from ...workflow.weights import cast_weight, is_finite
+from .. import methods
+from ..methods import any_packed, has_packed
+from . import experts, loading, saving  # noqa: F401  experts registers itself.
+from .internals import (
+    AUTO_QUANTIZATION_CONFIG_MAPPING,
+    CONVERSIONS,
+    ConversionOps,
+    HfQuantizer,
+    PreTrainedModel,
+    QuantizationConfigMixin,
+    names_not_saved,
+    register_quantization_config,
+    register_quantizer,
+    saves_only_adapters,
+    wrap_methods,
+)
+from .names import as_in_checkpoint, model_names, without_declared_ties
+
+wrap_methods(
+    load=loading.load,
+    finish=loading.finish,
+    save=saving.save_pretrained,
+    footprint=methods.get_memory_footprint,
+    dequantize=methods.dequantize,
+)
+AUTO_QUANTIZATION_CONFIG_MAPPING.pop(native.NAME, None)  # The stand-in from lazy.py.
+_TO_QUANTIZE = 'to quantize a dense one, give mx_tensor.MXQuantizationConfig(weight="mxfp4")'
+
+
+@register_quantization_config(native.NAME)
+class MXQuantizationConfig(QuantizationConfigMixin):
+    """A `quantization_config` that makes transformers' `from_pretrained` quantize each weight as it loads.
+
+    It takes what `quantize_` takes as its config, or the fields of an MXInferenceConfig. None of that is saved: a
+    checkpoint has each tensor's settings in its own files.
+    """
+
+    def __init__(self, config: Configs | None = None, **fields: Any) -> None:
+        if config is not None and fields:
+            raise TypeError("give MXQuantizationConfig a config or the fields of one, not both")
+        self.quant_method = native.NAME  # type: ignore[assignment]
+        self.patterns = as_patterns(MXInferenceConfig(**fields) if config is None else config)
+        if not all(isinstance(value, MXInferenceConfig | None) for value in self.patterns.values()):
+            raise TypeError("MXQuantizationConfig packs weights; to train them, load the model and then call quantize_")
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
+        if "version" not in config_dict:
+            raise ValueError(
+                f"a packed checkpoint has the quantization_config {native.quantization_config()}, not {config_dict}; "
+                f"{_TO_QUANTIZE}"
+            )
+        native.check_version(config_dict.get("version"), "the quantization_config")
+        config = cls()
+        config.patterns = {}  # The dict names no formats, so it asks for nothing to be packed.
+        return (config, kwargs) if return_unused_kwargs else config
+
+    def to_dict(self) -> dict[str, Any]:
+        return native.quantization_config()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """transformers takes this for a dict when a loaded model's config is given to from_pretrained."""
+        return self.to_dict().get(key, default)
+
+
+class PackedStateConfig(MXQuantizationConfig):
+    """Pickled models may name it, where a submodel kept a copy of the config that it was loaded with."""
+
+
+@dataclasses.dataclass(repr=False)
+class _Pack(ConversionOps):
+    """Casts each weight as soon as transformers has read it."""
+
+    plan: dict[str, tuple[int, MXInferenceConfig]]
+
+    def convert(self, input_dict: dict[str, Any], *_: Any, **context: Any) -> Any:
+        results = {}
+        for name, value in input_dict.items():
+            value = value[0] if isinstance(value, list) else value
+            # One of the wrong shape is dealt with once all are read.
+            if name in self.plan and value.shape == context["model"].get_parameter(name).shape and is_finite(value):
+                value = nn.Parameter(cast_weight(value, *self.plan[name]), requires_grad=False)
+            results[name] = value
+        return results
+
+
+@register_quantizer(native.NAME)
+class MXQuantizer(HfQuantizer):
+    """Plans a device map for the packed sizes, quantizes on load, and flattens to save."""
+
+    quantization_config: MXQuantizationConfig
+    pre_quantized: bool
+
+    def __init__(self, quantization_config: MXQuantizationConfig, **kwargs: Any) -> None:
+        super().__init__(quantization_config, **kwargs)
+        # transformers casts tensors to the model's dtype, and shows them to us, only if it takes them for dense.
+        self._reads_packed, self.pre_quantized = self.pre_quantized, False
+        self._pack = _Pack({})
+        self._element_bytes: dict[str, float] = {}
+        self._state: dict[str, Any] | None = None
+        """What to save in place of the model's own state dict."""
+        self.checkpoint: Checkpoint | None = None
+        """The one that is being loaded."""
+        self.new_names: set[str] = set()
+        """The model's tensors that it did not give."""
+
+    # transformers' own hooks would mark the model as quantized. It would then refuse to change the dtype or to train
+    # adapters, both of which work, and Jamba and FalconMamba would compute otherwise than after quantize_.
+    def preprocess_model(self, model: Any, *_: Any, checkpoint_files: Any = None, **__: Any) -> None:
+        self.checkpoint = checkpoint = loading.checkpoint_of(model, checkpoint_files)
+        if checkpoint is not None and checkpoint.packed:
+            if not self._reads_packed:
+                raise ValueError(f"{checkpoint.path} is already quantized; leave quantization_config out")
+            names = model_names(model, list(checkpoint.packed))
+            self._element_bytes = {
+                names[name].name: _element_bytes(p.spec.format, p.spec.block_size)
+                for name, p in checkpoint.packed.items()
+            }
+        elif not self._reads_packed or (checkpoint is not None and self.quantization_config.patterns):
+            if not self.quantization_config.patterns:
+                raise ValueError(f"this quantization_config fits only a packed checkpoint; {_TO_QUANTIZE}")
+            self._reads_packed = False
+            self._pack.plan = {
+                layer.full_name: (block_axis(layer), c.outcome)
+                for c in select(model, self.quantization_config.patterns, None)
+                if isinstance(c.outcome, MXInferenceConfig)
+                for layer in c.layers
+            }
+            self._element_bytes = {
+                name: _element_bytes(config.weight, config.block_size) for name, (_, config) in self._pack.plan.items()
+            }
+
+    def postprocess_model(self, model: Any, **_: Any) -> None:
+        self._pack, self._element_bytes, self.checkpoint = _Pack({}), {}, None
+        if not self._reads_packed:
+            # For its warnings, and for weights that transformers split from one that stays dense.
+            new = dict.fromkeys(layer.name for layer in layers_of(model) if layer.full_name in self.new_names)
+            quantize_(model, new | self.quantization_config.patterns | new)
+        update_quantizers(model)
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return param_name in self._pack.plan
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        return self._element_bytes.get(param_name, param.element_size())
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return self._pack
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
+        # transformers saves only the adapters, if it has added any; and a merge may have left nothing packed.
+        state = model.state_dict() if self._state is None else self._state
+        if saves_only_adapters(model) or not any_packed(state.values()):
+            vars(model.config).pop("quantization_config", None)
+            return self._state, {}
+        left_out = names_not_saved(model)
+        state = {name: t for name, t in state.items() if name not in left_out}
+        tensors = as_in_checkpoint(model, without_declared_ties(model, state)[0])
+        # save_pretrained would convert them a second time, and now they are bytes.
+        setattr(model, CONVERSIONS, [])
+        model.config.quantization_config = self.quantization_config
+        return flattened(tensors, native.NAME), native.metadata(tensors)
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return True
+
+    @property
+    def is_compileable(self) -> bool:
+        return True
+
+
+def _element_bytes(fmt: FormatLike, block_size: int) -> float:
+    return (as_format(fmt).bits + 8 / block_size) / 8
+
+
+@contextlib.contextmanager
+def ready_to_save(model: Any, state: dict[str, Any] | None) -> Iterator[None]:
+    """Lends the model a quantizer for one save, and then undoes what that changed: submodels may share the config."""
+    if not isinstance(getattr(model, "hf_quantizer", None), MXQuantizer | None):
+        raise ValueError("this model has both packed weights and another library's quantizer; use mx_tensor.save")
+    places = (model, "hf_quantizer"), (model, CONVERSIONS), (model.config, "quantization_config")
+    before = {name: vars(owner)[name] for owner, name in places if name in vars(owner)}
+    model.hf_quantizer = MXQuantizer(MXQuantizationConfig())
+    model.hf_quantizer._state = state
+    try:
+        yield
+    finally:
+        for owner, name in places:
+            vars(owner).pop(name, None)
+            if name in before:
+                vars(owner)[name] = before[name]
+
+
+def update_quantizers(model: nn.Module) -> None:
+    """A model has our quantizer while it has packed weights. Unpickling that sets this module up."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            quantizer = getattr(module, "hf_quantizer", None)
+            is_packed = has_packed(module)
+            if is_packed and quantizer is None:
+                module.hf_quantizer = MXQuantizer(MXQuantizationConfig())
+            elif not is_packed and isinstance(quantizer, MXQuantizer):
+                del module.hf_quantizer
+                vars(module.config).pop("quantization_config", None)

@@ -1,0 +1,88 @@
+"""transformers' Trainer, with packed weights."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import TrainerCallback
+
+from ...checkpoint.layouts import native
+from ...checkpoint.reading import CONFIG_FILE, Checkpoint
+from ...checkpoint.shards import INDEX_FILE, SINGLE_FILE, read_json
+from ...common.messages import listed
+from ...tensor.core import MXTensor
+from ...torch_internals import local_part
+from ...training.mixins import class_from
+from ...training.switching import is_training
+from ...workflow.layers.holders import identity
+from . import internals
+
+
+def _warn_if_mostly_frozen(model: nn.Module) -> None:
+    if any(class_from(module, "peft") is not None or is_training(module) for module in model.modules()):
+        return
+    parameters = dict(model.named_parameters())
+    packed = [p for p in parameters.values() if isinstance(local_part(p), MXTensor)]
+    if packed:
+        trained = [name for name, p in parameters.items() if p.requires_grad]
+        warnings.warn(
+            f"this model's {len(packed)} packed weights are frozen, and it has no adapter, so Trainer changes "
+            f"{'only ' + listed(trained) if trained else 'nothing'}. To adapt the packed layers, add LoRA with "
+            "peft.get_peft_model; or for QAT, call dequantize_ and then quantize_ with an MXQATConfig",
+            stacklevel=2,
+        )
+
+
+class PackedWeightsCallback(TrainerCallback):
+    def on_train_begin(self, *_: Any, model: nn.Module, **__: Any) -> None:
+        _warn_if_mostly_frozen(model)
+
+
+def _is_packed(folder: Path) -> bool:
+    """Whether it is from `save_pretrained`, whose files Trainer would take for a state dict, and has packed weights."""
+    has_weights = (folder / SINGLE_FILE).is_file() or (folder / INDEX_FILE).is_file()
+    if not (has_weights and (folder / CONFIG_FILE).is_file()):
+        return False
+    quantization = read_json(folder / CONFIG_FILE).get("quantization_config")
+    return isinstance(quantization, dict) and quantization.get("quant_method") == native.NAME
+
+
+def _restored(trainer: Any, model: nn.Module, folder: Any) -> bool:
+    """Loads a packed checkpoint in place, since the optimizer holds the parameters. False for any other."""
+    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or not _is_packed(Path(folder)):
+        return False
+    from .names import model_names
+
+    model = trainer.accelerator.unwrap_model(model, keep_torch_compile=False)
+    checkpoint = Checkpoint(folder)
+    names = model_names(model, checkpoint.names)
+    if any(found.is_reshaped for found in names.values()):
+        # In the config's dtype, a head that trains in a wider one would be rounded.
+        model_class: Any = type(model)
+        state = model_class.from_pretrained(folder, dtype=torch.float32).state_dict()
+    else:
+        state = {found.name: checkpoint.read(name) for name, found in names.items()}
+    targets = model.state_dict(keep_vars=True)
+    loaded = {identity(targets[name]) for name in state.keys() & targets.keys()}
+    needed = {name for name, p in targets.items() if isinstance(p, nn.Parameter) and identity(p) not in loaded}
+    if missing := needed - internals.names_not_saved(model):
+        raise ValueError(f"{folder} lacks {listed(missing)}; resume with the model that the run began with")
+    model.load_state_dict(state, strict=False)
+    return True
+
+
+def _resume(original: Any, trainer: Any, resume_from_checkpoint: Any, model: Any = None, **options: Any) -> None:
+    if not _restored(trainer, trainer.model if model is None else model, resume_from_checkpoint):
+        original(trainer, resume_from_checkpoint, model, **options)
+
+
+def _load_best(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    if not _restored(trainer, trainer.model, trainer.state.best_model_checkpoint):
+        original(trainer, *args, **kwargs)
+
+
+def set_up() -> None:
+    internals.DEFAULT_CALLBACKS.append(PackedWeightsCallback)
+    internals.wrap_methods(resume=_resume, load_best=_load_best)

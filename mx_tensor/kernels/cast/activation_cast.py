@@ -1,0 +1,99 @@
+"""Prepares the input of a product in one pass: casts it to MX and back, puts it in operand order, or both."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+from ...numerics.formats import Format
+from ...numerics.rounding import Rounding
+from ...numerics.scales import exponent_carry
+from ..common import blocks
+from ..common.launch import Launch
+from ..common.primitives import let_next_kernel_start, wait_for_inputs
+from ..nvidia.decode import deal_to_threads, pair_up
+
+COLUMNS = tl.constexpr(4096)
+
+
+@triton.jit(do_not_specialize=["rows", "hurry"])
+def _stage(
+    X: tl.tensor,
+    OUT: tl.tensor,
+    rows: tl.tensor,
+    length: tl.tensor,
+    out_length: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    hurry: tl.tensor,
+    FMT: tl.constexpr,
+    CARRY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    WEIGHT_BITS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    across = tl.cast((out_length - 1) // COLUMNS + 1, tl.int32)
+    row = (tl.program_id(0) // across).to(tl.int64)
+    column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    wait_for_inputs()
+    if hurry != 0:
+        let_next_kernel_start()  # Not before the wait: `many_rows` reads its weights as soon as it starts.
+    x = tl.load(X + row * row_stride + column * column_stride, (row < rows) & (column < length), 0.0)
+    if FMT is not None:
+        x = blocks.round_trip(x.reshape(1, COLUMNS // BLOCK, BLOCK), FMT, CARRY).reshape(1, COLUMNS)
+    if WEIGHT_BITS is not None:
+        x = deal_to_threads(pair_up(x, WEIGHT_BITS), RUN, 2)
+    tl.store(OUT + row * out_length + column, x, column < out_length)
+
+
+def program_count(rows: int, length: int) -> int:
+    return rows * triton.cdiv(length, COLUMNS.value)
+
+
+@functools.lru_cache(maxsize=1024)
+def plan(
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: tuple[int, int],
+    out_shape: tuple[int, int],
+    strides: tuple[int, ...],
+    fmt: Format | None,
+    rounding: Rounding,
+    block_size: int,
+    weight_bits: int | None = None,
+    run: int | None = None,
+    hurry: bool = True,
+) -> Launch:
+    """Takes a matrix and its contiguous copy, which is padded with zeros to `out_shape`.
+
+    With `weight_bits`, its columns are in the order in which wgmma gets such weights, of which a thread holds a `run`.
+    With `hurry`, the next kernel starts while this one runs.
+    """
+    return Launch(
+        _stage,
+        (program_count(*out_shape),),
+        device,
+        rows=shape[0],
+        length=shape[1],
+        out_length=out_shape[1],
+        row_stride=strides[0],
+        column_stride=strides[1],
+        hurry=int(hurry),
+        FMT=fmt,
+        CARRY=0 if fmt is None else exponent_carry(fmt, rounding),
+        BLOCK=block_size,
+        WEIGHT_BITS=weight_bits,
+        RUN=run,
+        num_warps=8,
+        launch_pdl=True,
+    )
+
+
+def stage(x: torch.Tensor, fmt: Format | None, rounding: Rounding, block_size: int, pad_to: int = 1) -> torch.Tensor:
+    """A copy of the matrix `x`, through `fmt` if that is given. Zeros follow each row, up to a multiple of `pad_to`."""
+    rows, length = x.shape
+    padded = length + -length % pad_to
+    out = x.new_empty((rows, padded))
+    plan(x.device, x.dtype, (rows, length), (rows, padded), x.stride(), fmt, rounding, block_size)(x, out)
+    return out if padded == length else out[:, :length]

@@ -1,0 +1,165 @@
+"""The cast and its inverse, each in a single pass. Offsets are 64-bit."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from ...numerics.formats import Format, block_size_of
+from ...numerics.rounding import Rounding
+from ...numerics.scales import exponent_carry
+from ..common import blocks
+from ..common.launch import Launch, with_rows_aligned
+from ..common.packing import load_blocks, store_codes
+from ..common.stochastic import uniform
+
+
+@triton.jit
+def _tile(rows: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's matrix in the batch, its first row and its first column."""
+    program = tl.program_id(0)
+    across, down = tl.cast((length - 1) // COLUMNS + 1, tl.int32), tl.cast((rows - 1) // ROWS + 1, tl.int32)
+    row = (program // across % down).to(tl.int64) * ROWS
+    return (program // across // down).to(tl.int64), row, (program % across).to(tl.int64) * COLUMNS
+
+
+@triton.jit
+def _quantize(
+    X: tl.tensor,
+    DATA: tl.tensor,
+    SCALE: tl.tensor,
+    SEED: tl.tensor,
+    rows: tl.tensor,
+    length: tl.tensor,
+    batch_stride: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    FMT: tl.constexpr,
+    CARRY: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DOWN_COLUMNS: tl.constexpr,
+    data_stride: tl.tensor,
+) -> None:
+    batch, first_row, start = _tile(rows, length, ROWS, COLUMNS)
+    row = first_row + tl.arange(0, ROWS)[:, None]
+    matrix = X + batch * batch_stride + start * column_stride
+    columns_left = tl.minimum(length - start, COLUMNS).to(tl.int32)
+    if DOWN_COLUMNS:
+        # In this shape, and two rows at a time, each thread loads whole blocks and finds their peaks alone.
+        across = tl.max_contiguous(first_row + tl.arange(0, ROWS), 2)[None, None, :]
+        column = tl.arange(0, BLOCK)[:, None, None] + BLOCK * tl.arange(0, COLUMNS // BLOCK)[None, :, None]
+        pointers = matrix + across + column.to(tl.int64) * column_stride
+        x = tl.load(pointers, (across < rows) & (column < columns_left), 0.0).permute(2, 1, 0)
+    else:
+        column = tl.arange(0, COLUMNS)[None, :]
+        pointers = matrix + row * row_stride + column.to(tl.int64) * column_stride
+        x = tl.load(pointers, (row < rows) & (column < columns_left), 0.0).reshape(ROWS, COLUMNS // BLOCK, BLOCK)
+    noise = None if SEED is None else uniform(SEED, batch * rows + first_row, start, ROWS, COLUMNS // BLOCK, BLOCK)
+    codes, scale = blocks.quantize(x, FMT, CARRY, noise)
+
+    out_row, count = batch * rows + row, (length - 1) // BLOCK + 1
+    store_codes(
+        DATA + out_row * data_stride,
+        row < rows,
+        start,
+        tl.cast(count, tl.int64) * BLOCK,
+        codes.reshape(ROWS, COLUMNS),
+        FMT.bits,
+    )
+    block = start // BLOCK + tl.arange(0, COLUMNS // BLOCK)[None, :]
+    tl.store(SCALE + out_row * count + block, scale.to(tl.uint8), (row < rows) & (block < count))
+
+
+@triton.jit
+def _dequantize(
+    DATA: tl.tensor,
+    SCALE: tl.tensor,
+    OUT: tl.tensor,
+    rows: tl.tensor,
+    length: tl.tensor,
+    data_stride: tl.tensor,
+    scale_stride: tl.tensor,
+    FMT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    length = tl.cast(length, tl.int64)  # Rounded up to whole blocks, it may no longer fit 32 bits.
+    _, first_row, start = _tile(rows, length, ROWS, COLUMNS)
+    row = first_row + tl.arange(0, ROWS)[:, None]
+    elements, scale = load_blocks(
+        DATA + row * data_stride, SCALE + row * scale_stride, row < rows, start, length, COLUMNS, FMT, BLOCK
+    )
+    values = blocks.apply_scales(elements, scale, FMT, OUT.dtype.element_ty).reshape(ROWS, COLUMNS)
+    column = start + tl.arange(0, COLUMNS)[None, :]
+    tl.store(OUT + row * length + column, values, (row < rows) & (column < length))
+
+
+def _tile_shape(length: int, block_size: int, down_columns: bool) -> tuple[int, int]:
+    """Rows and columns of a program's tile: long in the direction in which the dense tensor is contiguous."""
+    if down_columns:
+        return (256, 64) if block_size <= 64 else (128, 128)
+    return (32, 128) if length <= 1024 else (8, 1024)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    kernel: object, device: torch.device, variant: object, batch: int, rows: int, length: int, **bound: Any
+) -> Launch:
+    """`variant` tells apart the calls whose tensors have other types."""
+    height, width = _tile_shape(length, bound["BLOCK"], bool(bound.get("DOWN_COLUMNS")))
+    grid = (batch * triton.cdiv(rows, height) * triton.cdiv(length, width),)
+    return Launch(kernel, grid, device, rows=rows, length=length, ROWS=height, COLUMNS=width, **bound)
+
+
+def quantize(
+    x: torch.Tensor,
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    fmt: Format,
+    rounding: Rounding,
+    block_size: int,
+    seed: torch.Tensor | None = None,
+) -> None:
+    """Casts `x` along its last axis into contiguous `data` and `scale`."""
+    x = _as_batch_of_matrices(x)
+    batch_stride, row_stride, column_stride = x.stride()
+    launch = _plan(
+        _quantize,
+        x.device,
+        (x.dtype, seed is None),
+        *x.shape,
+        batch_stride=batch_stride,
+        row_stride=row_stride,
+        column_stride=column_stride,
+        data_stride=data.shape[-1],
+        FMT=fmt,
+        CARRY=exponent_carry(fmt, rounding),
+        BLOCK=block_size,
+        DOWN_COLUMNS=row_stride == 1 and column_stride != 1,
+    )
+    launch(x, data, scale, seed)
+
+
+def _as_batch_of_matrices(x: torch.Tensor) -> torch.Tensor:
+    """A 3-d view of `x` with as many rows as its strides allow. Only if there is no such view is it copied."""
+    for batch_dims in range(x.ndim):
+        try:
+            return x.view(x.shape[:batch_dims].numel(), -1, x.shape[-1])
+        except RuntimeError:
+            continue
+    return x.reshape(1, -1, x.shape[-1])
+
+
+def dequantize(data: torch.Tensor, scale: torch.Tensor, fmt: Format, length: int, dtype: torch.dtype) -> torch.Tensor:
+    """The first `length` values of each row of a packed matrix."""
+    data, scale = with_rows_aligned(data, 4), with_rows_aligned(scale)
+    out = data.new_empty(data.shape[0], length, dtype=dtype)
+    block_size = block_size_of(data, scale, fmt)
+    strides = {"data_stride": data.stride(0), "scale_stride": scale.stride(0)}
+    _plan(_dequantize, data.device, dtype, 1, *out.shape, **strides, FMT=fmt, BLOCK=block_size)(data, scale, out)
+    return out

@@ -1,0 +1,1 @@
+"""What the kernels share: device functions for blocks and packing, tile heuristics, and launching."""

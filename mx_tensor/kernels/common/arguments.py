@@ -1,0 +1,44 @@
+"""Passing MX parts to Triton kernels. Nothing here needs Triton."""
+
+from typing import NamedTuple
+
+import torch
+
+from ...numerics.formats import Format
+
+
+def as_bytes(t: torch.Tensor) -> torch.Tensor:
+    """A uint8 view of a tensor of one-byte elements, such as an MXTensor's `scale` or `qdata`. Nothing is copied.
+
+    Triton refuses `float8_e8m0fnu` everywhere, and other fp8 types on GPUs that lack them. It takes bytes anywhere.
+    """
+    if not isinstance(t, torch.Tensor) or t.itemsize != 1:
+        found = f"a {type(t).__name__} of {t.dtype}" if isinstance(t, torch.Tensor) else type(t).__name__
+        raise TypeError(
+            f"as_bytes takes a tensor of one-byte elements, not {found}; for an MXTensor, pass its qdata or its scale"
+        )
+    return t if t.dtype == torch.uint8 else t.view(torch.uint8)
+
+
+class Operand(NamedTuple):
+    """A packed matrix with blocks of 32 along its rows. Its parts may have their own dtypes, or be bytes."""
+
+    data: torch.Tensor
+    scale: torch.Tensor
+    format: Format
+
+
+class Lines(NamedTuple):
+    """The rows or the columns of a matrix, cast and folded. Lines of zeros pad them to a multiple of 16."""
+
+    data: torch.Tensor
+    """Bytes of the cast's `folded_format`, a row for each line, in whole blocks."""
+    block_scale: torch.Tensor
+    """Scale bytes, written only for the lines that are not folded."""
+    scale: torch.Tensor
+    """A float32 for each line: its one scale, or 0 if it is not folded."""
+
+
+def folded_format(fmt: Format) -> Format:
+    """The fp8 format that holds every element of a float format."""
+    return fmt if fmt.bits == 8 else Format.mxfp8_e4m3

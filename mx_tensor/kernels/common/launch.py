@@ -1,0 +1,117 @@
+"""Launching a kernel in little host time."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from ...torch_internals import current_cuda_device, current_cuda_stream
+from .errors import CompileError, compiling
+from .target import nvidia_capability
+from .triton_internals import OutOfResources, compile_kernel, launcher_of
+
+
+class Region(NamedTuple):
+    """A contiguous array in a call's scratch tensor. Allocating or even viewing each would cost a third of a launch."""
+
+    offset: int
+    """In bytes."""
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def end(self) -> int:
+        """Where the next region may start."""
+        size = math.prod(self.shape) * self.dtype.itemsize
+        return self.offset + size + -size % 512
+
+    def of(self, scratch: torch.Tensor) -> torch.Tensor:
+        return scratch.view(torch.uint8)[self.offset :].view(self.dtype)[: math.prod(self.shape)].view(self.shape)
+
+
+class Launch:
+    """A kernel with everything bound but its leading tensor arguments, which must keep their dtypes and device.
+
+    The arguments after those may be `regions`, of the `scratch` that each call then brings.
+
+    Triton works out on every call which compiled variant the arguments need, and that takes longer than a small
+    product runs. Here only the alignment of the tensors can change, so only that is checked.
+    """
+
+    def __init__(
+        self, kernel: Any, grid: tuple[int, ...], device: torch.device, *regions: Region, **bound: Any
+    ) -> None:
+        self.kernel, self.grid, self.regions, self.bound = kernel, (*grid, 1, 1)[:3], regions, bound
+        self._device = device.index if device.type == "cuda" else -1
+        self._offsets = [region.offset for region in regions]
+        self._arguments = [bound[name] for name in kernel.arg_names if name in bound]
+        self._has_compiled = False
+        self._run: Any = None
+        self._header: tuple[Any, ...] = ()
+
+    def __call__(self, *tensors: Any, scratch: Any = None) -> None:
+        """Takes tensors, their descriptors, or None. Raises a CompileError if Triton cannot build the kernel."""
+        values: list[Any] = []
+        low_bits = 0
+        for tensor in tensors:
+            if isinstance(tensor, torch.Tensor):
+                values.append(address := tensor.data_ptr())
+                low_bits |= address
+            else:
+                values.append(tensor)
+        aligned = low_bits % 16 == 0
+        if aligned and self._run is not None and current_cuda_device() == self._device:
+            if scratch is not None:
+                values += map(scratch.data_ptr().__add__, self._offsets)
+            stream = current_cuda_stream(self._device)
+            self._run(*self.grid, stream, *self._header, *values, *self._arguments)
+            return
+        compiled = self._through_triton(*tensors, *(region.of(scratch) for region in self.regions))
+        if aligned and compiled is not None and (launcher := launcher_of(compiled)):
+            # The header first, since another thread takes the short way as soon as it sees a launcher.
+            self._header, self._run = launcher[1], launcher[0]
+
+    def _through_triton(self, *tensors: Any) -> Any:
+        """Gives the compiled kernel, if later calls may use it.
+
+        On AMD they may not, since there the variant depends on the size of each tensor's storage too.
+        """
+        with torch.cuda.device(self._device):
+            if not self._has_compiled:
+                with compiling(f"the kernel {self.kernel.__name__}"):
+                    compile_kernel(self.kernel, self.grid, *tensors, **self.options)
+                self._has_compiled = True
+            try:
+                compiled = self.kernel[self.grid](*tensors, **self.options)
+            except OutOfResources as error:
+                raise CompileError(f"the kernel {self.kernel.__name__} does not fit this GPU ({error})") from error
+            return compiled if self._capability else None
+
+    @functools.cached_property
+    def _capability(self) -> int:
+        return nvidia_capability()
+
+    @functools.cached_property
+    def options(self) -> dict[str, Any]:
+        """What is bound, less what the GPU lacks."""
+        overlaps_launches = self._capability >= 90
+        kept = {name: value for name, value in self.bound.items() if name != "launch_pdl" or overlaps_launches}
+        # Left to its default, which is about to change, Triton 3.9 warns.
+        return kept | {"enable_fp_fusion": True}
+
+
+def rows_are_aligned(t: torch.Tensor, alignment: int) -> bool:
+    """Whether the rows of the matrix `t` are contiguous, and start at multiples of `alignment` bytes."""
+    row_stride, step = t.stride()
+    return step == 1 and row_stride != 0 and (row_stride * t.itemsize | t.data_ptr()) % alignment == 0
+
+
+def with_rows_aligned(t: torch.Tensor, alignment: int = 1) -> torch.Tensor:
+    """The matrix `t`, or a contiguous copy if its rows are not aligned."""
+    return t if rows_are_aligned(t, alignment) else t.new_empty(t.shape).copy_(t)
+
+
+def processors(device: torch.device) -> int:
+    """Under the interpreter, those of an H100, so that tests see the tiles that it would get."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132

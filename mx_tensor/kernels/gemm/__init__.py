@@ -1,0 +1,1 @@
+"""Matmul kernels in plain Triton, for any GPU."""

@@ -1,0 +1,166 @@
+"""MX times MX by `tl.dot_scaled`, for any pair of e4m3, e5m2 and fp4. `extremes` must follow it."""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+from ...numerics.formats import Format
+from ..common import blocks
+from ..common.arguments import Operand, as_bytes
+from ..common.heuristics import DOT_SCALED_TILE, program_count
+from ..common.launch import Launch
+from ..common.primitives import INTERPRETED, narrow, widen
+from ..common.target import nvidia_capability
+
+TILE_M, TILE_N, TILE_K = map(tl.constexpr, DOT_SCALED_TILE[:3])
+BAND = tl.constexpr(8)
+"""Tiles are taken in bands of this many along the input, so that those in progress share what is in the cache."""
+
+
+@triton.constexpr_function
+def _element_name(bits: int, mantissa_bits: int) -> str:
+    return f"e{bits - 1 - mantissa_bits}m{mantissa_bits}"
+
+
+@triton.jit
+def tile_rows(M: tl.tensor, N: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's rows of the input, and of the weight."""
+    tile, down, across = tl.program_id(0), tl.cdiv(M, TILE_M), tl.cdiv(N, TILE_N)
+    first = tile // (BAND * across) * BAND
+    height, rest = tl.minimum(down - first, BAND), tile % (BAND * across)
+    first_m, first_n = (first + rest % height).to(tl.int64) * TILE_M, (rest // height).to(tl.int64) * TILE_N
+    return first_m + tl.arange(0, TILE_M), first_n + tl.arange(0, TILE_N)
+
+
+@triton.jit
+def store_tile(
+    Y: tl.tensor, total: tl.tensor, BIAS: tl.tensor, m: tl.tensor, n: tl.tensor, M: tl.tensor, N: tl.tensor
+) -> None:
+    if BIAS is not None:
+        total += widen(tl.load(BIAS + n, n < N, 0.0))[None, :]
+    tl.store(Y + m[:, None] * N + n[None, :], narrow(total, Y.dtype.element_ty), (m[:, None] < M) & (n[None, :] < N))
+
+
+@triton.jit
+def _load(
+    data_rows: tl.tensor, scale_rows: tl.tensor, step: tl.tensor, K: tl.tensor, FMT: tl.constexpr, RAGGED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    byte = step * (TILE_K * FMT.bits // 8) + tl.arange(0, TILE_K * FMT.bits // 8)[None, :]
+    block = step * (TILE_K // 32) + tl.arange(0, TILE_K // 32)[None, :]
+    if RAGGED:
+        # Foreign fp8 may hold NaN in the padding of a short block. fp4 has none, so it is read in whole blocks.
+        end = K if FMT.bits == 8 else tl.cdiv(K, 32) * 16
+        return tl.load(data_rows + byte, byte < end, 0), tl.load(scale_rows + block, block < tl.cdiv(K, 32), 127)
+    else:
+        return tl.load(data_rows + byte), tl.load(scale_rows + block)
+
+
+@triton.jit
+def _as_e4m3(data: tl.tensor) -> tl.tensor:
+    """The e4m3 bytes of packed fp4, whose values it holds exactly."""
+    codes = tl.interleave(data, data >> 4)
+    magnitude = codes & 7
+    return tl.where(magnitude < 2, magnitude * 0x30, magnitude * 4 + 0x30) | ((codes & 8) << 4)
+
+
+@triton.jit
+def _emulated(data: tl.tensor, scale: tl.tensor, FMT: tl.constexpr) -> tl.tensor:
+    """The interpreter's stand-in. Like Triton's own emulation on a GPU, it reads scale byte 0 as zero."""
+    codes = tl.interleave(data, data >> 4) if FMT.bits == 4 else data
+    factors = tl.where(scale == 0, 0.0, blocks.scale_values(scale.to(tl.int32)))[:, :, None]
+    return (blocks.decode(codes, FMT).reshape(data.shape[0], TILE_K // 32, 32) * factors).reshape(codes.shape)
+
+
+@triton.jit(do_not_specialize=["M"])
+def _dot_scaled(
+    A: tl.tensor,
+    A_SCALE: tl.tensor,
+    B: tl.tensor,
+    B_SCALE: tl.tensor,
+    BIAS: tl.tensor,
+    Y: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    a_stride: tl.tensor,
+    a_scale_stride: tl.tensor,
+    b_stride: tl.tensor,
+    b_scale_stride: tl.tensor,
+    A_FMT: tl.constexpr,
+    B_FMT: tl.constexpr,
+    RAGGED: tl.constexpr,
+    WIDEN: tl.constexpr,
+) -> None:
+    """With WIDEN, fp4 is multiplied as e4m3."""
+    m, n = tile_rows(M, N)
+    a_row, b_row = tl.minimum(m, M - 1)[:, None], tl.minimum(n, N - 1)[:, None]
+    A_AS: tl.constexpr = blocks.E4M3.value if WIDEN and A_FMT.bits == 4 else A_FMT
+    B_AS: tl.constexpr = blocks.E4M3.value if WIDEN and B_FMT.bits == 4 else B_FMT
+    A_NAME: tl.constexpr = _element_name(A_AS.bits, A_AS.mantissa_bits)
+    B_NAME: tl.constexpr = _element_name(B_AS.bits, B_AS.mantissa_bits)
+    total = tl.zeros((TILE_M, TILE_N), tl.float32)
+    for step in range(tl.cdiv(K, TILE_K)):
+        a, a_scale = _load(A + a_row * a_stride, A_SCALE + a_row * a_scale_stride, step, K, A_FMT, RAGGED)
+        b, b_scale = _load(B + b_row * b_stride, B_SCALE + b_row * b_scale_stride, step, K, B_FMT, RAGGED)
+        if A_AS.bits != A_FMT.bits:
+            a = _as_e4m3(a)
+        if B_AS.bits != B_FMT.bits:
+            b = _as_e4m3(b)
+        if INTERPRETED:
+            total = tl.dot(_emulated(a, a_scale, A_AS), _emulated(b, b_scale, B_AS).T, total, input_precision="ieee")
+        else:
+            total = tl.dot_scaled(a, a_scale, A_NAME, b.T, b_scale, B_NAME, total)
+    store_tile(Y, total, BIAS, m, n, M, N)
+
+
+def _mixes_widths(capability: int) -> bool:
+    """For sm_120, Triton emulates fp8 x fp4, but not fp8 x fp8."""
+    return capability != 120
+
+
+def _stages(capability: int) -> int:
+    if capability == 90:
+        return 1  # Pipelined, Hopper's emulation would meet the race that `primitives.dot` describes.
+    return DOT_SCALED_TILE.stages if capability else 2  # AMD's pipeliner is made for two.
+
+
+def bound_arguments(sizes: tuple[int, ...], strides: tuple[int, ...], formats: tuple[Format, ...]) -> dict[str, object]:
+    names = "M", "N", "K", "a_stride", "a_scale_stride", "b_stride", "b_scale_stride", "A_FMT", "B_FMT"
+    return dict(zip(names, (*sizes, *strides, *formats), strict=True), num_warps=DOT_SCALED_TILE.warps)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    device: torch.device,
+    dtype: torch.dtype,
+    has_bias: bool,
+    sizes: tuple[int, int, int],
+    strides: tuple[int, ...],
+    formats: tuple[Format, Format],
+) -> Launch:
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        capability = nvidia_capability()
+    return Launch(
+        _dot_scaled,
+        (program_count(DOT_SCALED_TILE, *sizes[:2]),),
+        device,
+        **bound_arguments(sizes, strides, formats),
+        RAGGED=sizes[2] % DOT_SCALED_TILE.k != 0,
+        WIDEN=formats[0].bits != formats[1].bits and not _mixes_widths(capability),
+        num_stages=_stages(capability),
+    )
+
+
+def parts_and_strides(a: Operand, b: Operand) -> tuple[list[torch.Tensor], tuple[int, ...]]:
+    parts = [as_bytes(part) for part in (a.data, a.scale, b.data, b.scale)]
+    return parts, tuple(part.stride(0) for part in parts)
+
+
+def multiply(a: Operand, b: Operand, bias: torch.Tensor | None, k: int, dtype: torch.dtype) -> torch.Tensor:
+    """`a @ b.T + bias`. The rows of each part are contiguous, and `a` has zeros in the padding of a short block."""
+    (parts, strides), m, n = parts_and_strides(a, b), len(a.data), len(b.data)
+    out = parts[0].new_empty((m, n), dtype=dtype)
+    _plan(out.device, dtype, bias is not None, (m, n, k), strides, (a.format, b.format))(*parts, bias, out)
+    return out

@@ -1,0 +1,175 @@
+"""The fused product for any GPU: loads bytes, widens them by arithmetic, and multiplies in 16 bits.
+
+It has no assembly and uses no fp8 type, so it cannot matter whether a GPU's own fp8 is the OCP kind, the fnuz kind or
+missing.
+"""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+from ...numerics.formats import Format
+from ..common import blocks
+from ..common.heuristics import portable_tiles, program_count
+from ..common.launch import Launch, processors, with_rows_aligned
+from ..common.packing import load_blocks, load_codes
+from ..common.primitives import as_bits, as_float, narrow, plain_dot, widen
+from . import split_k
+
+
+@triton.jit
+def _fast_values(
+    data_rows: tl.tensor,
+    scale_rows: tl.tensor,
+    start: tl.tensor,
+    K: tl.tensor,
+    COUNT: tl.constexpr,
+    FMT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of blocks in float32, each value exact or else not finite; and which blocks have an Inf or NaN code."""
+    count, block = tl.cdiv(K, BLOCK), start // BLOCK + tl.arange(0, COUNT // BLOCK)[None, :]
+    scale = tl.load(scale_rows + block, block < count, 0).to(tl.int32)
+    codes = load_codes(data_rows, True, start, count * BLOCK, COUNT, FMT.bits).to(tl.int32)
+    codes = codes.reshape(data_rows.shape[0], COUNT // BLOCK, BLOCK)
+    special = tl.zeros(scale.shape, tl.int1)
+    if FMT.is_integer:
+        return blocks.decode(codes, FMT) * blocks.scale_values(scale)[:, :, None], special
+    else:
+        # The fields line up with a float32's, and the missing bias goes into the scale, where that can hold it.
+        FIELDS: tl.constexpr = ((1 << (FMT.bits - 1)) - 1) << (23 - FMT.mantissa_bits)
+        unbiased = as_float((codes << (32 - FMT.bits) >> (9 - FMT.bits + FMT.mantissa_bits)) & (FIELDS - 2**31))
+        if FMT.bits == 8:
+            special = tl.max(tl.abs(unbiased), 2) > FMT.largest * 2.0 ** (-126 - FMT.emin)
+        return unbiased * as_float(tl.minimum(scale + (126 + FMT.emin), 255) << 23)[:, :, None], special
+
+
+@triton.jit
+def _multiply(
+    sources: tl.tuple,
+    steps: tl.tuple,
+    FMT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE_K: tl.constexpr,
+    EXACT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of the product, and whether it can be trusted if not EXACT."""
+    x_rows, x_mask, data_rows, scale_rows, K = sources
+    dtype: tl.constexpr = x_rows.dtype.element_ty
+    total = tl.zeros((x_rows.shape[0], data_rows.shape[0]), tl.float32)
+    # The exact loop takes short steps, so that it is not what decides how many registers the kernel needs.
+    STEP: tl.constexpr = (BLOCK if BLOCK > 32 else 32) if EXACT else TILE_K
+    seen = tl.zeros((data_rows.shape[0], STEP // BLOCK), tl.int1)
+    for start in tl.range(steps[0] * TILE_K, steps[1] * TILE_K, STEP, num_stages=1 if EXACT else None):
+        column = start + tl.arange(0, STEP)[None, :]
+        x = tl.load(x_rows + column, x_mask & (column < K), 0.0)
+        if EXACT:
+            elements, scale = load_blocks(data_rows, scale_rows, True, start, K, STEP, FMT, BLOCK, PORTABLE=True)
+            weights = blocks.apply_scales(elements, scale, FMT, dtype)
+        else:
+            values, special = _fast_values(data_rows, scale_rows, start, K, STEP, FMT, BLOCK)
+            weights, seen = narrow(values, dtype), seen | special
+        total = plain_dot(x, weights.reshape(data_rows.shape[0], STEP).T, total)
+    is_finite = tl.max(tl.max(as_bits(total) & 0x7FFFFFFF, 1), 0) < 0x7F800000
+    return total, is_finite & (tl.max(tl.max(seen.to(tl.int32), 1), 0) == 0)
+
+
+@triton.jit
+def checked_product(
+    sources: tl.tuple, steps: tl.tuple, FMT: tl.constexpr, BLOCK: tl.constexpr, TILE_K: tl.constexpr
+) -> tl.tensor:
+    total, is_trusted = _multiply(sources, steps, FMT, BLOCK, TILE_K, False)
+    if not is_trusted:
+        total, is_trusted = _multiply(sources, steps, FMT, BLOCK, TILE_K, True)
+    return total
+
+
+@triton.jit(do_not_specialize=["M", "N", "split"])
+def _portable(
+    X: tl.tensor,
+    DATA: tl.tensor,
+    SCALE: tl.tensor,
+    BIAS: tl.tensor,
+    PARTS: tl.tensor,
+    Y: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    split: tl.tensor,
+    x_stride: tl.tensor,
+    data_stride: tl.tensor,
+    scale_stride: tl.tensor,
+    FMT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+) -> None:
+    dtype: tl.constexpr = X.dtype.element_ty
+    part, tile = tl.program_id(0) % split, tl.program_id(0) // split
+    m = (tile % tl.cdiv(M, TILE_M)).to(tl.int64) * TILE_M + tl.arange(0, TILE_M)[:, None]
+    n = (tile // tl.cdiv(M, TILE_M)).to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
+    row, steps = tl.minimum(n, N - 1)[:, None], tl.cdiv(K, TILE_K)
+    sources = X + m * x_stride, m < M, DATA + row * data_stride, SCALE + row * scale_stride, K
+    share = part * steps // split, (part + 1) * steps // split
+
+    total = checked_product(sources, share, FMT, BLOCK, TILE_K)
+    if BIAS is not None:
+        total += widen(tl.load(BIAS + n, (n < N) & (part == 0), 0.0))[None, :]
+    place, is_real = m * N + n[None, :], (m < M) & (n[None, :] < N)
+    if split == 1:
+        tl.store(Y + place, narrow(total, dtype), is_real)
+    else:
+        tl.store(PARTS.to(tl.pointer_type(tl.float32)) + part.to(tl.int64) * M * N + place, total, is_real)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    device: torch.device,
+    dtype: torch.dtype,
+    has_bias: bool,
+    sizes: tuple[int, int, int],
+    strides: tuple[int, int, int],
+    fmt: Format,
+    block_size: int,
+) -> tuple[Launch, Launch | None, int]:
+    m, n, k = sizes
+    tiles = portable_tiles(m, n, k, processors(device))
+    multiply = Launch(
+        _portable,
+        (program_count(tiles, m, n),),
+        device,
+        M=m,
+        N=n,
+        K=k,
+        split=tiles.split,
+        x_stride=strides[0],
+        data_stride=strides[1],
+        scale_stride=strides[2],
+        FMT=fmt,
+        BLOCK=block_size,
+        TILE_M=tiles.m,
+        TILE_N=tiles.n,
+        TILE_K=tiles.k,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+    return multiply, split_k.plan(device, 0, m * n, tiles.split) if tiles.split > 1 else None, tiles.split
+
+
+def linear(
+    x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None, fmt: Format, block_size: int
+) -> torch.Tensor:
+    """For 16-bit inputs."""
+    x, data, scale = with_rows_aligned(x), with_rows_aligned(data, 4), with_rows_aligned(scale)
+    bias = None if bias is None else bias.contiguous()
+    (m, k), n, strides = x.shape, data.shape[0], (x.stride(0), data.stride(0), scale.stride(0))
+    multiply, add_parts, split = _plan(x.device, x.dtype, bias is not None, (m, n, k), strides, fmt, block_size)
+    out = x.new_empty((m, n))
+    scratch = out if add_parts is None else x.new_empty(2 * split * m * n)
+    multiply(x, data, scale, bias, scratch, out)
+    if add_parts is not None:
+        add_parts(scratch, out)
+    return out

@@ -1,0 +1,291 @@
+"""The product for up to hundreds of input rows, on wgmma.
+
+It computes the transpose, so that the weights are the left operand and reach the tensor cores from registers. One
+slice is decoded while the one before it is multiplied. Where the tiles do not fill the GPU the summed axis is split
+too, and `parts` adds the results.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+
+from ...numerics.formats import Format
+from ...numerics.rounding import Rounding
+from ..cast import activation_cast
+from ..common.heuristics import many_rows_tiles, program_count, resident_programs
+from ..common.launch import Launch, processors
+from ..common.primitives import let_next_kernel_start, wait_for_inputs, widen
+from ..common.triton_internals import barrier, gl, gluon, hopper, keep_alive, mbarrier, tma_load
+from ..gemm import split_k
+from . import operands
+from .operands import SLICE
+from .tma import Tiling, tensor_map
+
+
+@gluon.jit
+def _request_words(pipe: gl.tuple, slot: gl.tensor, step: gl.tensor, end: gl.tensor) -> None:
+    x_tiles, word_tiles, _, ws, ready, _, first_n = pipe
+    if word_tiles is None:
+        mbarrier.expect(ready.index(slot), x_tiles.block_type.nbytes, step < end)
+    else:
+        mbarrier.expect(ready.index(slot), x_tiles.block_type.nbytes + word_tiles.block_type.nbytes, step < end)
+        corner = [first_n, step * ws.shape[2]]
+        tma_load(word_tiles, corner, ready.index(slot), ws.index(slot), step < end)
+
+
+@gluon.jit
+def _request_inputs(pipe: gl.tuple, slot: gl.tensor, step: gl.tensor, end: gl.tensor) -> None:
+    x_tiles, _, xs, _, ready, first_m, _ = pipe
+    corner = [first_m, step * xs.shape[2]]
+    tma_load(x_tiles, corner, ready.index(slot), xs.index(slot), step < end)
+
+
+@gluon.jit
+def _refill(pipe: gl.tuple, slot: gl.tensor, step: gl.tensor, end: gl.tensor) -> None:
+    barrier()  # Every warp has finished with the slot.
+    _request_words(pipe, slot, step, end)
+    _request_inputs(pipe, slot, step, end)
+
+
+@gluon.jit
+def _multiply(
+    sources: gl.tuple,
+    share: gl.tuple,
+    FMT: gl.constexpr,
+    TILE_N: gl.constexpr,
+    STAGES: gl.constexpr,
+    VECTOR: gl.constexpr,
+    RAGGED: gl.constexpr,
+    EXACT: gl.constexpr,
+) -> gl.tensor:
+    """Without `word_tiles`, threads load their own words. The copy engine is slow with the 48-byte runs of fp6."""
+    x_tiles, word_tiles, DATA, SCALE, N, K, data_vectors, scale_stride = sources
+    first_m, first_n, first, end = share
+    TILE_M: gl.constexpr = x_tiles.block_shape[0]
+    TILE_K: gl.constexpr = x_tiles.block_shape[1]
+    RUN: gl.constexpr = TILE_K * FMT.bits // 128
+    RUN_BLOCKS: gl.constexpr = TILE_K // 128
+    TOTAL: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, TILE_M, 16])
+    xs = gl.allocate_shared_memory(x_tiles.dtype, [STAGES, TILE_M, TILE_K], x_tiles.layout)
+    if word_tiles is None:
+        ws: gl.constexpr = None
+    else:
+        ws = gl.allocate_shared_memory(gl.uint32, [STAGES, TILE_N, 4 * RUN], word_tiles.layout)
+    ready = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for slot in gl.static_range(STAGES):
+        mbarrier.init(ready.index(slot), 1)
+    pipe = x_tiles, word_tiles, xs, ws, ready, first_m, first_n
+
+    blocks = (K + 31) // 32
+    row, place = operands.places(TILE_N, VECTOR)
+    n = gl.minimum(first_n + row, N - 1).to(gl.int64)
+    data_rows = DATA.to(gl.pointer_type(gl.uint32)) + n * data_vectors * VECTOR
+    word, row_words = place // VECTOR * RUN + place % VECTOR, blocks * FMT.bits // VECTOR * VECTOR
+    row, thread = operands.places(TILE_N, 1)
+    scale_rows, block = SCALE + gl.minimum(first_n + row, N - 1).to(gl.int64) * scale_stride, thread * RUN_BLOCKS
+
+    # The weights need no wait: the staging kernel lets this one start only when all before it have finished.
+    for slot in gl.static_range(STAGES - 1):
+        _request_words(pipe, slot, first + slot, end)
+    next_scales = operands.load_scales(scale_rows, block, first * (4 * RUN_BLOCKS), blocks, RUN_BLOCKS, RAGGED)
+    if word_tiles is None:
+        next_words = operands.load_runs(data_rows, word, first * (4 * RUN), row_words, RUN, RAGGED)
+    wait_for_inputs()
+    for slot in gl.static_range(STAGES - 1):
+        _request_inputs(pipe, slot, first + slot, end)
+
+    total = hopper.warpgroup_mma_init(gl.zeros((TILE_N, TILE_M), gl.float32, TOTAL))
+    slot, last_slot, phase = 0, STAGES - 1, 0
+    for step in range(first, end):
+        scales, next_block = next_scales, gl.minimum(step + 1, end - 1) * (4 * RUN_BLOCKS)
+        if word_tiles is None:
+            words = next_words
+            if step + 1 < end:
+                next_words = operands.load_runs(data_rows, word, (step + 1) * (4 * RUN), row_words, RUN, RAGGED)
+                next_scales = operands.load_scales(scale_rows, block, next_block, blocks, RUN_BLOCKS, RAGGED)
+        if STAGES == 2:
+            # With a single slot to spare, it must be refilled at once, so the step before ended with a full wait.
+            _refill(pipe, last_slot, step + 1, end)
+        mbarrier.wait(ready.index(slot), phase)
+        if word_tiles is not None:
+            words = operands.unzip(ws.index(slot).load(operands.thread_layout(TILE_N, gl.num_warps(), RUN)))
+        if EXACT and RAGGED and FMT.bits == 8:
+            words = operands.without_padding(words, K - step * TILE_K - block * 32)
+        for index in gl.static_range(TILE_K // SLICE):
+            weights = operands.decode_slice(words, scales, index, FMT, xs.dtype, EXACT)
+            weights = gl.convert_layout(weights, gl.DotOperandLayout(0, TOTAL, 2), assert_trivial=True)
+            x = xs.index(slot).slice(index * SLICE, SLICE, 1).permute((1, 0))
+            total = hopper.warpgroup_mma(weights, x, total, is_async=True)
+            total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (total,)))
+            if index == 0 and STAGES > 2:
+                _refill(pipe, last_slot, step + (STAGES - 1), end)
+            if index == 0 and word_tiles is not None:
+                # After the refill, whose fence would wait for this load.
+                next_scales = operands.load_scales(scale_rows, block, next_block, blocks, RUN_BLOCKS, RAGGED)
+        if STAGES == 2:
+            total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0, (total,)))
+        last_slot = slot
+        phase ^= slot == STAGES - 1
+        slot = gl.where(slot == STAGES - 1, 0, slot + 1)
+    result = hopper.warpgroup_mma_wait(0, (total,))
+    keep_alive(xs)
+    for slot in gl.static_range(STAGES):
+        mbarrier.invalidate(ready.index(slot))
+    return result
+
+
+@gluon.jit
+def checked_product(
+    sources: gl.tuple,
+    share: gl.tuple,
+    FMT: gl.constexpr,
+    TILE_N: gl.constexpr,
+    STAGES: gl.constexpr,
+    VECTOR: gl.constexpr,
+    RAGGED: gl.constexpr,
+) -> gl.tensor:
+    """A tile of the transposed product, by the fast decode if that serves."""
+    total = _multiply(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED, False)
+    let_next_kernel_start()
+    if not operands.is_finite(total):
+        total = _multiply(sources, share, FMT, TILE_N, 2, VECTOR, RAGGED, True)
+    return total
+
+
+@gluon.jit
+def store_transposed(
+    OUT: gl.tensor, tile: gl.tensor, first_m: gl.tensor, first_n: gl.tensor, M: gl.tensor, N: gl.tensor
+) -> None:
+    VECTOR: gl.constexpr = 128 // tile.dtype.primitive_bitwidth
+    LAYOUT: gl.constexpr = gl.BlockedLayout([VECTOR, 1], [8, 4], [1, gl.num_warps()], [0, 1])
+    n = first_n + gl.arange(0, tile.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
+    m = first_m + gl.arange(0, tile.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    gl.store(OUT + m.to(gl.int64) * N + n, gl.convert_layout(tile, LAYOUT), (m < M) & (n < N))
+
+
+@gluon.jit(do_not_specialize=["M", "K", "split", "data_vectors", "scale_stride"])
+def _many_rows(
+    x_tiles: gl.base_value,
+    word_tiles: gl.base_value,
+    DATA: gl.tensor,
+    SCALE: gl.tensor,
+    BIAS: gl.tensor,
+    SCRATCH: gl.tensor,
+    Y: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    K: gl.tensor,
+    split: gl.tensor,
+    data_vectors: gl.tensor,
+    scale_stride: gl.tensor,
+    FMT: gl.constexpr,
+    TILE_N: gl.constexpr,
+    STAGES: gl.constexpr,
+    VECTOR: gl.constexpr,
+    RAGGED: gl.constexpr,
+) -> None:
+    TILE_M: gl.constexpr = x_tiles.block_shape[0]
+    TILE_K: gl.constexpr = x_tiles.block_shape[1]
+    # Programs that read the same weights are neighbours, so that they find them in the cache.
+    part, tile = gl.program_id(0) % split, gl.program_id(0) // split
+    down, steps = (M + TILE_M - 1) // TILE_M, (K + TILE_K - 1) // TILE_K
+    first_m, first_n = tile % down * TILE_M, tile // down * TILE_N
+    sources = x_tiles, word_tiles, DATA, SCALE, N, K, data_vectors, scale_stride
+    share = first_m, first_n, part * steps // split, (part + 1) * steps // split
+
+    total = checked_product(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED)
+    if BIAS is not None:
+        n = first_n + gl.arange(0, TILE_N, gl.SliceLayout(1, total.type.layout))
+        total += widen(gl.load(BIAS + n, (n < N) & (part == 0), 0.0))[:, None]
+    if split == 1:
+        store_transposed(Y, total.to(Y.dtype.element_ty), first_m, first_n, M, N)
+    else:
+        PARTS = (SCRATCH + (down * TILE_M).to(gl.int64) * steps * TILE_K).to(gl.pointer_type(gl.float32))
+        store_transposed(PARTS + (part * M).to(gl.int64) * N, total, first_m, first_n, M, N)
+
+
+class _Plan(NamedTuple):
+    stage: Launch
+    multiply: Launch
+    add_parts: Launch | None
+    inputs: Tiling
+    words: Tiling | None
+    scratch_size: int
+    """The staged input, and after it the parts, in 16-bit elements."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    device: torch.device,
+    dtype: torch.dtype,
+    has_bias: bool,
+    m: int,
+    n: int,
+    k: int,
+    x_strides: tuple[int, ...],
+    data_stride: int,
+    scale_stride: int,
+    fmt: Format,
+    activation: Format | None,
+    rounding: Rounding,
+) -> _Plan:
+    tiles = many_rows_tiles(m, n, k, fmt.bits, processors(device))
+    # The copy engine fills in zeros at half speed or less, so the staged input is made of whole tiles.
+    rows, padded = staged = m + -m % tiles.m, k + -k % tiles.k
+    row_words = triton.cdiv(k, 32) * fmt.bits
+    vector = operands.vector_words(fmt.bits, k, tiles.k, data_stride)
+    # A processor that is still staging takes none of our programs. Start early only if they will not crowd the rest.
+    programs, free = program_count(tiles, m, n), max(1, processors(device) - activation_cast.program_count(*staged))
+    crowd = min(resident_programs(tiles, fmt.bits), triton.cdiv(programs, free))
+    order = fmt.bits, tiles.k // 4, crowd <= triton.cdiv(programs, processors(device))
+    multiply = Launch(
+        _many_rows,
+        (programs,),
+        device,
+        M=m,
+        N=n,
+        K=k,
+        split=tiles.split,
+        data_vectors=data_stride // (4 * vector),
+        scale_stride=scale_stride,
+        FMT=fmt,
+        TILE_N=tiles.n,
+        STAGES=tiles.stages,
+        VECTOR=vector,
+        RAGGED=padded != k,
+        num_warps=tiles.warps,
+        maxnreg=tiles.registers,
+        launch_pdl=True,
+    )
+    words = Tiling(torch.uint32, (n, row_words), data_stride // 4, (tiles.n, tiles.k * fmt.bits // 32))
+    return _Plan(
+        activation_cast.plan(device, dtype, (m, k), staged, x_strides, activation, rounding, 32, *order),
+        multiply,
+        split_k.plan(device, rows * padded, m * n, tiles.split) if tiles.split > 1 else None,
+        Tiling(dtype, staged, padded, (tiles.m, tiles.k)),
+        None if fmt.bits == 6 else words,
+        rows * padded + (2 * tiles.split * m * n if tiles.split > 1 else 0),
+    )
+
+
+def linear(
+    x: torch.Tensor,
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    bias: torch.Tensor | None,
+    fmt: Format,
+    activation: Format | None,
+    rounding: Rounding,
+) -> torch.Tensor:
+    (m, k), n = x.shape, data.shape[0]
+    strides = x.stride(), data.stride(0), scale.stride(0)
+    plan = _plan(x.device, x.dtype, bias is not None, m, n, k, *strides, fmt, activation, rounding)
+    scratch, out = x.new_empty(plan.scratch_size), x.new_empty((m, n))
+    plan.stage(x, scratch)
+    word_tiles = plan.words and tensor_map(plan.words, data.data_ptr())
+    plan.multiply(tensor_map(plan.inputs, scratch.data_ptr()), word_tiles, data, scale, bias, scratch, out)
+    if plan.add_parts:
+        plan.add_parts(scratch, out)
+    return out

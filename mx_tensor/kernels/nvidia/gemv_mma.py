@@ -1,0 +1,233 @@
+"""The product for up to 8 input rows, on mma.sync, in a single kernel.
+
+A program owns 16 weight rows, and its warps share out the summed axis, so even a small layer fills the GPU. Every
+program reads the whole input, which is why this stops paying as rows are added.
+
+The instruction multiplies by 8 columns. With fewer input rows than that, each row spreads consecutive slices over
+several columns, so that a thread loads and reorders less of it. Each slice of weights then adds to a total of its
+own, of which only the matching column is kept.
+"""
+
+import functools
+
+import torch
+import triton
+
+from ...numerics.formats import Format
+from ..common.heuristics import FEW_ROWS_TILE, few_rows_tiles
+from ..common.launch import Launch, processors
+from ..common.primitives import let_next_kernel_start, wait_for_inputs, widen
+from ..common.triton_internals import async_copy, async_load, gl, gluon, mma_v2
+from .decode import deal_to_threads, halves, pair_up
+from .operands import SLICE, decode_slice, is_finite, load_runs, load_scales, places, vector_words, without_padding
+
+TILE_N = gl.constexpr(FEW_ROWS_TILE.n)
+TILE_K = gl.constexpr(FEW_ROWS_TILE.k)
+"""Columns that a warp sums in one step. A thread's run of the input is a quarter of that: 32 words."""
+
+
+@triton.constexpr_function
+def _input_layout(rows: int, warps: int) -> gl.DistributedLinearLayout:
+    """Of [warps * rows * 4 runs, 32 words]: each word is in the thread that multiplies it."""
+    slices, tokens, spread_bits = [[0, 8], [0, 16]], [[4, 0], [8, 0], [16, 0]], (8 // rows).bit_length() - 1
+    return gl.DistributedLinearLayout(
+        reg_bases=[[0, 1], [0, 2], [0, 4], *slices[spread_bits:]],
+        lane_bases=[[1, 0], [2, 0], *slices[:spread_bits], *tokens[: 3 - spread_bits]],
+        warp_bases=[[4 * rows << bit, 0] for bit in range(warps.bit_length() - 1)],
+        block_bases=[],
+        shape=[4 * rows * warps, 32],
+    )
+
+
+@gluon.jit
+def _input_operands(runs: gl.tensor, SPREAD: gl.constexpr) -> gl.tuple:
+    """From the _input_layout, a [warps * 8 columns, 32 words] tensor for every SPREAD slices."""
+    COLUMNS: gl.constexpr = 8 * gl.num_warps()
+    runs = runs.reshape(COLUMNS // SPREAD, 4, 4 // SPREAD, SPREAD, 8).permute(0, 3, 1, 4, 2)
+    if SPREAD == 4:
+        return (runs.reshape(COLUMNS, 32),)
+    elif SPREAD == 2:
+        first, second = runs.reshape(COLUMNS, 32, 2).split()
+        return first, second
+    else:
+        even, odd = runs.reshape(COLUMNS, 32, 2, 2).split()
+        first, third = even.split()
+        second, fourth = odd.split()
+        return first, second, third, fourth
+
+
+@gluon.jit
+def _request_inputs(
+    words: gl.tensor, is_real: gl.tensor, word: gl.tensor, step: gl.tensor, K: gl.constexpr, buffers: gl.base_value
+) -> gl.tensor:
+    """Gives a step's inputs, or starts to copy them if there are `buffers`."""
+    start = step * (TILE_K // 2 * gl.num_warps())
+    if K % (TILE_K * gl.num_warps()) != 0:
+        is_real &= word + start < (K + 7) // 8 * 4
+    if buffers is None:
+        return gl.load(words + start, is_real, 0)
+    else:
+        async_load(buffers.index(step % 2), words + start, is_real)
+        async_copy.commit_group()
+        return gl.to_tensor(0)
+
+
+@gluon.jit
+def _sum_of_warps(parts: gl.tensor) -> gl.tensor:
+    """Every warp reads all the parts, once. Triton 3.9's own sum across warps takes a tenth of a small product."""
+    GATHERED: gl.constexpr = gl.BlockedLayout(
+        [parts.shape[0], 1, parts.shape[2] // 2], [1, 16, 2], [parts.shape[0], 1, 1], [2, 1, 0]
+    )
+    shared = gl.allocate_shared_memory(gl.float32, parts.shape, gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]), parts)
+    return gl.sum(shared.load(GATHERED), 0)
+
+
+@gluon.jit
+def _multiply(
+    X: gl.tensor,
+    DATA: gl.tensor,
+    SCALE: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    x_vectors: gl.tensor,
+    K: gl.constexpr,
+    DATA_STRIDE: gl.constexpr,
+    SCALE_STRIDE: gl.constexpr,
+    FMT: gl.constexpr,
+    TILE_M: gl.constexpr,
+    VECTOR: gl.constexpr,
+    EXACT: gl.constexpr,
+) -> gl.tensor:
+    dtype: gl.constexpr = X.dtype.element_ty
+    WARPS: gl.constexpr = gl.num_warps()
+    STEP: gl.constexpr = TILE_K * WARPS
+    STEPS: gl.constexpr = (K + STEP - 1) // STEP
+    RAGGED: gl.constexpr = K % STEP != 0
+    BLOCKS: gl.constexpr = (K + 31) // 32
+    RUN: gl.constexpr = TILE_K * FMT.bits // 128
+    SPREAD: gl.constexpr = 8 // TILE_M
+    TOTAL: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
+
+    # Each warp's columns of the 16 weight rows count as 16 more rows.
+    row, place = places(TILE_N * WARPS, VECTOR)
+    n = gl.minimum(gl.program_id(0) * TILE_N + row % TILE_N, N - 1).to(gl.int64)
+    data_rows = DATA.to(gl.pointer_type(gl.uint32)) + n * (DATA_STRIDE // 4)
+    word = (row // TILE_N * 4 + place // VECTOR) * RUN + place % VECTOR
+    row, thread = places(TILE_N * WARPS, 1)
+    n = gl.minimum(gl.program_id(0) * TILE_N + row % TILE_N, N - 1).to(gl.int64)
+    scale_rows, block = SCALE + n * SCALE_STRIDE, (row // TILE_N * 4 + thread) * 2
+
+    # With more than two rows, a warp's scattered reads cost more than a detour through shared memory.
+    INPUTS: gl.constexpr = _input_layout(TILE_M, WARPS)
+    READS: gl.constexpr = INPUTS if TILE_M == 2 else gl.BlockedLayout([1, 4], [4, 8], [WARPS, 1], [1, 0])
+    buffers = None
+    if TILE_M > 2:
+        SWIZZLED: gl.constexpr = gl.SwizzledSharedLayout(4, 1, 8, [1, 0])
+        buffers = gl.allocate_shared_memory(gl.uint32, [2, WARPS * TILE_M * 4, 32], SWIZZLED)
+    run = gl.arange(0, WARPS * TILE_M * 4, gl.SliceLayout(1, READS))[:, None]
+    m = run // 4 % TILE_M
+    x_word = (run // (4 * TILE_M) * 4 + run % 4) * 32 + gl.arange(0, 32, gl.SliceLayout(0, READS))[None, :]
+    x_words = X.to(gl.pointer_type(gl.uint32)) + m.to(gl.int64) * x_vectors * 4 + x_word
+    if not EXACT:
+        wait_for_inputs()
+        let_next_kernel_start()
+
+    totals = (gl.zeros((WARPS, TILE_N, 8), gl.float32, TOTAL),) * SPREAD
+    next_words = load_runs(data_rows, word, 0, BLOCKS * FMT.bits, RUN, RAGGED)
+    next_scales = load_scales(scale_rows, block, 0, BLOCKS, 2, RAGGED)
+    next_inputs = _request_inputs(x_words, m < M, x_word, 0, K, buffers)
+    for step in range(STEPS):
+        words, scales = next_words, next_scales
+        if buffers is None:
+            inputs = _input_operands(next_inputs, SPREAD)
+        else:
+            async_copy.wait_group(0)
+            inputs = _input_operands(buffers.index(step % 2).load(INPUTS), SPREAD)
+        if STEPS > 1 and step + 1 < STEPS:  # Triton 3.6 fails on a copy in a branch that is never taken.
+            next_words = load_runs(data_rows, word, (step + 1) * (4 * RUN * WARPS), BLOCKS * FMT.bits, RUN, RAGGED)
+            next_scales = load_scales(scale_rows, block, (step + 1) * (STEP // 32), BLOCKS, 2, RAGGED)
+            next_inputs = _request_inputs(x_words, m < M, x_word, step + 1, K, buffers)
+        if EXACT and RAGGED and FMT.bits == 8:
+            words = without_padding(words, K - step * STEP - block * 32)
+        for index in gl.static_range(TILE_K // SLICE):
+            weights = decode_slice(words, scales, index, FMT, dtype, EXACT).reshape(WARPS, TILE_N, SLICE)
+            weights = gl.convert_layout(weights, gl.DotOperandLayout(0, TOTAL, 2), assert_trivial=True)
+            x = deal_to_threads(pair_up(halves(inputs[index // SPREAD], dtype), FMT.bits), 16, 2)
+            x = x.reshape(WARPS, 8, SLICE).permute(0, 2, 1)
+            x = gl.convert_layout(x, gl.DotOperandLayout(1, TOTAL, 2), assert_trivial=True)
+            totals = totals[1:] + (mma_v2(weights, x, totals[0]),)  # noqa: RUF005 (Triton cannot unpack here)
+
+    total = totals[0]
+    column = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(1, TOTAL)))[None, None, :]
+    for index in gl.static_range(1, SPREAD):
+        total = gl.where(column % SPREAD == index, totals[index], total)
+    return _sum_of_warps(gl.sum(total.reshape(WARPS, TILE_N, TILE_M, SPREAD), 3))
+
+
+@gluon.jit(do_not_specialize=["M", "N", "x_vectors"])
+def _few_rows(
+    X: gl.tensor,
+    DATA: gl.tensor,
+    SCALE: gl.tensor,
+    BIAS: gl.tensor,
+    Y: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    x_vectors: gl.tensor,
+    K: gl.constexpr,
+    DATA_STRIDE: gl.constexpr,
+    SCALE_STRIDE: gl.constexpr,
+    FMT: gl.constexpr,
+    TILE_M: gl.constexpr,
+    VECTOR: gl.constexpr,
+) -> None:
+    total = _multiply(X, DATA, SCALE, M, N, x_vectors, K, DATA_STRIDE, SCALE_STRIDE, FMT, TILE_M, VECTOR, False)
+    if not is_finite(total):
+        total = _multiply(X, DATA, SCALE, M, N, x_vectors, K, DATA_STRIDE, SCALE_STRIDE, FMT, TILE_M, VECTOR, True)
+    n = gl.program_id(0) * TILE_N + gl.arange(0, TILE_N, gl.SliceLayout(1, total.type.layout))[:, None]
+    m = gl.arange(0, TILE_M, gl.SliceLayout(0, total.type.layout))[None, :]
+    if BIAS is not None:
+        total += widen(gl.load(BIAS + n, n < N, 0.0))
+    gl.store(Y + m.to(gl.int64) * N + n, total.to(Y.dtype.element_ty), (m < M) & (n < N))
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    device: torch.device,
+    dtype: torch.dtype,
+    has_bias: bool,
+    m: int,
+    n: int,
+    k: int,
+    strides: tuple[int, int, int],
+    fmt: Format,
+) -> Launch:
+    tiles = few_rows_tiles(m, n, k, fmt.bits, processors(device))
+    return Launch(
+        _few_rows,
+        (triton.cdiv(n, tiles.n),),
+        device,
+        M=m,
+        N=n,
+        x_vectors=strides[0] // 8,
+        K=k,
+        DATA_STRIDE=strides[1],
+        SCALE_STRIDE=strides[2],
+        FMT=fmt,
+        TILE_M=tiles.m,
+        VECTOR=vector_words(fmt.bits, k, tiles.k, strides[1]),
+        num_warps=tiles.warps,
+        maxnreg=tiles.registers,
+        launch_pdl=True,
+    )
+
+
+def linear(
+    x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None, fmt: Format
+) -> torch.Tensor:
+    """Each row of `x` starts at a multiple of 16 bytes, and is followed by zeros up to the next."""
+    (m, k), n = x.shape, data.shape[0]
+    out = x.new_empty((m, n))
+    strides = x.stride(0), data.stride(0), scale.stride(0)
+    _plan(x.device, x.dtype, bias is not None, m, n, k, strides, fmt)(x, data, scale, bias, out)
+    return out

@@ -1,0 +1,166 @@
+"""The product of each expert's rows and its own weight, in one launch, on wgmma. The loop is that of `many_rows`.
+
+The experts' weights count as one tall matrix. A tile may reach into the next expert's rows, of the input or the weight.
+Each output depends on one row of each, so what it finds there is simply not stored.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import triton
+
+from ...numerics.formats import Format
+from ...numerics.rounding import Rounding
+from ..cast import activation_cast
+from ..common.heuristics import grouped_tiles
+from ..common.launch import Launch, processors, with_rows_aligned
+from ..common.primitives import wait_for_inputs
+from ..common.triton_internals import gl, gluon
+from ..gemm import groups
+from . import operands
+from .gemm_sm90 import checked_product, store_transposed
+from .tma import Tiling, tensor_map
+
+
+@gluon.jit
+def _tile(
+    x_tiles: gl.base_value,
+    weights: gl.tuple,
+    Y: gl.tensor,
+    place: gl.tuple,
+    FMT: gl.constexpr,
+    TILE_N: gl.constexpr,
+    STAGES: gl.constexpr,
+    VECTOR: gl.constexpr,
+    RAGGED: gl.constexpr,
+) -> None:
+    word_tiles, DATA, SCALE, experts, N, K, data_vectors, scale_stride = weights
+    expert, first_m, end, first_n = place
+    TILE_K: gl.constexpr = x_tiles.block_shape[1]
+    sources = x_tiles, word_tiles, DATA, SCALE, experts * N, K, data_vectors, scale_stride
+    share = first_m, expert * N + first_n, gl.to_tensor(0), (K + TILE_K - 1) // TILE_K
+    total = checked_product(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED)
+    store_transposed(Y, total.to(Y.dtype.element_ty), first_m, first_n, end, N)
+
+
+@gluon.jit(do_not_specialize=["M", "K", "experts", "data_vectors", "scale_stride"])
+def _grouped(
+    x_tiles: gl.base_value,
+    short_tiles: gl.base_value,
+    word_tiles: gl.base_value,
+    DATA: gl.tensor,
+    SCALE: gl.tensor,
+    OFFSETS: gl.tensor,
+    Y: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    K: gl.tensor,
+    experts: gl.tensor,
+    data_vectors: gl.tensor,
+    scale_stride: gl.tensor,
+    SLOTS: gl.constexpr,
+    FMT: gl.constexpr,
+    TILE_N: gl.constexpr,
+    STAGES: gl.constexpr,
+    VECTOR: gl.constexpr,
+    RAGGED: gl.constexpr,
+) -> None:
+    """With `short_tiles`, the few rows that are left at the end of a group do not cost a whole tile."""
+    TILE_M: gl.constexpr = x_tiles.block_shape[0]
+    # As with the weights, reading the offsets needs no wait.
+    ONE_EACH: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    across = (N + TILE_N - 1) // TILE_N
+    expert, first_m, end, column = groups.locate(OFFSETS, gl.arange(0, SLOTS, ONE_EACH), experts, M, across, TILE_M)
+    weights = word_tiles, DATA, SCALE, experts, N, K, data_vectors, scale_stride
+    place = expert, first_m, end, column * TILE_N
+    if first_m >= end:
+        wait_for_inputs()
+    elif expert == experts:
+        wait_for_inputs()
+        zeros = gl.zeros(
+            (TILE_N, TILE_M), Y.dtype.element_ty, gl.BlockedLayout([8, 1], [8, 4], [1, gl.num_warps()], [0, 1])
+        )
+        store_transposed(Y, zeros, first_m, column * TILE_N, end, N)
+    elif short_tiles is not None and end - first_m <= short_tiles.block_shape[0]:
+        _tile(short_tiles, weights, Y, place, FMT, TILE_N, STAGES, VECTOR, RAGGED)
+    else:
+        _tile(x_tiles, weights, Y, place, FMT, TILE_N, STAGES, VECTOR, RAGGED)
+
+
+class _Plan(NamedTuple):
+    stage: Launch
+    multiply: Launch
+    inputs: Tiling
+    short_inputs: Tiling | None
+    words: Tiling | None
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan(
+    device: torch.device,
+    dtype: torch.dtype,
+    has_offsets: bool,
+    sizes: tuple[int, int, int, int],
+    strides: tuple[tuple[int, ...], int, int],
+    fmt: Format,
+    activation: Format | None,
+    rounding: Rounding,
+) -> _Plan:
+    (experts, m, n, k), (x_strides, data_stride, scale_stride) = sizes, strides
+    tiles = grouped_tiles(experts, m, n, fmt.bits, processors(device))
+    # A tile may start at any row, and the copy engine is slow to fill in zeros.
+    _, padded = staged = m + tiles.m - 1, k + -k % tiles.k
+    vector = operands.vector_words(fmt.bits, k, tiles.k, data_stride)
+    multiply = Launch(
+        _grouped,
+        (groups.most_row_tiles(m, experts, tiles.m, has_offsets) * triton.cdiv(n, tiles.n),),
+        device,
+        M=m,
+        N=n,
+        K=k,
+        experts=experts,
+        data_vectors=data_stride // (4 * vector),
+        scale_stride=scale_stride,
+        SLOTS=groups.group_slots(experts if has_offsets else 1),
+        FMT=fmt,
+        TILE_N=tiles.n,
+        STAGES=tiles.stages,
+        VECTOR=vector,
+        RAGGED=padded != k,
+        num_warps=tiles.warps,
+        maxnreg=tiles.registers,
+        launch_pdl=True,
+    )
+    word_shape, word_tile = (experts * n, triton.cdiv(k, 32) * fmt.bits), (tiles.n, tiles.k * fmt.bits // 32)
+    return _Plan(
+        activation_cast.plan(
+            device, dtype, (m, k), staged, x_strides, activation, rounding, 32, fmt.bits, tiles.k // 4
+        ),
+        multiply,
+        Tiling(dtype, staged, padded, (tiles.m, tiles.k)),
+        Tiling(dtype, staged, padded, (tiles.m // 4, tiles.k)) if tiles.m >= 128 else None,
+        None if fmt.bits == 6 else Tiling(torch.uint32, word_shape, data_stride // 4, word_tile),
+    )
+
+
+def linear(
+    x: torch.Tensor,
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    offsets: torch.Tensor | None,
+    fmt: Format,
+    activation: Format | None,
+    rounding: Rounding,
+) -> torch.Tensor:
+    """For 16-bit inputs and blocks of 32. The parts are [experts, N, bytes], and the offsets contiguous int32."""
+    (m, k), (experts, n, _) = x.shape, data.shape
+    data = with_rows_aligned(data.flatten(0, 1), 8 if fmt.bits == 6 else 16)
+    scale = with_rows_aligned(scale.flatten(0, 1))
+    strides = x.stride(), data.stride(0), scale.stride(0)
+    plan = _plan(x.device, x.dtype, offsets is not None, (experts, m, n, k), strides, fmt, activation, rounding)
+    staged, out = x.new_empty(plan.inputs.shape), x.new_empty((m, n))
+    plan.stage(x, staged)
+    inputs = (tiling and tensor_map(tiling, staged.data_ptr()) for tiling in (plan.inputs, plan.short_inputs))
+    plan.multiply(*inputs, plan.words and tensor_map(plan.words, data.data_ptr()), data, scale, offsets, out)
+    return out

@@ -1,0 +1,114 @@
+"""Recomputes, in 16 bits, the outputs of a product of two `Lines` that depend on a line which was not folded.
+
+Each program counts such lines, and mostly exits there. Otherwise the programs share out jobs: TILE of those lines
+from one operand, times TILE consecutive lines of the other. Where both lines are unfolded, two jobs write
+the same bits.
+"""
+
+import functools
+
+import torch
+import triton
+import triton.language as tl
+
+from ...numerics.formats import Format
+from ..common import blocks
+from ..common.arguments import Lines
+from ..common.launch import Launch, processors
+from ..common.primitives import dot, narrow, widen
+
+TILE = tl.constexpr(64)
+STEP = tl.constexpr(128)
+RUN = tl.constexpr(256)
+
+
+@triton.jit
+def _count_unfolded(LINE_SCALE: tl.tensor, lines: tl.tensor) -> tl.tensor:
+    seen = tl.zeros((8192,), tl.int32)
+    for start in range(0, lines, 8192):
+        line = start + tl.arange(0, 8192)
+        seen += (tl.load(LINE_SCALE + line, line < tl.cdiv(lines, 16) * 16, 1.0) == 0).to(tl.int32)
+    return tl.sum(seen)
+
+
+@triton.jit
+def _unfolded_from(LINE_SCALE: tl.tensor, lines: tl.tensor, first: tl.tensor) -> tl.tensor:
+    """Which lines are the `first` unfolded one and those after it. Past the last, it gives `lines` or more."""
+    rank, place, before = first + tl.arange(0, TILE), tl.zeros((TILE,), tl.int32), 0
+    for start in range(0, lines, RUN):
+        line = start + tl.arange(0, RUN)
+        marks = (tl.load(LINE_SCALE + line, line < lines, 1.0) == 0).to(tl.int32)
+        place += tl.sum(((before + tl.cumsum(marks, 0))[None, :] <= rank[:, None]).to(tl.int32), 1)
+        before += tl.sum(marks)
+    return place
+
+
+@triton.jit
+def _values(
+    DATA: tl.tensor,
+    SCALE: tl.tensor,
+    line: tl.tensor,
+    line_scale: tl.tensor,
+    start: tl.tensor,
+    count: tl.tensor,
+    FMT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    column, block = start + tl.arange(0, STEP)[None, :], start // BLOCK + tl.arange(0, STEP // BLOCK)[None, :]
+    codes = tl.load(DATA + line * count * BLOCK + column, column < count * BLOCK, 0)
+    scale = tl.load(SCALE + line * count + block, (line_scale == 0) & (block < count), 0).to(tl.int32)
+    factor = tl.where(line_scale == 0, blocks.scale_values(scale), line_scale)[:, :, None]
+    elements = blocks.decode(codes, FMT).reshape(TILE, STEP // BLOCK, BLOCK)
+    return blocks.scaled(elements, factor, FMT, tl.bfloat16).reshape(TILE, STEP)
+
+
+@triton.jit(do_not_specialize=["M", "N", "count"])
+def _repair_lines(
+    A: tl.tensor,
+    A_BLOCK_SCALE: tl.tensor,
+    A_SCALE: tl.tensor,
+    B: tl.tensor,
+    B_BLOCK_SCALE: tl.tensor,
+    B_SCALE: tl.tensor,
+    BIAS: tl.tensor,
+    Y: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    count: tl.tensor,
+    A_FMT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    B_FMT: tl.constexpr = blocks.E4M3.value
+    a_jobs = tl.cdiv(_count_unfolded(A_SCALE, M), TILE) * tl.cdiv(N, TILE)
+    jobs = a_jobs + tl.cdiv(_count_unfolded(B_SCALE, N), TILE) * tl.cdiv(M, TILE)
+    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        of_a = job < a_jobs
+        index, tiles = job - tl.where(of_a, 0, a_jobs), tl.cdiv(tl.where(of_a, N, M), TILE)
+        gathered = _unfolded_from(tl.where(of_a, A_SCALE, B_SCALE), tl.where(of_a, M, N), index // tiles * TILE)
+        tile = index % tiles * TILE + tl.arange(0, TILE)
+        m, n = tl.where(of_a, gathered, tile).to(tl.int64), tl.where(of_a, tile, gathered).to(tl.int64)
+        a_line, b_line = tl.minimum(m, M - 1)[:, None], tl.minimum(n, N - 1)[:, None]
+        a_scale, b_scale = tl.load(A_SCALE + a_line), tl.load(B_SCALE + b_line)
+        total = tl.zeros((TILE, TILE), tl.float32)
+        for start in tl.range(0, count * BLOCK, STEP, num_stages=3):
+            a = _values(A, A_BLOCK_SCALE, a_line, a_scale, start, count, A_FMT, BLOCK)
+            total = dot(a, _values(B, B_BLOCK_SCALE, b_line, b_scale, start, count, B_FMT, BLOCK).T, total)
+        if BIAS is not None:
+            total += widen(tl.load(BIAS + n, n < N, 0.0))[None, :]
+        inside = (m[:, None] < M) & (n[None, :] < N)
+        tl.store(Y + m[:, None] * N + n[None, :], narrow(total, Y.dtype.element_ty), inside)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    device: torch.device, dtype: torch.dtype, has_bias: bool, m: int, n: int, count: int, fmt: Format, block_size: int
+) -> Launch:
+    grid = (min(triton.cdiv(m, TILE.value) * triton.cdiv(n, TILE.value), 2 * processors(device)),)
+    return Launch(_repair_lines, grid, device, M=m, N=n, count=count, A_FMT=fmt, BLOCK=block_size, num_stages=1)
+
+
+def repair(out: torch.Tensor, a: Lines, a_format: Format, b: Lines, bias: torch.Tensor | None) -> None:
+    """`out` and `bias` are contiguous, and `b` holds e4m3."""
+    count = a.block_scale.shape[1]
+    launch = _plan(out.device, out.dtype, bias is not None, *out.shape, count, a_format, a.data.shape[1] // count)
+    launch(*a, *b, bias, out)

@@ -1,0 +1,62 @@
+"""The collectives by which DTensor hands out shards and gathers them. Each is the same collective on both parts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ...torch_internals import ALL_GATHER, BROADCAST, SCATTER, WAITS, wait_for_collective
+from ..core import MXTensor
+from ..table import ANY_OTHER_OP
+from .sharding import while_sharding
+from .views import view
+
+
+def _into_parts(op: Any, targets: Sequence[MXTensor], sources: Sequence[Sequence[MXTensor]] | None, *args: Any) -> Any:
+    [target] = targets
+    for name in ("_data", "_scale"):
+        received = getattr(target, name).contiguous()
+        sent = [] if sources is None else [[[getattr(t, name).contiguous() for t in each] for each in sources]]
+        _, work = op([received], *sent, *args)
+        # NCCL gives no handle for a call that is not asynchronous.
+        if (handle := torch.distributed.Work.unbox(work)) is not None:
+            handle.wait()
+        getattr(target, name).copy_(received)
+    return targets, work
+
+
+def _broadcast(op: Any, tensors: Sequence[MXTensor], *args: Any) -> Any:
+    return _into_parts(op, tensors, None, *args)
+
+
+def _all_gather(op: Any, t: MXTensor, ranks: int, group: Any) -> Any:
+    if t._spec.window is not None:
+        return NotImplemented
+    data, scale = (
+        wait_for_collective(op(part.contiguous(), ranks, group)).view(ranks, *part.shape)
+        for part in (t._data, t._scale)
+    )
+    stacked = MXTensor(data, scale, t._spec._replace(axis=t.axis + 1), t.dtype, (ranks, *t.shape))
+    shape = (ranks * t.shape[0], *t.shape[1:])
+    if t.axis == 0 and t.shape[0] % t.block_size:
+        # A lazy view, since short blocks lie inside it. DTensor splits it by rank next.
+        return view(torch.ops.aten.view.default, stacked, shape)
+    return MXTensor(data.flatten(0, 1), scale.flatten(0, 1), t._spec, t.dtype, shape)
+
+
+def _already_arrived(op: Any, t: MXTensor) -> MXTensor:
+    return t._with(t._data, t._scale)
+
+
+_HANDLERS: dict[str, Callable[..., Any]] = {
+    SCATTER: _into_parts,
+    BROADCAST: _broadcast,
+    ALL_GATHER: _all_gather,
+    **dict.fromkeys(WAITS, _already_arrived),
+}
+
+
+@while_sharding(ANY_OTHER_OP)
+def _collective(op: Any, *args: Any, **kwargs: Any) -> Any:
+    handler = _HANDLERS.get(op.name())
+    return NotImplemented if handler is None else handler(op, *args, **kwargs)

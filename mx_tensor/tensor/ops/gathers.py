@@ -1,0 +1,75 @@
+"""Ops that rearrange whole blocks into a new tensor: joins and lookups. Each is the same op on both parts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..core import MXTensor
+from ..geometry import meta_twin
+from ..table import implements
+
+aten = torch.ops.aten
+
+
+def _is_packed(t: torch.Tensor) -> bool:
+    return isinstance(t, MXTensor) and t._spec.window is None
+
+
+def _with_blocks_contiguous(part: torch.Tensor, axis: int) -> torch.Tensor:
+    return part.movedim(axis, -1).contiguous().movedim(-1, axis)
+
+
+def _rearranged(like: MXTensor, geometry: torch.Tensor, axis: int, op: Callable[[str], torch.Tensor]) -> MXTensor:
+    data, scale = (_with_blocks_contiguous(op(name), axis) for name in ("_data", "_scale"))
+    return MXTensor(data, scale, like._spec._replace(axis=axis), like.dtype, geometry.shape, geometry.stride())
+
+
+@implements(aten.cat.default, aten.stack.default)
+def _join(op: Any, tensors: Sequence[Any], dim: int = 0) -> Any:
+    first = tensors[0]
+    if not all(_is_packed(t) and (t.dtype, t.ndim) == (first.dtype, first.ndim) for t in tensors):
+        return NotImplemented
+    # How a tensor would round a write does not bear on its values.
+    if len({t._spec._replace(rounding="") for t in tensors}) > 1:
+        return NotImplemented
+    geometry, axis = op([meta_twin(t) for t in tensors], dim), first.axis
+    if op is aten.stack.default:
+        axis += dim % geometry.ndim <= axis
+    elif dim % geometry.ndim == axis and any(t.shape[axis] % t.block_size for t in tensors[:-1]):
+        return NotImplemented
+    return _rearranged(first, geometry, axis, lambda part: op([getattr(t, part) for t in tensors], dim))
+
+
+@implements(aten.index_select.default)
+def _index_select(op: Any, t: MXTensor, dim: int, index: torch.Tensor) -> Any:
+    if not _is_packed(t) or isinstance(index, MXTensor):
+        return NotImplemented
+    geometry = op(meta_twin(t), dim, meta_twin(index))
+    if dim % t.ndim == t.axis:
+        return NotImplemented
+    return _rearranged(t, geometry, t.axis, lambda part: op(getattr(t, part), dim, index))
+
+
+@implements(aten.index.Tensor)
+def _index(op: Any, t: MXTensor, indices: Sequence[torch.Tensor | None]) -> Any:
+    """`t[rows]`, for one tensor of integers."""
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    if not _is_packed(t) or len(given) != 1:
+        return NotImplemented
+    [(dim, index)] = given
+    if dim == t.axis or index.dtype not in (torch.int64, torch.int32):
+        return NotImplemented
+    geometry = op(meta_twin(t), [None] * dim + [meta_twin(index)])
+    axis = t.axis + (index.ndim - 1 if dim < t.axis else 0)
+    return _rearranged(t, geometry, axis, lambda part: op(getattr(t, part), indices))
+
+
+@implements(aten.embedding.default)
+def _embedding(op: Any, table: MXTensor, indices: torch.Tensor, *_: Any) -> Any:
+    """Decodes only the rows that are looked up. They are a model's activations, so they come out plain."""
+    if not _is_packed(table) or (table.ndim, table.axis) != (2, 1):
+        return NotImplemented
+    spec = table._spec._replace(axis=indices.ndim)
+    shape = (*indices.shape, table.shape[1])
+    return MXTensor(op(table._data, indices), op(table._scale, indices), spec, table.dtype, shape).dequantize()

@@ -1,0 +1,158 @@
+"""Which weights of a model quantize_ converts, and why it leaves the others."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ...common.messages import shown
+from ...numerics.formats import DENSE_DTYPES, as_format, stored_lengths
+from ...tensor.core import MXTensor
+from ...torch_internals import local_part
+from ...training.mixins import class_from
+from ...training.switching import is_training
+from ..config import Config, MXInferenceConfig, MXTrainingConfig
+from ..weights import is_finite
+from .adapters import adapter_modules, without_adapters
+from .holders import Holder, block_axis, holders_by_tensor, identity, layers_of, partly_shared
+from .patterns import Matcher, Patterns
+from .quirks import rewritten_layers
+from .routers import router_modules
+
+FilterFn = Callable[[nn.Module, str], bool]
+NOT_CHOSEN = "not chosen by filter_fn"
+UNPACK_FIRST = "; call dequantize_ first"
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One weight."""
+
+    layers: list[Holder]
+    """The supported layers that use it."""
+    holders: list[Holder]
+    """Every place that holds it, so that ties survive."""
+    outcome: Config | str
+    """Its config, or why it is skipped."""
+    pattern: str | None
+    """The one that decided for it, if any did."""
+
+
+def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> list[Candidate]:
+    """Every weight of a supported layer, in the model's order. Changes nothing."""
+    if filter_fn is not None and not callable(filter_fn):
+        raise TypeError(f"filter_fn must be a function of (module, name), not {filter_fn!r}")
+    holders, users = holders_by_tensor(model), defaultdict(list)
+    for layer in layers_of(model):
+        users[(id(layer.module), layer.attribute) if layer.tensor is None else identity(layer.tensor)].append(layer)
+    heads, overlaps, adapters = _output_heads(model), partly_shared(holders), adapter_modules(model)
+    routers, rewritten = router_modules(model), rewritten_layers(model)
+    matcher = Matcher(patterns, (layer.name for layers in users.values() for layer in layers))
+    candidates = []
+    for key, layers in users.items():
+        pattern, places = _deciding_pattern(layers, patterns, matcher), holders.get(key, [])
+        asked_for = filter_fn is not None or any(
+            matcher.is_exact(pattern, layer.name) for layer in layers if pattern is not None
+        )
+        outcome: Config | str
+        if filter_fn is not None and not any(filter_fn(layer.module, layer.module_name) for layer in layers):
+            outcome = NOT_CHOSEN
+        elif pattern is None or (config := patterns[pattern]) is None:
+            outcome = "no pattern matches it" if pattern is None else f"the pattern {pattern!r} leaves it"
+        elif layers[0].module in adapters:
+            outcome, pattern = "part of an adapter", None
+        elif not asked_for and (reason := _why_not_by_default(layers, heads, routers)):
+            outcome, pattern = reason, None
+        elif reason := _why_impossible(layers, places, config, overlaps.get(key)):
+            outcome = reason
+        elif not isinstance(config, MXTrainingConfig) and (
+            found := [h.module for h in places if h.module in rewritten]
+        ):
+            outcome = rewritten[found[0]]
+        elif asked_for or isinstance(config, MXTrainingConfig) or _shrinks(layers[0], config):
+            outcome = config
+        else:
+            outcome = "too narrow: whole blocks would be no smaller"
+        candidates.append(Candidate(layers, places, outcome, pattern))
+    return candidates
+
+
+def _deciding_pattern(layers: list[Holder], patterns: Patterns, matcher: Matcher) -> str | None:
+    """The first match; but if one of several tied layers is excluded by its very name, they all are."""
+    firsts = [(found[0], layer) for layer in layers if (found := matcher.matching(layer.name))]
+    excluded = [p for p, layer in firsts if patterns[p] is None and matcher.is_exact(p, layer.name)]
+    return excluded[0] if excluded else min((p for p, _ in firsts), key=matcher.rank.__getitem__, default=None)
+
+
+def _output_heads(model: nn.Module) -> set[int]:
+    """Their ids, since a model may give anything as its head."""
+    heads = [module for name, module in model.named_modules() if name.rpartition(".")[2] == "lm_head"]
+    getters = (getattr(module, "get_output_embeddings", None) for module in model.modules())
+    return {id(without_adapters(head)) for head in heads + [getter() for getter in getters if callable(getter)]}
+
+
+def _why_not_by_default(layers: list[Holder], heads: set[int], routers: set[nn.Module]) -> str | None:
+    modules = {layer.module for layer in layers}
+    if modules & routers:
+        return "a router"
+    if any(isinstance(module, nn.Embedding) for module in modules):
+        return "an embedding" if len(modules) == 1 else "a tied embedding"
+    return "the output head" if any(id(module) in heads for module in modules) else None
+
+
+def _why_impossible(layers: list[Holder], holders: list[Holder], config: Config, overlap: Holder | None) -> str | None:
+    weight, packs = layers[0].tensor, isinstance(config, MXInferenceConfig)
+    is_sharded = class_from(weight, "torch", "DTensor") is not None
+    if weight is None:
+        return "its weight is computed, not a parameter; remove the parametrization first"
+    if isinstance(packed := local_part(weight), MXTensor):
+        if not isinstance(config, MXInferenceConfig):
+            return f"already {packed.format}, and so frozen{UNPACK_FIRST} to train it"
+        return _already(packed, config)
+    if layers[0].is_experts and not packs:
+        return "experts have no MX training or QAT, and train in high precision"
+    if nn.parameter.is_lazy(weight):
+        return "not initialised yet; run the model once first"
+    is_known = type(weight) in (nn.Parameter, torch.Tensor)
+    is_known |= not packs and (is_sharded or is_training(layers[0].module))
+    if not is_known or weight.layout != torch.strided or weight.ndim != (3 if layers[0].is_experts else 2):
+        return f"its weight is a {weight.ndim}-d {weight.layout} {type(weight).__name__}, not a plain matrix"
+    if weight.dtype not in DENSE_DTYPES:
+        return f"its weight is {weight.dtype}"
+    if weight.is_meta and any(hasattr(layer.module, "_hf_hook") for layer in layers):
+        return "accelerate has offloaded its weight; quantize before offloading"
+    if isinstance(config, MXTrainingConfig):
+        return None
+    # QAT leaves alone what could not be packed after it.
+    if len({block_axis(layer) for layer in layers}) > 1:
+        return "shared by layers that sum along different axes"
+    if any(isinstance(holder.module, torch.jit.ScriptModule) for holder in holders):
+        return "a scripted module holds its weight too"
+    if overlap is not None:
+        return f"it shares memory with {shown(overlap.name)}, in another shape"
+    if packs and not is_finite(weight):
+        return "its weight holds NaN or Inf"
+    return None
+
+
+def _already(packed: MXTensor, config: MXInferenceConfig) -> str:
+    if packed.format != config.weight:
+        return f"already {packed.format}{UNPACK_FIRST} to change its config"
+    spec = packed._spec
+    settings: dict[str, tuple[object, object]] = {
+        "block_size": (spec.block_size, config.block_size),
+        "rounding": (spec.rounding, config._cast_to(config.weight).rounding),
+        "activation": (spec.activation, config.activation),
+        "backend": (spec.backend, config.backend),
+    }
+    if config.activation is not None and spec.activation == config.activation:
+        settings["activation rounding"] = spec.activation_rounding, config._cast_to(config.activation).rounding
+    others = ", ".join(f"{name}={has}" for name, (has, asked) in settings.items() if has != asked)
+    return f"already {packed.format}" + (f" with {others}{UNPACK_FIRST} to change its config" if others else "")
+
+
+def _shrinks(layer: Holder, config: Config) -> bool:
+    length = layer.tensor.shape[block_axis(layer)]
+    return sum(stored_lengths(length, as_format(config.weight), config.block_size)) < length * layer.tensor.itemsize

@@ -1,0 +1,1 @@
+"""What each format costs in each layer."""

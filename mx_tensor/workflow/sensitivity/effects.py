@@ -1,0 +1,112 @@
+"""What rounding one weight alone does to its layer's output, and to the model's.
+
+The second is estimated to first order, from one backward pass for each batch. A random probe stands for the model's
+output, and its gradient says how much each weight moves it. The rows of a weight count as independent.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...calibration.batches import Batch
+from ...calibration.hooks import Target, tapped
+from ...calibration.overrides import holding
+from ...calibration.trees import tensors_in
+from ...torch_internals import without_autocast
+
+
+class Effects:
+    """Sums over batches. Each weight comes with its variants: the same weight, with the cast of each format."""
+
+    def __init__(self, model: nn.Module, variants: dict[Target, list[Target]]) -> None:
+        self._model, self._variants = model, variants
+        self.signal = dict.fromkeys(variants, 0.0)
+        """The squares of the layer's outputs."""
+        self.noise: dict[Target, float] = defaultdict(float)
+        """The squares of their errors, for each variant."""
+        self._moves: dict[Target, float] = defaultdict(float)
+        self._unit = 0.0
+        self.with_gradient: set[Target] = set()
+        self.is_kl = False
+
+    def effect(self, variant: Target) -> float:
+        """In nats for each prediction if the model gives logits, and otherwise as a relative squared error."""
+        return self._moves[variant] / self._unit if self._unit else 0.0
+
+    def add(self, batches: Iterable[Batch]) -> None:
+        """The model must be `evaluating`, with gradients on."""
+        for seed, batch in enumerate(batches):
+            self._add(batch, seed)
+
+    def _add(self, batch: Batch, seed: int) -> None:
+        inputs: dict[Target, list[torch.Tensor]] = defaultdict(list)
+        stand_ins = {id(p): _plain(p) for p in self._model.parameters()}
+
+        def listen(target: Target, x: torch.Tensor) -> None:
+            inputs[target].append(batch.real_rows(x.detach(), target.name))
+
+        for target in self._variants:
+            # Each gradient is used and dropped as it arrives, so they never add up to another model.
+            def use(weight: torch.Tensor, target: Target = target) -> None:
+                self._compare(target, inputs.pop(target, []), weight.grad)
+                self.with_gradient.add(target)
+                weight.grad = None
+
+            weight = _plain(target.tensors[0]).requires_grad_()
+            weight.register_post_accumulate_grad_hook(use)
+            stand_ins |= dict.fromkeys(map(id, target.tensors), weight)
+        # Backward too, since a checkpointed block runs again in it.
+        with holding(self._model, stand_ins):
+            with tapped(self._model, self._variants, listen):
+                output = batch.run(self._model)
+            self._probe(output, batch, seed).backward()
+        for target, rows in inputs.items():
+            self._compare(target, rows, None)
+
+    def _probe(self, output: Any, batch: Batch, seed: int) -> torch.Tensor:
+        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+        self.is_kl = isinstance(logits, torch.Tensor) and logits.ndim > 1 and logits.shape[-1] > 1
+        found = [t for t in tensors_in(output if logits is None else logits) if t.requires_grad]
+        if not found:
+            raise ValueError(
+                "no output of this model has a gradient to its weights; pass the part of it that gives scores, "
+                "before any argmax, detach or no_grad"
+            )
+        # A scalar is probably a loss, and says less.
+        found = [t for t in found if t.ndim] or [t[None] for t in found]
+        generator = torch.Generator(found[0].device).manual_seed(seed)
+        return torch.stack([self._probe_rows(batch.real_rows(t, "decoder").float(), generator) for t in found]).sum()
+
+    def _probe_rows(self, rows: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        if not rows.isfinite().all():
+            raise ValueError("the model's output holds NaN or Inf; check the batches, and the model's dtype")
+        rows = rows.to(generator.device)
+        if self.is_kl:
+            self._unit += 2 * len(rows)
+            labels = torch.multinomial(rows.detach().softmax(1), 1, generator=generator)[:, 0]
+            return nn.functional.cross_entropy(rows, labels, reduction="sum")
+        self._unit += rows.detach().square().sum().item()
+        return (rows * torch.randn(rows.shape, generator=generator, device=rows.device)).sum()
+
+    @torch.no_grad()
+    def _compare(self, target: Target, inputs: list[torch.Tensor], gradient: torch.Tensor | None) -> None:
+        weight = target.tensors[0]
+        exact = target.matrix(weight, weight.device)
+        x = torch.cat([exact[:0], *(rows.to(exact) for rows in inputs)])
+        with without_autocast():
+            self.signal[target] += (x @ exact.t()).square().sum().item()
+            for variant in self._variants[target]:
+                error = target.matrix(variant.cast(weight).dequantize(), weight.device) - exact
+                self.noise[variant] += (x @ error.t()).square().sum().item()
+                if gradient is not None:
+                    self._moves[variant] += (
+                        (error * target.matrix(gradient, weight.device)).sum(1).square().sum().item()
+                    )
+
+
+def _plain(t: torch.Tensor) -> torch.Tensor:
+    """Detached. One made in inference mode is copied, since autograd cannot save it."""
+    return t.detach().clone() if t.is_inference() else t.detach()

@@ -1,0 +1,47 @@
+"""The fast decode of the Gluon kernels, in a kernel that the interpreter can run too."""
+
+import oracle
+import pytest
+import torch
+
+from mx_tensor import Format
+
+triton = pytest.importorskip("triton")
+import triton.language as tl  # noqa: E402
+
+from mx_tensor.kernels.nvidia import decode  # noqa: E402
+
+pytestmark = pytest.mark.hopper
+
+
+@triton.jit
+def decode_rows(WORDS, SCALE, OUT, FMT: tl.constexpr):
+    """Rows of 256 codes with one scale."""
+    dtype: tl.constexpr = OUT.dtype.element_ty
+    row = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None]
+    words, factor = WORDS + row * (8 * FMT.bits), decode.factors(tl.load(SCALE + row * 8), FMT, dtype)
+    if FMT.bits == 8:
+        values = decode.decode_fours(tl.load(words + tl.arange(0, 64)[None, :]), decode.repeat(factor, 64), FMT, dtype)
+    else:
+        if FMT.bits == 4:
+            early = tl.load(words + tl.arange(0, 32)[None, :])
+            late = early
+        else:
+            words += 3 * tl.arange(0, 16)[None, :]
+            early, late = decode.fp6_windows(tl.load(words), tl.load(words + 1), tl.load(words + 2))
+        values = decode.decode_eights(early, late, decode.repeat(factor, 32), FMT, dtype)
+    tl.store(OUT + row * 256 + tl.arange(0, 256)[None, :], values)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("fmt", Format)
+def test_each_code_at_each_scale_is_right_or_not_finite(fmt, dtype, kernel_device):
+    data, scale = oracle.every_code_and_scale(fmt.value)
+    want = oracle.dequantize(data, scale, fmt.value, dtype)
+    if fmt.bits < 8:
+        want = want.view(256, 32, 2, 4).mT.flatten(1)
+    got = torch.empty_like(want, device=kernel_device)
+    decode_rows[(16,)](data.view(torch.uint32).to(kernel_device), scale.to(kernel_device), got, fmt)
+    got = got.cpu()
+    assert torch.equal(got[got.isfinite()], want[got.isfinite()])
+    assert torch.equal(got[:128].isfinite(), want[:128].isfinite()), "scales up to 1 must not need the exact loop"

@@ -1,0 +1,168 @@
+"""The kernels that decode weights in registers. Without a GPU, "triton" is the portable kernel too."""
+
+import oracle
+import pytest
+import torch
+from layers import check_layer, quantized
+from oracle import FORMATS
+
+from mx_tensor import Format, Rounding, kernels
+from mx_tensor.backends import linear
+from mx_tensor.kernels.common import heuristics
+
+DTYPES = [torch.bfloat16, torch.float16]
+GPU = pytest.mark.gpu
+FORMAT_OF = {4: "mxfp4", 6: "mxfp6_e2m3", 8: "mxfp8_e4m3"}
+
+
+@pytest.mark.parametrize(
+    ("m", "backend"), [*(pytest.param(m, "triton", marks=GPU) for m in (1, 7, 21)), (21, "portable")]
+)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("fmt", FORMATS)
+def test_ragged_product(fmt, dtype, m, backend, kernel_device):
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((m, 1100), (70, 1100), (70,)))
+    check_layer(x, weight / 30, fmt, kernel_device, bias, backend=backend)
+
+
+@pytest.mark.parametrize(("m", "backend"), [*(pytest.param(m, "triton", marks=GPU) for m in (8, 64)), (64, "portable")])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("fmt", Format)
+@pytest.mark.subnormals
+def test_every_code_at_every_scale_is_read_as_dequantize_reads_it(fmt, dtype, m, backend, kernel_device):
+    data, scale = oracle.every_code_and_scale(fmt.value)
+    # Without their Inf and NaN, so that rows with ordinary scales stay on the fast path.
+    finite = torch.from_numpy(oracle.code_values(fmt.value)).isfinite()
+    data = data * finite if fmt.bits == 8 else data
+    weight = oracle.dequantize(data, scale, fmt.value, dtype)
+    # A one-hot row picks out one weight, exactly.
+    columns = torch.arange(m) * 67 % 256
+    parts = data.to(kernel_device), scale.to(kernel_device)
+    x = torch.eye(256)[columns].to(kernel_device, dtype)
+    got = linear.linear(x, *parts, None, fmt, 32, None, Rounding.RNE, backend)
+    torch.testing.assert_close(got.cpu(), weight.T[columns], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(("fmt", "largest"), [("mxfp8_e4m3", 448), ("mxfp8_e5m2", torch.nan)])
+def test_ocp_bytes_are_not_read_as_fnuz(fmt, largest, kernel_device):
+    """As fnuz, 0x80 would be NaN and 0x7E a smaller number."""
+    data = torch.tensor([[0x7E], [0x80]], dtype=torch.uint8, device=kernel_device).repeat(1, 32)
+    parts, x = (data, torch.full_like(data[:, :1], 127)), torch.eye(1, 32, device=kernel_device).half()
+    want = torch.tensor([[largest, -0.0]]).half()
+    oracle.assert_identical(kernels.quantize.dequantize(*parts, Format(fmt), 1, torch.float16).T, want)
+    oracle.assert_identical(kernels.portable.linear(x, *parts, None, Format(fmt), 32), want.abs())
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "block_size"),
+    [(3, 70, 600, 16), (70, 30, 300, 128), *(pytest.param(m, 5000, 2880, 32, marks=GPU) for m in (16, 32, 64, 2000))],
+)
+@pytest.mark.parametrize("bits", FORMAT_OF)
+def test_every_tiling_of_the_portable_kernel(bits, m, n, k, block_size, kernel_device):
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((m, k), (n, k), (n,)))
+    weight[-1] *= 2**20  # sends its tile through the exact loop
+    got, want = check_layer(x, weight, FORMAT_OF[bits], kernel_device, bias, block_size=block_size, backend="portable")
+    oracle.assert_product(got[:, :-1], want[:, :-1])
+
+
+def force(monkeypatch, module, **rules):
+    # Uncached, so that these tiles reach no other test.
+    monkeypatch.setattr(module, "_plan", getattr(module._plan, "__wrapped__", module._plan))
+    for name, result in rules.items():
+        monkeypatch.setattr(module, name, lambda *_, result=result: result)
+
+
+def check_fast_and_exact_loops(m, n, k, bits):
+    """A row of NaN sends its tile through the exact loop at every step, and so does NaN in the padding at the last."""
+    x, weight = torch.randn(m, k).bfloat16(), torch.randn(n, k).bfloat16()
+    layer = quantized(weight, None, "cuda", weight=FORMAT_OF[bits], backend="triton")
+    layer.weight.scale.view(torch.uint8)[n // 2] = 255
+    if bits == 8:
+        layer.weight.qdata.view(torch.uint8)[7, k:] = 0xFF
+    got = layer(x.cuda()).cpu()
+    want = x.double() @ oracle.round_trip(weight, FORMAT_OF[bits], "rceil").double().T
+    want[:, n // 2] = torch.nan
+    assert torch.equal(got.isnan(), want.isnan())
+    for columns in (slice(None), slice(16), slice(n // 2 - 4, n // 2 + 12)):
+        oracle.assert_product(got[:, columns].nan_to_num(), want[:, columns].nan_to_num())
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("bits", "picked"), [(b, t) for b, table in heuristics.CANDIDATES.items() for t in table], ids=str
+)
+def test_every_tiling_of_many_rows(bits, picked, monkeypatch):
+    monkeypatch.setattr(kernels.fused, "prefers_few_rows", lambda *_: False)
+    for split, m, k in ((1, picked.m, 4096), (3, picked.m + 3, 4096), (2, picked.m - 1, 2870)):
+        force(monkeypatch, kernels.fused.many_rows, many_rows_tiles=picked._replace(split=split))
+        check_fast_and_exact_loops(m, 1000, k, bits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [2, 3, 8])
+@pytest.mark.parametrize(("k", "warps"), [(1024, 4), (2870, 4), (4096, 8)])
+@pytest.mark.parametrize("bits", FORMAT_OF)
+def test_every_tiling_of_few_rows(bits, k, warps, m):
+    assert heuristics.prefers_few_rows(m, 1000, k)
+    assert heuristics.few_rows_tiles(m, 1000, k, bits, 132).warps == warps
+    check_fast_and_exact_loops(m, 1000, k, bits)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(16))
+def test_random_shapes(seed):
+    torch.manual_seed(seed)
+    m, n, k = (int(2 ** (top * torch.rand(()))) for top in (9, 11, 12))
+    x, weight, bias = (torch.randn(shape).to(DTYPES[seed % 2]) for shape in ((m, k), (n, k), (n,)))
+    check_layer(x, weight / 8, list(FORMATS)[seed // 2 % len(FORMATS)], "cuda", bias, backend="triton")
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_a_new_row_count_or_layer_compiles_little():
+    def variants():
+        used = (
+            kernels.fused.many_rows._many_rows,
+            kernels.activation_cast._stage,
+            kernels.fused.many_rows.parts._add_parts,
+        )
+        return sum(len(kernel.device_caches[0][0]) for kernel in used)
+
+    def run(n, k, row_counts):
+        layer = quantized(torch.randn(n, k).bfloat16(), None, "cuda", weight="mxfp4", backend="triton")
+        for m in row_counts:
+            layer(torch.ones(m, k, device="cuda", dtype=torch.bfloat16))
+
+    before = variants()
+    run(4096, 4096, range(9, 700))
+    run(14336, 2048, range(9, 700, 7))
+    assert variants() - before <= len(heuristics.CANDIDATES[4]) + 3
+
+
+@pytest.mark.parametrize(
+    ("fmt", "m", "backend"),
+    [
+        ("mxfp4", 21, "portable"),
+        ("mxfp4", 21, "dot_scaled"),
+        ("mxfp4", 2, "scaled_mm"),
+        *(
+            pytest.param(*case, marks=pytest.mark.gpu)
+            for case in [
+                *((f, m, "triton") for f in ("mxfp4", "mxfp6_e2m3") for m in (1, 3, 70)),
+                ("mxfp4", 21, "triton_fp8"),
+            ]
+        ),
+    ],
+)
+def test_strided_operands(fmt, m, backend, kernel_device):
+    fmt, activation = Format(fmt), None if backend in ("triton", "portable") else Format.mxfp8_e4m3
+    data, scale = (part.to(kernel_device) for part in oracle.quantize(torch.randn(80, 320), fmt.value))
+    data, scale = data[::2, 4 * fmt.bits : 28 * fmt.bits], scale[::2, 1:7]
+    bias = torch.randn(80, device=kernel_device).bfloat16()[::2]
+    wide = torch.randn(m, 400, device=kernel_device).bfloat16()
+    # An aligned launch comes first, and must not be reused for the misaligned one.
+    for x in (wide[:, :192], wide[:, 1:193], wide[:, :384:2], wide[:1, :192].expand(m, -1)):
+        got = linear.linear(x, data, scale, bias, fmt, 32, activation, Rounding.FLOOR, backend)
+        inputs = x.cpu() if activation is None else oracle.round_trip(x.cpu(), activation.value)
+        oracle.assert_product(got, inputs.double() @ oracle.dequantize(data, scale, fmt.value).T + bias.cpu())
