@@ -84,7 +84,7 @@ TO_COPY = torch.ops.aten._to_copy
 UNSAFE_VIEW = torch.ops.aten._unsafe_view
 PIN_MEMORY = torch.ops.aten._pin_memory
 CAN_SHALLOW_COPY = torch.ops.aten._has_compatible_shallow_copy_type
-FUSED_PRODUCTS = (
+FUSED_MATMULS = (
     torch.ops.aten._addmm_activation,
     torch.ops.aten._native_multi_head_attention,
     torch.ops.aten._transformer_encoder_layer_fwd,

@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from mx_tensor.backends.hardware import hardware_of
+from mx_tensor.backends.common.hardware import hardware_of
 
 GPU = hardware_of.__wrapped__(torch.device("cuda", 0)) if torch.cuda.is_available() else None
 ON_GPU = GPU is not None and GPU.prefers_kernels

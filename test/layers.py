@@ -1,4 +1,4 @@
-"""Layers for the tests of products, with their float64 results."""
+"""Layers for the tests of matmuls, with their float64 results."""
 
 import oracle
 import torch

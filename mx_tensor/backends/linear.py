@@ -1,70 +1,100 @@
-"""A linear layer on packed weights: picks the route and carries it out."""
+"""Runs matmuls with packed weights. Each is routed and prepared the first time that it is met.
+
+In a grouped one, each group of the input's rows has a weight of its own, and the parts are [experts, N, bytes].
+`offsets` has the end of each group, and None stands for equal groups. Rows past the last offset give zeros.
+"""
 
 import functools
-import typing
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from .. import kernels
 from ..kernels.common.errors import CompileError
-from ..numerics.formats import Format
-from ..numerics.rounding import Rounding
-from .architectures import Architecture
-from .hardware import give_up_tuned_kernels, hardware_of
-from .matmul import block_scaled, reference, rowwise
-from .matmul.support import Product
-from .routing import TUNED_BACKENDS, choose_route, forced_backend_failed, has_tuned_kernel
+from ..numerics.parts import Parts
+from ..numerics.settings import Settings
+from ..torch_internals import without_autocast
+from .common import casts
+from .common.hardware import give_up_tuned_kernels, hardware_of
+from .matmul.backend import Backend, Call, Matmul
+from .routing import BACKENDS, choose_grouped, choose_route
 
 
-def linear(
-    x: torch.Tensor,
-    data: torch.Tensor,
-    scale: torch.Tensor,
-    bias: torch.Tensor | None,
-    fmt: Format,
-    block_size: int,
-    activation: Format | None,
-    rounding: Rounding,
-    backend: str,
+def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, settings: Settings) -> torch.Tensor:
+    """`x @ weight.T + bias`, for a matrix `x`."""
+    (m, k), n = x.shape, weight.data.shape[0]
+    return _dense_call(x.device, m, n, k, x.dtype, settings, bias is not None)(x, weight, bias)
+
+
+def grouped(
+    x: torch.Tensor, weight: Parts, offsets: torch.Tensor | None, k: int, settings: Settings, across_blocks: bool
 ) -> torch.Tensor:
-    """`x @ weight.T + bias` for a matrix `x`, cast first to `activation` with `rounding` if that is given."""
-    (m, k), n = x.shape, data.shape[0]
-    settings = fmt, activation, block_size, bias is not None
-    route, architecture = _backend_for((m, n, k, x.dtype, *settings), x.device, backend)
-    if m * n * k == 0:
-        out = x.new_zeros(m, n)
-        return out if bias is None else out.add_(bias)
-    if route in TUNED_BACKENDS:
-        try:
-            if route == "triton":
-                return kernels.fused.linear(x, data, scale, bias, fmt, activation, rounding, architecture.wgmma)
-            cast = typing.cast(Format, activation), rounding
-            if route == "dot_scaled" or architecture.block_scaled:
-                return block_scaled.linear(x, data, scale, bias, fmt, *cast, route == "scaled_mm")
-            return rowwise.linear(x, data, scale, bias, fmt, block_size, *cast, route == "triton_fp8")
-        except CompileError as error:
-            if backend != "auto":
-                raise forced_backend_failed(backend, error) from error
-            give_up_tuned_kernels(x.device, error)
-            _backend_for.cache_clear()
-        return linear(x, data, scale, bias, fmt, block_size, activation, rounding, backend)
-    if route in ("portable", "dequantize"):
-        if activation is not None:
-            x = kernels.activation_cast.stage(x, activation, rounding, block_size)
-        if route == "portable":
-            return kernels.portable.linear(x, data, scale, bias, fmt, block_size)
-        return torch.nn.functional.linear(x, kernels.quantize.dequantize(data, scale, fmt, k, x.dtype), bias)
-    if activation is not None:
-        x = reference.dequantize(*reference.quantize(x, activation, rounding, block_size), activation, k, x.dtype)
-    return reference.linear(x, data, scale, bias, fmt)
+    """`x[rows] @ weight[expert].T` for each expert of [N, k]. If `across_blocks`, without the transpose."""
+    experts, n, _ = weight.data.shape
+    if x.numel() * weight.data.numel() == 0:
+        return x.new_zeros(len(x), k if across_blocks else n)
+    call = _grouped_call(x.device, 0 if offsets is None else experts, across_blocks, 1, n, k, x.dtype, settings)
+    return call(x, weight, None if offsets is None else offsets.contiguous())
 
 
 @functools.lru_cache(maxsize=4096)
-def _backend_for(fields: tuple[Any, ...], device: torch.device, backend: str) -> tuple[str, Architecture]:
-    """Takes the fields of a Product, which is slow to make on every call."""
-    product, hardware = Product(*fields), hardware_of(device)
-    backend = choose_route(product, hardware, backend).backend
-    if backend == "triton" and not has_tuned_kernel(product, hardware):
-        backend = "portable"
-    return backend, hardware.architecture
+def _dense_call(device: torch.device, *fields: Any) -> Call:
+    """Takes the fields of a Matmul, which is slow to make on every call."""
+    matmul, hardware = Matmul(*fields), hardware_of(device)
+    backend = BACKENDS[choose_route(matmul, hardware).backend]
+    if 0 in matmul[:3]:
+        return lambda x, _, bias: x.new_zeros(matmul[:2]).add_(0 if bias is None else bias)
+    return _guarded(backend, matmul, lambda: backend.prepare(matmul, hardware), lambda: _dense_call(device, *fields))
+
+
+@functools.lru_cache(maxsize=4096)
+def _grouped_call(device: torch.device, offsets: int, across_blocks: bool, *fields: Any) -> Call:
+    matmul, hardware = Matmul(*fields), hardware_of(device)
+    if (backend := choose_grouped(matmul._replace(n=1, k=1), offsets, hardware)) is None:
+        return functools.partial(_each_expert, matmul=matmul, across_blocks=across_blocks)
+    prepare = functools.partial(backend.prepare_grouped, matmul, hardware, across_blocks)
+    return _guarded(backend, matmul, prepare, lambda: _grouped_call(device, offsets, across_blocks, *fields))
+
+
+def _guarded(backend: Backend, matmul: Matmul, prepare: Callable[[], Call], route_again: Callable[[], Call]) -> Call:
+    """Triton may refuse a kernel as it is imported, or as it is first launched."""
+    if not backend.is_tuned:
+        return prepare()
+    prepared = functools.cache(prepare)
+
+    def call(x: torch.Tensor, weight: Parts, other: torch.Tensor | None) -> torch.Tensor:
+        try:
+            return prepared()(x, weight, other)
+        except CompileError as error:
+            if matmul.settings.backend != "auto":
+                cure = 'Use backend="auto", or install an earlier Triton'
+                raise RuntimeError(f'backend "{backend.name}" cannot run: {error}. {cure}.') from error
+            give_up_tuned_kernels(x.device, error)
+        forget_routes()
+        return route_again()(x, weight, other)
+
+    return call
+
+
+def forget_routes() -> None:
+    _dense_call.cache_clear()
+    _grouped_call.cache_clear()
+
+
+def _each_expert(
+    x: torch.Tensor, weight: Parts, offsets: torch.Tensor | None, matmul: Matmul, across_blocks: bool
+) -> torch.Tensor:
+    """Only those that have rows. It reads the offsets on the host."""
+    experts, settings = len(weight.data), matmul.settings
+    ends = [(expert + 1) * (len(x) // experts) for expert in range(experts)] if offsets is None else offsets.tolist()
+    bounds, out = list(itertools.pairwise([0, *ends])), x.new_zeros(len(x), matmul.k if across_blocks else matmul.n)
+    if not all(start <= end <= len(x) for start, end in bounds):
+        raise ValueError(f"offs must be the running total of the groups' sizes, rising from 0 to at most {len(x)} rows")
+    with without_autocast():
+        for expert, (start, end) in enumerate(bounds):
+            if start < end and across_blocks:
+                out[start:end] = x[start:end] @ casts.dequantize(weight.at(expert), settings.weight, matmul.k, x.dtype)
+            elif start < end:
+                out[start:end] = linear(x[start:end], weight.at(expert), None, settings)
+    return out

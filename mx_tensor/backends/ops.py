@@ -1,43 +1,56 @@
 """The custom ops. A compiled or exported graph holds these, and each routes when it runs.
 
-Routing at run time is why a new batch size needs no new graph.
+Routing at run time is why a new batch size needs no new graph. Exported programs name the ops and their arguments.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..numerics.formats import as_format
+from ..numerics.parts import Parts, empty_parts
 from ..numerics.rounding import as_rounding
+from ..numerics.settings import resolve
 from ..torch_internals import without_autocast
-from . import casts, nan
-from .linear import linear as routed_linear
-from .onnx import refuse_onnx_export
+from . import linear as routed
+from .common import casts, nan
 
 _library = torch.library.Library("mx_tensor", "DEF")
 
 
-def custom_op(function: Callable[..., Any]) -> Any:
-    """Unlike torch.library.custom_op, this adds no Python layers to a call, and does not import the compiler."""
-    _library.define(torch.library.infer_schema(function, op_name=function.__name__, mutates_args=()))
-    _library.impl(function.__name__, function, "CompositeExplicitAutograd")
-    return getattr(torch.ops.mx_tensor, function.__name__).default
+def refuse_onnx_export() -> None:
+    """torch's exporters would fail far from the cause, since our ops have no translation."""
+    onnx = sys.modules.get("torch.onnx")
+    if onnx is not None and onnx.is_in_onnx_export():
+        raise RuntimeError(
+            "MX weights and casts cannot be exported to ONNX; call mx_tensor.dequantize_(model) first, which keeps "
+            "the rounded weights as plain tensors, or use torch.export, which keeps them packed"
+        )
 
 
-def fake_of(op: Any) -> Callable[[Callable[..., Any]], None]:
-    """Registers what gives the shapes of an op's results, to the compiler and to exporters."""
+def custom_op(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """`fake` gives the shapes of the op's results, to the compiler and to exporters.
 
-    def register(function: Callable[..., Any]) -> None:
-        @torch.library.register_fake(op)
-        def fake(*args: Any) -> Any:
-            refuse_onnx_export()
-            return function(*args)
+    Unlike torch.library.custom_op, this adds no Python layers to a call, and does not import the compiler.
+    """
 
-    return register
+    def define(function: Callable[..., Any]) -> Any:
+        _library.define(torch.library.infer_schema(function, op_name=function.__name__, mutates_args=()))
+        _library.impl(function.__name__, function, "CompositeExplicitAutograd")
+        op = getattr(torch.ops.mx_tensor, function.__name__).default
+        torch.library.register_fake(op, shapes)
+        return op
+
+    def shapes(*args: Any) -> Any:
+        refuse_onnx_export()
+        return fake(*args)
+
+    return define
 
 
-@custom_op
+@custom_op(lambda x, fmt, rounding, block_size, seed=None: tuple(empty_parts(x, as_format(fmt), block_size)))
 def quantize(
     x: torch.Tensor, fmt: str, rounding: str, block_size: int, seed: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -46,32 +59,17 @@ def quantize(
     return casts.quantize(x, as_format(fmt), as_rounding(rounding), block_size, seed)
 
 
-@fake_of(quantize)
-def _(x: torch.Tensor, fmt: str, rounding: str, block_size: int, seed: object = None) -> tuple[torch.Tensor, ...]:
-    return casts.empty_parts(x, as_format(fmt), block_size)
-
-
-@custom_op
+@custom_op(lambda data, scale, fmt, length, dtype: data.new_empty(*data.shape[:-1], length, dtype=dtype))
 def dequantize(data: torch.Tensor, scale: torch.Tensor, fmt: str, length: int, dtype: torch.dtype) -> torch.Tensor:
-    return casts.dequantize(data, scale, as_format(fmt), length, dtype)
+    return casts.dequantize(Parts(data, scale), as_format(fmt), length, dtype)
 
 
-@fake_of(dequantize)
-def _(data: torch.Tensor, scale: torch.Tensor, fmt: str, length: int, dtype: torch.dtype) -> torch.Tensor:
-    return data.new_empty(*data.shape[:-1], length, dtype=dtype)
-
-
-@custom_op
+@custom_op(lambda t, dtype: t.new_empty((), dtype=torch.bool))
 def has_nan(t: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return nan.has_nan(t, dtype)
 
 
-@fake_of(has_nan)
-def _(t: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return t.new_empty((), dtype=torch.bool)
-
-
-@custom_op
+@custom_op(lambda x, data, *_: x.new_empty(x.shape[0], data.shape[0]))
 def linear(
     x: torch.Tensor,
     data: torch.Tensor,
@@ -83,30 +81,64 @@ def linear(
     rounding: str,
     backend: str,
 ) -> torch.Tensor:
-    activation_format = None if activation is None else as_format(activation)
-    # Autocast has already chosen the dtype of x. It must not reach the products inside a route as well.
+    # Autocast has already chosen the dtype of x. It must not reach the matmuls inside a backend as well.
     with without_autocast():
-        return routed_linear(
-            x, data, scale, bias, as_format(fmt), block_size, activation_format, as_rounding(rounding), backend
-        )
+        return routed.linear(x, Parts(data, scale), bias, resolve(fmt, block_size, activation, rounding, backend))
 
 
-@fake_of(linear)
-def _(x: torch.Tensor, data: torch.Tensor, *_: object) -> torch.Tensor:
-    return x.new_empty(x.shape[0], data.shape[0])
+@custom_op(lambda x, data, *_: x.new_empty(x.shape[0], data.shape[1]))
+def grouped_linear(
+    x: torch.Tensor,
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    offsets: torch.Tensor | None,
+    fmt: str,
+    block_size: int,
+    activation: str | None,
+    rounding: str,
+    backend: str,
+) -> torch.Tensor:
+    settings = resolve(fmt, block_size, activation, rounding, backend)
+    return routed.grouped(x, Parts(data, scale), offsets, x.shape[1], settings, False)
+
+
+@custom_op(lambda x, data, scale, offsets, length, *_: x.new_empty(x.shape[0], length))
+def grouped_across_blocks(
+    x: torch.Tensor,
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    offsets: torch.Tensor | None,
+    length: int,
+    fmt: str,
+    block_size: int,
+    backend: str,
+) -> torch.Tensor:
+    """As backward needs. It casts no input."""
+    return routed.grouped(
+        x, Parts(data, scale), offsets, length, resolve(fmt, block_size, None, "floor", backend), True
+    )
+
+
+# For graphs that call the ops themselves, as exported ones do. The activation cast passes gradients straight through.
 
 
 def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    x, data, scale, _, ctx.fmt, *_ = inputs
+    x, data, scale, offsets_or_bias, ctx.fmt, ctx.block_size, _, _, ctx.backend = inputs
     ctx.length = x.shape[1]
-    ctx.save_for_backward(data, scale)
+    ctx.save_for_backward(data, scale, offsets_or_bias if data.ndim == 3 else None)
 
 
 def _linear_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    """For graphs that call the op itself, as exported ones do. Casting the activations passes gradients through."""
-    x_needs_grad, _, _, bias_needs_grad = ctx.needs_input_grad[:4]
-    x_grad = grad @ dequantize(*ctx.saved_tensors, ctx.fmt, ctx.length, grad.dtype) if x_needs_grad else None
+    (*parts, _), (x_needs_grad, _, _, bias_needs_grad) = ctx.saved_tensors, ctx.needs_input_grad[:4]
+    x_grad = grad @ dequantize(*parts, ctx.fmt, ctx.length, grad.dtype) if x_needs_grad else None
     return x_grad, None, None, grad.sum(0) if bias_needs_grad else None, *[None] * 5
 
 
+def _grouped_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    return grouped_across_blocks(grad, *ctx.saved_tensors, ctx.length, ctx.fmt, ctx.block_size, ctx.backend), *[
+        None
+    ] * 8
+
+
 torch.library.register_autograd(linear, _linear_backward, setup_context=_save_weight)
+torch.library.register_autograd(grouped_linear, _grouped_backward, setup_context=_save_weight)

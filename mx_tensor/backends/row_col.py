@@ -7,15 +7,15 @@ import torch
 from .. import kernels
 from ..kernels.common.arguments import Lines, as_bytes, folded_format
 from ..kernels.common.errors import CompileError
+from ..numerics import e8m0
 from ..numerics.formats import Format, as_format
+from ..numerics.parts import Parts
 from ..numerics.rounding import Rounding, as_rounding
 from ..torch_internals import constant_when_compiled, without_autocast
-from . import casts
-from .hardware import give_up_tuned_kernels, hardware_of
-from .matmul.rowwise import row_scaled_product
-from .ops import custom_op, fake_of
-
-_UNIT_SCALE = 127
+from .common import casts
+from .common.hardware import give_up_tuned_kernels, hardware_of
+from .matmul.rowwise import row_scaled_matmul
+from .ops import custom_op
 
 
 @constant_when_compiled
@@ -23,7 +23,9 @@ def serves(device: torch.device, dtype: torch.dtype, activation: str, weight: st
     hardware = hardware_of(device)
     if not hardware.prefers_kernels or dtype not in hardware.architecture.torch_row_scaled:
         return False
-    # torch's product takes e5m2 only on the left, and only the gradient is never on the right.
+    if any(kernels.why_none_for(dtype, as_format(name)) for name in (activation, weight, gradient)):
+        return False
+    # torch's matmul takes e5m2 only on the left, and only the gradient is never on the right.
     return Format.mxint8 not in (activation, weight, gradient) and Format.mxfp8_e5m2 not in (activation, weight)
 
 
@@ -50,7 +52,8 @@ def _fill_unfolded(
 ) -> None:
     data, scale = casts.quantize(x, fmt, rounding, block_size, seed)
     if folded_format(fmt) is not fmt:
-        elements = casts.dequantize(data, torch.full_like(scale, _UNIT_SCALE), fmt, lines.data.shape[1], torch.float32)
+        unscaled = Parts(data, torch.full_like(scale, e8m0.ONE))
+        elements = casts.dequantize(unscaled, fmt, lines.data.shape[1], torch.float32)
         data = as_bytes(elements.to(torch.float8_e4m3fn))
     for part in lines:
         part.zero_()
@@ -60,7 +63,7 @@ def _fill_unfolded(
 def _dequantized(lines: Lines, fmt: Format, count: int, dtype: torch.dtype) -> torch.Tensor:
     data, block_scale, scale = lines.data[:count], lines.block_scale[:count], lines.scale[:count, None]
     exponents = torch.where(scale == 0, block_scale, (scale.view(torch.int32) >> 23).to(torch.uint8))
-    return casts.dequantize(data, exponents, fmt, data.shape[1], dtype)
+    return casts.dequantize(Parts(data, exponents), fmt, data.shape[1], dtype)
 
 
 def _fold(
@@ -93,14 +96,22 @@ def _multiply(
     elements = left.data[:m].view(stored.storage_dtype), right.data.view(torch.float8_e4m3fn).t()
     with without_autocast():
         if not hardware_of(left.data.device).only_portable_because:
-            out = row_scaled_product(*elements, left.scale[:m, None], right.scale[None], bias, n, dtype)
+            out = row_scaled_matmul(*elements, left.scale[:m, None], right.scale[None], bias, n, dtype)
             if _ran(out.device, lambda: kernels.repair_lines.repair(out, left, stored, right, bias)):
                 return out
         operands = _dequantized(left, stored, m, dtype), _dequantized(right, Format.mxfp8_e4m3, n, dtype)
         return torch.nn.functional.linear(*operands, bias)
 
 
-@custom_op
+def _empty_both_ways(
+    x: torch.Tensor, seeds: object, fmt: str, rounding: str, size: int, *wanted: bool
+) -> list[torch.Tensor]:
+    return [
+        part for t, is_wanted in zip((x, x.t()), wanted, strict=True) if is_wanted for part in _empty_lines(t, size)
+    ]
+
+
+@custom_op(_empty_both_ways)
 def fold_both_ways(
     x: torch.Tensor, seeds: torch.Tensor | None, fmt: str, rounding: str, block_size: int, rows: bool, columns: bool
 ) -> list[torch.Tensor]:
@@ -108,14 +119,7 @@ def fold_both_ways(
     return _fold(x.contiguous(), seeds, fmt, rounding, block_size, rows, columns)
 
 
-@fake_of(fold_both_ways)
-def _(
-    x: torch.Tensor, seeds: torch.Tensor | None, fmt: str, rounding: str, block_size: int, rows: bool, columns: bool
-) -> list[torch.Tensor]:
-    return [part for t, wanted in ((x, rows), (x.t(), columns)) if wanted for part in _empty_lines(t, block_size)]
-
-
-@custom_op
+@custom_op(lambda a, b, a_format, m, n, dtype: a[0].new_empty(m, n, dtype=dtype))
 def folded_by_folded(
     a: list[torch.Tensor], b: list[torch.Tensor], a_format: str, m: int, n: int, dtype: torch.dtype
 ) -> torch.Tensor:
@@ -123,12 +127,7 @@ def folded_by_folded(
     return _multiply(a, b, None, a_format, m, n, dtype)
 
 
-@fake_of(folded_by_folded)
-def _(a: list[torch.Tensor], b: list[torch.Tensor], a_format: str, m: int, n: int, dtype: torch.dtype) -> torch.Tensor:
-    return a[0].new_empty(m, n, dtype=dtype)
-
-
-@custom_op
+@custom_op(lambda a, b, m, dtype, *_: b.new_empty(m, b.shape[0], dtype=dtype))
 def folded_by_dense(
     a: list[torch.Tensor],
     b: torch.Tensor,
@@ -144,8 +143,3 @@ def folded_by_dense(
     """`a @ b.T + bias`. Were the cast of `b` an op of its own, the compiler could run it early and keep a copy."""
     folded = _fold(b if b.t().is_contiguous() else b.contiguous(), seeds, b_format, b_rounding, block_size, True, False)
     return _multiply(a, folded, bias, a_format, m, len(b), dtype)
-
-
-@fake_of(folded_by_dense)
-def _(a: list[torch.Tensor], b: torch.Tensor, m: int, dtype: torch.dtype, *_: object) -> torch.Tensor:
-    return b.new_empty(m, b.shape[0], dtype=dtype)

@@ -8,11 +8,11 @@ Inside this module a weight is [K, N], so that what is rounded together is conti
 import torch
 import torch.nn.functional as F
 
+from ..numerics.e8m0 import choose_scales, scale_values
 from ..numerics.elements import encode_elements
 from ..numerics.formats import Format
 from ..numerics.packing import pack
 from ..numerics.rounding import Rounding
-from ..numerics.scales import choose_scales, scale_values
 from .hessian import Moments
 
 # Damping, as a share of the Hessian's mean diagonal, is this plus half the inputs' width over the number of tokens.

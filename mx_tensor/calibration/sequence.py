@@ -131,7 +131,7 @@ class _Calibration:
         for target in dict.fromkeys(filter(None, held)):
             if (packed := self.packed.get(target)) is not None:
                 # A forced backend was checked against the model's device, which this may not be.
-                routed = packed._with(packed._data, packed._scale, packed._spec._replace(backend="auto"))
+                routed = packed._with_spec(packed._spec._replace(backend="auto"))
                 stand_ins |= dict.fromkeys(map(id, target.tensors), routed.to(device or packed.device))
         return stand_ins
 
@@ -222,5 +222,5 @@ def _round(group: Group, moments: Moments) -> dict[Target, MXTensor]:
     for target, *own in zip(group, *(part.split(list(map(len, weights))) for part in parts), strict=True):
         like, home = _empty_cast(target), target.tensors[0].device
         data, scale = (part.to(home, copy=True).movedim(1, target.axis) for part in own)
-        packed[target] = MXTensor(data, scale, like._spec, like.dtype, like.shape)
+        packed[target] = MXTensor((data, scale), like._spec, like.dtype, like.shape)
     return packed

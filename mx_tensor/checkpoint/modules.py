@@ -128,7 +128,7 @@ def _check_fit(checkpoint: Checkpoint, sources: dict[str, str], targets: dict[st
 
 def _placed(value: torch.Tensor, target: torch.Tensor, device: torch.device | str) -> torch.Tensor:
     if isinstance(value, MXTensor) and isinstance(target, MXTensor):
-        value = value._with(value._data, value._scale, value._spec._replace(backend=target._spec.backend))
+        value = value._with_spec(value._spec._replace(backend=target._spec.backend))
     return value.to(device) if target.is_meta else value.to(target.device, target.dtype)
 
 

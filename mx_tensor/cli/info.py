@@ -6,11 +6,12 @@ import platform
 
 import torch
 
-from ..backends.architectures import KNOWN
-from ..backends.hardware import Hardware, hardware_of
-from ..backends.matmul.support import Product
+from ..backends.common.architectures import KNOWN
+from ..backends.common.hardware import Hardware, hardware_of
+from ..backends.matmul.backend import Matmul
 from ..backends.routing import choose_route
 from ..numerics.formats import Format
+from ..numerics.settings import Settings
 
 _WIDTH = 4096
 _ROW_COUNTS = (1, 32, 256, 8192)
@@ -46,11 +47,11 @@ def describe_hardware(hardware: Hardware) -> str:
     elif hardware.prefers_kernels:
         lines.append("This architecture is not in our table, so it takes only the portable kernels.")
     if not hardware.prefers_kernels:
-        route = choose_route(Product(1, _WIDTH, _WIDTH, torch.bfloat16, Format.mxfp4), hardware)
+        route = choose_route(Matmul(1, _WIDTH, _WIDTH, torch.bfloat16, Settings(Format.mxfp4)), hardware)
         return "\n".join([*lines, f"Every format takes the route {route}."])
     lines.append(f"Routes of a {_WIDTH} x {_WIDTH} bfloat16 layer, by the number of input rows:")
     table = [["weight", "activation", *map(str, _ROW_COUNTS)]]
     for weight, activation in _PAIRS:
-        products = (Product(m, _WIDTH, _WIDTH, torch.bfloat16, weight, activation) for m in _ROW_COUNTS)
-        table.append([weight.value, str(activation or "-"), *(choose_route(p, hardware).backend for p in products)])
+        matmuls = (Matmul(m, _WIDTH, _WIDTH, torch.bfloat16, Settings(weight, 32, activation)) for m in _ROW_COUNTS)
+        table.append([weight.value, str(activation or "-"), *(choose_route(m, hardware).backend for m in matmuls)])
     return "\n".join(lines + ["".join(f"{cell:12}" for cell in row).rstrip() for row in table])

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 
 from ..numerics.formats import Format
 from ..numerics.rounding import Rounding
-from ..numerics.scales import NAN_SCALE
 from ..tensor.convert import to_mx
 
 FORMAT, ROUNDING = Format.mxfp8_e4m3, Rounding.RCEIL
@@ -68,7 +67,7 @@ def _smaller_scales(
 ) -> torch.Tensor:
     """For each value. Where both of its blocks are NaN it is Inf, by which the value decodes as NaN."""
     along_rows, along_columns = (
-        scale.view(torch.float8_e8m0fnu).to(dtype).masked_fill_(scale == NAN_SCALE, torch.inf)
+        scale.view(FORMAT.scale_type.dtype).to(dtype).masked_fill_(scale == FORMAT.scale_type.nan, torch.inf)
         for scale in (row_scales, column_scales)
     )
     return torch.minimum(

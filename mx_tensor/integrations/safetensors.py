@@ -135,7 +135,7 @@ def _pack_like(model: nn.Module, state: _Tensors) -> None:
         if not (isinstance(new, MXTensor) and is_ordinary and old.is_floating_point() and new.shape == old.shape):
             continue
         if isinstance(old, MXTensor):
-            new = new._with(new._data, new._scale, new._spec._replace(backend=old._spec.backend))
+            new = new._with_spec(new._spec._replace(backend=old._spec.backend))
             if new._spec == old._spec:
                 continue
         with torch.inference_mode(False):

@@ -4,22 +4,31 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+import torch
+
+from ..numerics.formats import E8M0, Format
 from .common.errors import compiling
 
 if TYPE_CHECKING:
     from .cast import activation_cast, nan, quantize  # noqa: F401
     from .common import launch  # noqa: F401
     from .gemm import dot_scaled, grouped_portable, portable, scale_fixup  # noqa: F401
-    from .nvidia import fused, grouped_gemm_sm90  # noqa: F401
+    from .nvidia import gemm_sm90, gemv_mma, grouped_gemm_sm90  # noqa: F401
     from .rowwise import fold, gemm_fp4_fp8_sm90, repair, repair_lines, row_col_cast  # noqa: F401
 
 _FOLDERS = {
     "cast": ("activation_cast", "nan", "quantize"),
     "common": ("launch",),
     "gemm": ("dot_scaled", "grouped_portable", "portable", "scale_fixup"),
-    "nvidia": ("fused", "grouped_gemm_sm90"),
+    "nvidia": ("gemm_sm90", "gemv_mma", "grouped_gemm_sm90"),
     "rowwise": ("fold", "gemm_fp4_fp8_sm90", "repair", "repair_lines", "row_col_cast"),
 }
+
+
+def why_none_for(dtype: torch.dtype, fmt: Format) -> str | None:
+    if dtype == torch.float64:
+        return "the kernels do not compute in float64"
+    return None if fmt.scale_type is E8M0 else f"the kernels do not read the scales of {fmt}"
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,27 +1,45 @@
 """The MX formats, one row of data each."""
 
 import math
+from collections.abc import Callable
 from enum import Enum
+from typing import NamedTuple
 
 import torch
 
+from . import e8m0
 from .rounding import Rounding
 
 BLOCK_SIZES = (16, 32, 64, 128)
 DENSE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-class Format(str, Enum):
-    """An MX element format. A member equals its full name: `Format.mxfp4 == "mxfp4"`."""
+class ScaleType(NamedTuple):
+    """What a block's scale byte means."""
 
-    # name, bits, mantissa bits, smallest normal exponent, largest value, dtype of qdata, best rounding
-    mxfp8_e4m3 = "mxfp8_e4m3", 8, 3, -6, 448.0, torch.float8_e4m3fn, Rounding.RCEIL
-    mxfp8_e5m2 = "mxfp8_e5m2", 8, 2, -14, 57344.0, torch.float8_e5m2, Rounding.RCEIL
-    mxfp6_e2m3 = "mxfp6_e2m3", 6, 3, 0, 7.5, torch.uint8, Rounding.RNE
-    mxfp6_e3m2 = "mxfp6_e3m2", 6, 2, -2, 28.0, torch.uint8, Rounding.RCEIL
-    mxfp4 = "mxfp4", 4, 1, 0, 6.0, torch.uint8, Rounding.RNE
+    dtype: torch.dtype
+    nan: int
+    """The byte of a block that holds NaN or Inf."""
+    choose: Callable[[torch.Tensor, "Format", Rounding], torch.Tensor]
+    """The byte of each float32 or float64 block on the last axis."""
+    values: Callable[[torch.Tensor], torch.Tensor]
+    """Bytes as float32."""
+
+
+E8M0 = ScaleType(torch.float8_e8m0fnu, e8m0.NAN, e8m0.choose_scales, e8m0.scale_values)
+
+
+class Format(str, Enum):
+    """An MX format. A member equals its full name: `Format.mxfp4 == "mxfp4"`."""
+
+    # name, bits, mantissa bits, smallest normal exponent, largest value, dtype of qdata, scale type, best rounding
+    mxfp8_e4m3 = "mxfp8_e4m3", 8, 3, -6, 448.0, torch.float8_e4m3fn, E8M0, Rounding.RCEIL
+    mxfp8_e5m2 = "mxfp8_e5m2", 8, 2, -14, 57344.0, torch.float8_e5m2, E8M0, Rounding.RCEIL
+    mxfp6_e2m3 = "mxfp6_e2m3", 6, 3, 0, 7.5, torch.uint8, E8M0, Rounding.RNE
+    mxfp6_e3m2 = "mxfp6_e3m2", 6, 2, -2, 28.0, torch.uint8, E8M0, Rounding.RCEIL
+    mxfp4 = "mxfp4", 4, 1, 0, 6.0, torch.uint8, E8M0, Rounding.RNE
     # The magnitudes of int8, code / 64, are those of a float with a single binade above its subnormals.
-    mxint8 = "mxint8", 8, 6, 0, 127 / 64, torch.int8, Rounding.RCEIL
+    mxint8 = "mxint8", 8, 6, 0, 127 / 64, torch.int8, E8M0, Rounding.RCEIL
 
     bits: int
     mantissa_bits: int
@@ -29,6 +47,7 @@ class Format(str, Enum):
     emax: int
     largest: float
     storage_dtype: torch.dtype
+    scale_type: ScaleType
     best_rounding: Rounding
     is_integer: bool
 
@@ -40,6 +59,7 @@ class Format(str, Enum):
         emin: int,
         largest: float,
         storage_dtype: torch.dtype,
+        scale_type: ScaleType,
         best_rounding: Rounding,
     ) -> "Format":
         self = str.__new__(cls, name)
@@ -50,6 +70,7 @@ class Format(str, Enum):
         self.emax = math.frexp(largest)[1] - 1
         self.largest = largest
         self.storage_dtype = storage_dtype
+        self.scale_type = scale_type
         self.best_rounding = best_rounding
         self.is_integer = storage_dtype == torch.int8
         return self
@@ -112,14 +133,3 @@ def check_block_size(block_size: int) -> None:
 def check_dense_dtype(dtype: torch.dtype, what: str) -> None:
     if dtype not in DENSE_DTYPES:
         raise TypeError(f"{what} must be torch.float32, bfloat16, float16 or float64, not {dtype!r}")
-
-
-def block_size_of(data: torch.Tensor, scale: torch.Tensor, fmt: Format) -> int:
-    """Of packed parts whose blocks run along the last axis."""
-    return data.shape[-1] * 8 // fmt.bits // scale.shape[-1]
-
-
-def stored_lengths(length: int, fmt: Format, block_size: int) -> tuple[int, int]:
-    """Bytes of elements, and of scales, that hold `length` values along the block axis."""
-    blocks = (length + block_size - 1) // block_size
-    return blocks * (block_size * fmt.bits // 8), blocks

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from ..numerics.formats import Format, stored_lengths
+from ..numerics.formats import Format
+from ..numerics.parts import stored_lengths
 
 
 def check_axis(axis: int, ndim: int) -> int:
@@ -21,7 +22,7 @@ def check_parts(
 ) -> tuple[int, ...]:
     """The shape of the tensor that the parts hold."""
     element_dtype = torch.float4_e2m1fn_x2 if fmt.bits == 4 else fmt.storage_dtype
-    for name, part, dtype in (("qdata", qdata, element_dtype), ("scale", scale, torch.float8_e8m0fnu)):
+    for name, part, dtype in (("qdata", qdata, element_dtype), ("scale", scale, fmt.scale_type.dtype)):
         if not isinstance(part, torch.Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(part).__name__}")
         if part.dtype not in (dtype, torch.uint8):

@@ -41,12 +41,11 @@ def to_mx(
     fmt, rounding, axis = as_format(format), as_rounding(rounding), check_axis(axis, x.ndim)
     values = x.dequantize() if isinstance(x, MXTensor) else x.detach()
     seed = draw_seeds(1, x.device) if stochastic else None
-    # Blocks are contiguous in memory whatever the axis, which is how a product reads them.
-    data, scale = ops.quantize(values.movedim(axis, -1), fmt.value, rounding.value, block_size, seed)
+    # Blocks are contiguous in memory whatever the axis, which is how a matmul reads them.
+    parts = ops.quantize(values.movedim(axis, -1), fmt.value, rounding.value, block_size, seed)
     spec = Spec(fmt.value, axis, block_size, rounding.value)
-    return MXTensor(data.movedim(-1, axis), scale.movedim(-1, axis), spec, x.dtype, x.shape)
+    return MXTensor([part.movedim(-1, axis) for part in parts], spec, x.dtype, x.shape)
 
 
 def cast_like(like: MXTensor, values: torch.Tensor) -> MXTensor:
-    packed = to_mx(values, like.format, like._spec.rounding, like.axis, like.block_size)
-    return packed._with(packed._data, packed._scale, like._spec)
+    return to_mx(values, like.format, like._spec.rounding, like.axis, like.block_size)._with_spec(like._spec)

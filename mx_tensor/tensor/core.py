@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ..backends import ops
-from ..backends.onnx import refuse_onnx_export
-from ..numerics.formats import Format, FormatLike, as_format, check_block_size, check_dense_dtype, stored_lengths
+from ..numerics.formats import Format, FormatLike, as_format, check_block_size, check_dense_dtype
+from ..numerics.parts import PUBLIC_NAMES, Parts, stored_lengths
 from ..torch_internals import is_fake, local_part, make_wrapper_subclass, throw_on_data_ptr, without_subclass_functions
 from . import fsdp
 from .checks import check_axis, check_parts
@@ -17,6 +17,7 @@ from .spec import Spec, Window
 from .table import ANY_OTHER_OP, ATEN_HANDLERS, SHORTCUTS
 
 PICKLE_VERSION = 1
+_ATTRIBUTES = [f"_{name}" for name in Parts._fields]
 
 
 class MXTensor(torch.Tensor):
@@ -26,7 +27,7 @@ class MXTensor(torch.Tensor):
     tensor that it stands for.
     """
 
-    # Both parts are uint8, since Triton, gloo and Inductor's CPU backend reject float8_e8m0fnu.
+    # torch.compile wants an attribute for each part.
     _data: torch.Tensor
     _scale: torch.Tensor
     _spec: Spec
@@ -34,8 +35,7 @@ class MXTensor(torch.Tensor):
     @staticmethod
     def __new__(
         cls: type["MXTensor"],
-        data: torch.Tensor,
-        scale: Any = None,
+        parts: Any,
         spec: Any = None,
         dtype: Any = None,
         shape: Sequence[int] = (),
@@ -45,23 +45,30 @@ class MXTensor(torch.Tensor):
         requires_grad: bool = False,
     ) -> Any:
         if spec is None:
-            if not isinstance(data, MXTensor) or scale is not None:
+            if not isinstance(parts, MXTensor):
                 raise TypeError(
                     "make an MXTensor with to_mx or MXTensor.from_parts. If a library is putting a plain value in a "
                     "packed weight's place, as accelerate's offload to disk does, call dequantize_ first"
                 )
             # Libraries that move weights, such as accelerate, rebuild each as type(old)(new, requires_grad=...).
-            return torch.nn.Parameter(data, requires_grad)
+            return torch.nn.Parameter(parts, requires_grad)
         self = make_wrapper_subclass(
-            cls, shape, strides=stride, storage_offset=storage_offset, dtype=dtype, device=data.device
+            cls, shape, strides=stride, storage_offset=storage_offset, dtype=dtype, device=parts[0].device
         )
         # Code that goes around the dispatcher then gets an error, where it would follow a null pointer.
         throw_on_data_ptr(self)
-        self._data, self._scale, self._spec = data, scale, spec
+        self._hold(parts, spec)
         return self
 
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
+
+    def _hold(self, parts: Parts, spec: Spec) -> None:
+        (self._data, self._scale), self._spec = parts, spec
+
+    @property
+    def _parts(self) -> Parts:
+        return Parts(self._data, self._scale)
 
     @staticmethod
     def from_parts(
@@ -83,14 +90,16 @@ class MXTensor(torch.Tensor):
         check_dense_dtype(dtype, "dtype")
         shape = check_parts(qdata, scale, fmt, shape, axis, block_size)
         spec = Spec(fmt.value, check_axis(axis, qdata.ndim), block_size, fmt.best_rounding.value)
-        return MXTensor(qdata.detach().view(torch.uint8), scale.detach().view(torch.uint8), spec, dtype, shape)
+        return MXTensor(Parts(qdata, scale).map(lambda part: part.detach().view(torch.uint8)), spec, dtype, shape)
 
     @property
     def format(self) -> Format:
+        """Equal to its full name, such as "mxfp8_e4m3"."""
         return as_format(self._spec.format)
 
     @property
     def block_size(self) -> int:
+        """The number of values that share a scale."""
         return self._spec.block_size
 
     @property
@@ -109,7 +118,7 @@ class MXTensor(torch.Tensor):
     def scale(self) -> torch.Tensor:
         """One float8_e8m0fnu for each block. Shares this tensor's memory."""
         self._require_whole_blocks("scale")
-        return self._scale.view(torch.float8_e8m0fnu)
+        return self._scale.view(self.format.scale_type.dtype)
 
     def _require_whole_blocks(self, attribute: str) -> None:
         if self._spec.window is not None:
@@ -124,8 +133,8 @@ class MXTensor(torch.Tensor):
         check_dense_dtype(dtype, "dtype")
         spec = self._spec
         shape = self.shape if spec.window is None else spec.window.base_shape
-        data, scale = self._data.movedim(spec.axis, -1), self._scale.movedim(spec.axis, -1)
-        values = ops.dequantize(data, scale, spec.format, shape[spec.axis], dtype).movedim(-1, spec.axis)
+        parts = self._parts.map(lambda part: part.movedim(spec.axis, -1))
+        values = ops.dequantize(*parts, spec.format, shape[spec.axis], dtype).movedim(-1, spec.axis)
         if spec.window is None:
             if self.is_contiguous():
                 return values.contiguous()
@@ -161,7 +170,7 @@ class MXTensor(torch.Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Spec, torch.dtype, int]]:
         # torch passes back the shape and strides, but needs the offset too to rebuild a view that a graph returns.
-        return ["_data", "_scale"], (self._spec, self.dtype, int(self.storage_offset()))
+        return list(_ATTRIBUTES), (self._spec, self.dtype, int(self.storage_offset()))
 
     @staticmethod
     def __tensor_unflatten__(
@@ -171,25 +180,31 @@ class MXTensor(torch.Tensor):
         stride: Sequence[int],
     ) -> "MXTensor":
         spec, dtype, storage_offset = context
-        return MXTensor(parts["_data"], parts["_scale"], spec, dtype, shape, stride, storage_offset)
+        return MXTensor([parts[name] for name in _ATTRIBUTES], spec, dtype, shape, stride, storage_offset)
 
     def _stable_hash_for_caching(self) -> str:
         """Keys torch.compile's disk cache."""
-        layouts = [(t.shape, t.stride(), t.storage_offset()) for t in (self, self._data, self._scale)]
+        layouts = [(t.shape, t.stride(), t.storage_offset()) for t in (self, *self._parts)]
         return repr((self._spec, self.dtype, self.device, self.requires_grad, layouts))
 
-    def _with(self, data: torch.Tensor, scale: torch.Tensor, spec: Spec | None = None) -> "MXTensor":
-        """A tensor like this one, on other parts."""
-        return MXTensor(data, scale, spec or self._spec, self.dtype, self.shape, self.stride())
+    def _with_spec(self, spec: Spec) -> "MXTensor":
+        return MXTensor(self._parts, spec, self.dtype, self.shape, self.stride())
+
+    def _map(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "MXTensor":
+        """A tensor like this one, on `function` of each part."""
+        return MXTensor(self._parts.map(function), self._spec, self.dtype, self.shape, self.stride())
+
+    def _stored_lengths(self, length: int) -> tuple[int, ...]:
+        return stored_lengths(length, self.format, self.block_size)
 
     def _zeros(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "MXTensor":
         """Zeros with this tensor's settings."""
         axis = self.axis
-        data, scale = (
+        parts = [
             torch.zeros(*shape[:axis], *shape[axis + 1 :], length, dtype=torch.uint8, device=device).movedim(-1, axis)
-            for length in stored_lengths(shape[axis], self.format, self.block_size)
-        )
-        return MXTensor(data, scale, self._spec, dtype, shape)
+            for length in self._stored_lengths(shape[axis])
+        ]
+        return MXTensor(parts, self._spec, dtype, shape)
 
     def fsdp_pre_all_gather(
         self, mesh: Any, outer_size: torch.Size, outer_stride: Sequence[int], module: Any, mp_policy: Any
@@ -203,17 +218,17 @@ class MXTensor(torch.Tensor):
         shape = (-(-outer_size[0] // ranks), *outer_size[1:])
         if shape != self.shape:
             shard = self._zeros(shape, self.dtype, self.device)
-            shard._data[: len(self._data)], shard._scale[: len(self._scale)] = self._data, self._scale
-        parts = shard._data, shard._scale
+            shard._parts.map(lambda padded, part: padded[: len(part)].copy_(part), self._parts)
+        parts = shard._parts
         return (fsdp.wrap(parts, shape),), (outer_size, ranks, [part.shape for part in parts])
 
     def fsdp_post_all_gather(
         self, outputs: Sequence[torch.Tensor], metadata: Any, dtype: torch.dtype, *, out: torch.Tensor | None = None
-    ) -> tuple["MXTensor", tuple[torch.Tensor, torch.Tensor]]:
+    ) -> tuple["MXTensor", Parts]:
         """FSDP2's hook: the whole weight, still packed, and the memory to free when it reshards."""
         (gathered,), (shape, ranks, part_shapes) = outputs, metadata
         whole: Any = self._zeros(shape, dtype, gathered.device) if out is None else local_part(out)
-        parts = whole._data, whole._scale
+        parts = whole._parts
         for part, pieces in zip(parts, fsdp.unwrap(gathered, ranks, part_shapes), strict=True):
             # Through .data, or autograd would take a saved weight for overwritten.
             part.data.copy_(pieces.flatten(0, 1)[: len(part)])
@@ -222,7 +237,7 @@ class MXTensor(torch.Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "MXTensor":
         # As with plain tensors, expanded axes stay so, and views copied together still share their memory.
-        twin: Any = self._with(copy.deepcopy(self._data, memo), copy.deepcopy(self._scale, memo))
+        twin: Any = self._map(lambda part: copy.deepcopy(part, memo))
         is_parameter = isinstance(self, torch.nn.Parameter)
         twin = torch.nn.Parameter(twin, self.requires_grad) if is_parameter else twin.requires_grad_(self.requires_grad)
         vars(twin).update(
@@ -235,8 +250,7 @@ class MXTensor(torch.Tensor):
         spec = self._spec
         state = {
             "version": PICKLE_VERSION,
-            "qdata": self._data,
-            "scale": self._scale,
+            **dict(zip(PUBLIC_NAMES, self._parts, strict=True)),
             "format": spec.format,
             "axis": spec.axis,
             "block_size": spec.block_size,
@@ -262,7 +276,7 @@ class MXTensor(torch.Tensor):
         kwargs = kwargs or {}
         # Before the shortcuts, whose own calls do not come back here.
         if torch.compiler.is_exporting() or torch.jit.is_tracing():
-            refuse_onnx_export()
+            ops.refuse_onnx_export()
         with without_subclass_functions():
             if not torch.compiler.is_compiling() and (shortcut := SHORTCUTS.get(func)):
                 result = shortcut(*args, **kwargs)
@@ -290,11 +304,11 @@ def _rebuild(state: dict[str, Any]) -> torch.Tensor:
     window = state["window"] and Window(*state["window"])
     base_shape = window.base_shape if window else state["shape"]
     base = MXTensor.from_parts(
-        state["qdata"], state["scale"], state["format"], state["dtype"], base_shape, state["axis"], state["block_size"]
+        **{name: state[name] for name in (*PUBLIC_NAMES, "format", "dtype", "axis", "block_size")}, shape=base_shape
     )
     settings = {name: state[name] for name in ("rounding", "activation", "activation_rounding")}
     spec = base._spec._replace(**settings, window=window)
-    tensor = MXTensor(base._data, base._scale, spec, base.dtype, state["shape"], state["stride"])
+    tensor = MXTensor(base._parts, spec, base.dtype, state["shape"], state["stride"])
     if state["is_parameter"]:
         return torch.nn.Parameter(tensor, state["requires_grad"])
     return tensor.requires_grad_(state["requires_grad"])

@@ -9,7 +9,7 @@ import torch
 from ..torch_internals import all_gather_input_class
 
 
-class Parcel(NamedTuple):
+class Payload(NamedTuple):
     """For an FSDP2 without a record of its own for such a payload.
 
     It asks an input only for these two methods, and refuses an uneven shard's unless it has the dense size.
@@ -30,7 +30,7 @@ def wrap(parts: Sequence[torch.Tensor], dense_shape: Sequence[int]) -> Any:
         return record(torch.cat([part.flatten() for part in parts]), dim=0)
     # FSDP2 views what it has gathered as rows of the dense width.
     padding = -sum(part.numel() for part in parts) % math.prod(dense_shape[1:])
-    return Parcel(
+    return Payload(
         torch.cat([*(part.flatten() for part in parts), parts[0].new_zeros(padding)]), torch.Size(dense_shape)
     )
 

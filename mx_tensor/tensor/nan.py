@@ -8,7 +8,6 @@ import torch
 
 from ..backends import ops
 from ..numerics.nan import NAN_TESTS
-from ..numerics.scales import NAN_SCALE
 from .core import MXTensor
 from .spec import Window
 
@@ -64,7 +63,7 @@ def _in_box(t: MXTensor, starts: Sequence[int], lengths: Sequence[int]) -> torch
     elements = [slice(start, start + length) for start, length in zip(starts, lengths, strict=True)]
     blocks = elements.copy()
     blocks[axis] = slice(starts[axis] // t.block_size, (elements[axis].stop + t.block_size - 1) // t.block_size)
-    found = ops.has_nan(t._scale[tuple(blocks)], torch.float8_e8m0fnu)
+    found = ops.has_nan(t._scale[tuple(blocks)], t.format.scale_type.dtype)
     return found | ops.has_nan(t._data[tuple(elements)], element_dtype) if element_dtype in NAN_TESTS else found
 
 
@@ -120,5 +119,5 @@ def _gathered(t: MXTensor, window: Window) -> torch.Tensor:
         if element_dtype in NAN_TESTS:
             found = found | ops.has_nan(t._data[tuple(place)], element_dtype)
         place[axis] = place[axis] // t.block_size
-        found = found | (t._scale[tuple(place)] == NAN_SCALE).any()
+        found = found | ops.has_nan(t._scale[tuple(place)], t.format.scale_type.dtype)
     return found

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from ..numerics.settings import NamedSettings
+
 
 class Window(NamedTuple):
     """Places a view that cuts across blocks on the packed tensor whose parts it shares.
@@ -25,7 +27,11 @@ class Spec(NamedTuple):
     rounding: str
     """How plain values are cast when they are copied in."""
     activation: str | None = None
-    """The format that the other operand is cast to, in a product that sums along the block axis."""
+    """The format that the other operand is cast to, in a matmul that sums along the block axis."""
     activation_rounding: str = "floor"
     backend: str = "auto"
     window: Window | None = None
+
+    @property
+    def named_settings(self) -> NamedSettings:
+        return self.format, self.block_size, self.activation, self.activation_rounding, self.backend

@@ -1,1 +1,1 @@
-"""Training with MX products over high-precision weights."""
+"""Training with MX matmuls over high-precision weights."""

@@ -29,7 +29,7 @@ def _project(x: torch.Tensor, projection: _Projection, bias: torch.Tensor | None
         return F.linear(x, projection.weight, bias)
     if bias is None or x.ndim == 2 or x.is_contiguous():
         return multiply(x, projection.weight, bias, projection.recipe)
-    # Here torch rounds the product before it adds the bias, with packed weights too, and QAT must give their bits.
+    # Here torch rounds the matmul before it adds the bias, with packed weights too, and QAT must give their bits.
     out = multiply(x, projection.weight, None, projection.recipe)
     return out + bias.to(out.dtype)
 
@@ -70,7 +70,7 @@ class AttentionForward(Mixin):
         q, k, v = query, key, value
         swaps = self.batch_first and query.ndim == 3
         if swaps:
-            # Inputs that are one tensor must stay so, to share a product.
+            # Inputs that are one tensor must stay so, to share a matmul.
             q = query.transpose(0, 1)
             k = q if key is query else key.transpose(0, 1)
             v = k if value is key else value.transpose(0, 1)

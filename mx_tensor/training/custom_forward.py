@@ -1,4 +1,4 @@
-"""A layer with a forward of its own, which runs as it is but for what it does with its weight."""
+"""A layer with a custom forward, which runs as it is but for what it does with its weight."""
 
 import copy
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from .layer import AnyRecipe, TrainingLayer, multiply
 from .mixins import class_from, plain_class
 from .qat import QATRecipe, rounded_rows
 
-_MATMULS = ("matmul", "__matmul__", "mm")
+_MATMUL_NAMES = ("matmul", "__matmul__", "mm")
 _CONVERSIONS = ("to", "type", "type_as", "float", "half", "bfloat16")
 _ONLY_SHAPE_IS_READ = ("new_zeros", "new_ones", "new_empty", "new_full", "new_tensor")
 
@@ -26,14 +26,14 @@ def _transposes(func: Any, name: str, args: Sequence[Any]) -> bool:
 
 
 class _WeightUses(TorchFunctionMode):
-    """Follows the weight through transposes and conversions, to the products that it is the right operand of."""
+    """Follows the weight through transposes and conversions, to the matmuls that it is the right operand of."""
 
     def __init__(self, weight: torch.Tensor, is_transposed: bool, recipe: AnyRecipe | None) -> None:
         super().__init__()
         self.matrix = weight.t() if is_transposed else weight
         self.aliases = [(weight, is_transposed)]
         self.recipe = recipe
-        self.products = 0
+        self.matmuls = 0
         self.other_use: str | None = None
 
     def _is_transposed(self, t: Any) -> bool | None:
@@ -48,8 +48,8 @@ class _WeightUses(TorchFunctionMode):
                     return not is_transposed
         return None
 
-    def _product(self, x: torch.Tensor, alias: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        self.products += 1
+    def _matmul(self, x: torch.Tensor, alias: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        self.matmuls += 1
         if self.recipe is None:
             return F.linear(x, self.matrix.to(alias.dtype), bias)
         return multiply(x, self.matrix.to(alias.device), bias, self.recipe, alias.dtype)
@@ -59,13 +59,13 @@ class _WeightUses(TorchFunctionMode):
         if name == "linear":
             given = {**dict(zip(("input", "weight", "bias"), args)), **kwargs}  # noqa: B905
             if self._is_transposed(given["weight"]) is False:
-                return self._product(given["input"], given["weight"], given.get("bias"))
-        elif name in _MATMULS and len(args) == 2 and not kwargs and self._is_transposed(args[1]):
-            return self._product(args[0], args[1], None)
+                return self._matmul(given["input"], given["weight"], given.get("bias"))
+        elif name in _MATMUL_NAMES and len(args) == 2 and not kwargs and self._is_transposed(args[1]):
+            return self._matmul(args[0], args[1], None)
         elif name == "addmm" and len(args) == 3 and not kwargs:
             bias, x, weight = args
             if self._is_transposed(weight) and bias.shape == weight.shape[1:]:
-                return self._product(x, weight, bias)
+                return self._matmul(x, weight, bias)
 
         result = func(*args, **kwargs)
         used = [t for t in (*args, *kwargs.values()) if self._is_transposed(t) is not None]
@@ -73,7 +73,7 @@ class _WeightUses(TorchFunctionMode):
             return result
         is_transposed = self._is_transposed(args[0]) if args else None
         if name == "embedding":
-            self.products += 1
+            self.matmuls += 1
             return rounded_rows(result, self.recipe) if isinstance(self.recipe, QATRecipe) else result
         if is_transposed is not None and _transposes(func, name, args):
             self.aliases.append((result, not is_transposed))
@@ -91,7 +91,7 @@ class CustomForward(TrainingLayer):
         uses = _WeightUses(self.weight, self._mx_is_transposed, self._recipe_in_use())
         with uses:
             out = super().forward(*args, **kwargs)
-        if uses.other_use is not None or not uses.products:
+        if uses.other_use is not None or not uses.matmuls:
             raise RuntimeError(
                 f"this call of {type(self).__name__} did not only multiply by its weight, so it was not in MX; "
                 "leave the layer out with filter_fn"
@@ -116,7 +116,7 @@ def why_not_followed(layer: Any) -> str | None:
                 twin.forward(x)
         except Exception as error:
             return f"its own forward could not be checked on a meta input ({type(error).__name__})"
-        if uses.other_use is not None or not uses.products:
+        if uses.other_use is not None or not uses.matmuls:
             return "its own forward does not simply multiply by its weight"
     return None
 

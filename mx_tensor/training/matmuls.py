@@ -1,4 +1,4 @@
-"""The three products of a linear layer, each with its operands cast along the axis that it sums."""
+"""The three matmuls of a linear layer, each with its operands cast along the axis that it sums."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A layer's products when its operands are DTensors."""
+"""A layer's matmuls when its operands are DTensors."""
 
 import warnings
 from collections.abc import Callable

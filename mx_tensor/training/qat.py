@@ -1,10 +1,12 @@
 """Quantization-aware training: the forward pass of inference, and a backward pass straight through its casts."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ..backends import ops
+from ..numerics.settings import NamedSettings
 from .operands import in_common_dtype, on_rows
 from .recipe import Cast
 
@@ -17,13 +19,10 @@ class QATRecipe(NamedTuple):
     block_size: int
     backend: str
 
-
-def _packed(rows: torch.Tensor, cast: Cast, recipe: QATRecipe) -> tuple[torch.Tensor, torch.Tensor]:
-    return ops.quantize(rows, cast.format, cast.rounding, recipe.block_size)
-
-
-def _rounded(rows: torch.Tensor, recipe: QATRecipe, dtype: torch.dtype) -> torch.Tensor:
-    return ops.dequantize(*_packed(rows, recipe.weight, recipe), recipe.weight.format, rows.shape[-1], dtype)
+    @property
+    def named_settings(self) -> NamedSettings:
+        activation, rounding = (None, "floor") if self.activation is None else self.activation[:2]
+        return self.weight.format, self.block_size, activation, rounding, self.backend
 
 
 class _Linear(torch.autograd.Function):
@@ -34,23 +33,21 @@ class _Linear(torch.autograd.Function):
         ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: QATRecipe, trains: bool
     ) -> torch.Tensor:
         activation = recipe.activation
-        saved_x: tuple[Any, Any] = None, None
+        saved_x: Sequence[Any] = [None]
         if trains and ctx.needs_input_grad[1]:
-            saved_x = (x, None) if activation is None else _packed(x, activation, recipe)
+            saved_x = [x] if activation is None else activation.packed(x, recipe.block_size)
         ctx.recipe, ctx.weight_dtype, ctx.width = recipe, weight.dtype, weight.shape[1]
         ctx.save_for_backward(weight if ctx.needs_input_grad[0] else None, *saved_x)
-        casts = (None, "floor") if activation is None else (activation.format, activation.rounding)
-        packed = _packed(weight, recipe.weight, recipe)
-        return ops.linear(x, *packed, bias, recipe.weight.format, recipe.block_size, *casts, recipe.backend)
+        return ops.linear(x, *recipe.weight.packed(weight, recipe.block_size), bias, *recipe.named_settings)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        recipe, (weight, x, x_scale) = ctx.recipe, ctx.saved_tensors
-        if x_scale is not None:
-            x = ops.dequantize(x, x_scale, recipe.activation.format, ctx.width, grad.dtype)
+        recipe, (weight, x, *other_parts) = ctx.recipe, ctx.saved_tensors
+        if other_parts:
+            x = ops.dequantize(x, *other_parts, recipe.activation.format, ctx.width, grad.dtype)
         return (
-            None if weight is None else grad @ _rounded(weight, recipe, grad.dtype),
+            None if weight is None else grad @ recipe.weight.rounded(weight, recipe.block_size, grad.dtype),
             None if x is None else (grad.t() @ x).to(ctx.weight_dtype),
             grad.sum(0) if ctx.needs_input_grad[2] else None,
             None,
@@ -61,7 +58,7 @@ class _Linear(torch.autograd.Function):
 class _Rounded(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: torch.Tensor, recipe: QATRecipe) -> torch.Tensor:
-        return _rounded(rows, recipe, rows.dtype)
+        return recipe.weight.rounded(rows, recipe.block_size, rows.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:

@@ -47,19 +47,17 @@ class Routed(NamedTuple):
 
     def cast(self, t: torch.Tensor, cast: Cast, rows: bool, columns: bool, is_saved: bool) -> tuple[Operand, Operand]:
         seed = _seeds(t, cast, 1)
-        saved = self._packed(t.t(), cast, seed) if columns and is_saved else [t.t()]
+        saved = cast.packed(t.t(), self.block_size, seed) if columns and is_saved else [t.t()]
         return [t] if rows else [], saved if columns else []
 
     def times_weight(
         self, left: Operand, left_cast: Cast, m: int, weight: torch.Tensor, cast: Cast, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        return self._multiply(left[0], left_cast, self._packed(weight, cast, _seeds(weight, cast, 1)), cast, bias)
+        right = cast.packed(weight, self.block_size, _seeds(weight, cast, 1))
+        return self._multiply(left[0], left_cast, right, cast, bias)
 
     def times_saved(self, left: Operand, left_cast: Cast, m: int, saved: Operand, cast: Cast, n: int) -> torch.Tensor:
         return self._multiply(left[0], left_cast, saved, cast, None)
-
-    def _packed(self, t: torch.Tensor, cast: Cast, seed: torch.Tensor | None) -> Operand:
-        return list(ops.quantize(t, cast.format, cast.rounding, self.block_size, seed))
 
     def _multiply(
         self, left: torch.Tensor, left_cast: Cast, right: Operand, cast: Cast, bias: torch.Tensor | None
@@ -67,9 +65,7 @@ class Routed(NamedTuple):
         rounding = left_cast.rounding
         if left_cast.stochastic:
             # The routes round to nearest. With rceil, that changes no value which has been cast before.
-            packed = self._packed(left, left_cast, _seeds(left, left_cast, 1))
-            left = ops.dequantize(*packed, left_cast.format, left.shape[1], left.dtype)
-            rounding = "rceil"
+            left, rounding = left_cast.rounded(left, self.block_size, left.dtype, _seeds(left, left_cast, 1)), "rceil"
         return ops.linear(left, *right, bias, cast.format, self.block_size, left_cast.format, rounding, "auto")
 
 

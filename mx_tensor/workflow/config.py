@@ -7,7 +7,7 @@ from ..backends.routing import check_backend
 from ..numerics.formats import FormatLike, as_format, check_block_size
 from ..numerics.rounding import Rounding, as_rounding
 from ..training.qat import QATRecipe
-from ..training.recipe import OPERANDS, PRODUCTS, Cast, Recipe
+from ..training.recipe import MATMULS, OPERANDS, Cast, Recipe
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +35,11 @@ class _InferenceFields:
         rounding = as_format(fmt).best_rounding if self.rounding is None else as_rounding(self.rounding)
         return Cast(as_format(fmt).value, rounding.value)
 
+    @property
+    def _recipe(self) -> QATRecipe:
+        activation = None if self.activation is None else self._cast_to(self.activation)
+        return QATRecipe(self._cast_to(self.weight), activation, self.block_size, self.backend)
+
 
 @dataclass(frozen=True, kw_only=True)
 class MXInferenceConfig(_InferenceFields):
@@ -44,11 +49,6 @@ class MXInferenceConfig(_InferenceFields):
 @dataclass(frozen=True, kw_only=True)
 class MXQATConfig(_InferenceFields):
     """High-precision weights that train, in layers with the outputs of an MXInferenceConfig with the same fields."""
-
-    @property
-    def _recipe(self) -> QATRecipe:
-        activation = None if self.activation is None else self._cast_to(self.activation)
-        return QATRecipe(self._cast_to(self.weight), activation, self.block_size, self.backend)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,7 +76,7 @@ class MXTrainingConfig:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, as_rounding(getattr(self, name)).value)
         object.__setattr__(self, "stochastic", _names_among(OPERANDS, self.stochastic, "operand", "stochastic"))
-        kept = _names_among(PRODUCTS, self.high_precision, "product", "high_precision")
+        kept = _names_among(MATMULS, self.high_precision, "product", "high_precision")
         object.__setattr__(self, "high_precision", kept)
         check_block_size(self.block_size)
 

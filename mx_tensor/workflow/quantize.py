@@ -9,13 +9,13 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from ..backends.hardware import hardware_of
-from ..backends.matmul.support import Product
+from ..backends.common.hardware import hardware_of
+from ..backends.matmul.backend import Matmul
 from ..backends.routing import choose_route
 from ..common.interrupts import interrupts_deferred
 from ..common.messages import shown, some_of
 from ..common.progress import progress
-from ..numerics.formats import as_format
+from ..numerics.settings import resolve
 from ..tensor.core import MXTensor
 from .accounting import report_on
 from .calibrated import calibrated_weights
@@ -144,12 +144,11 @@ def _check_backend_serves(candidate: Candidate, config: MXInferenceConfig | MXQA
     weight = layer.tensor
     k = weight.shape[block_axis(layer)]
     n = weight.shape[-2 if block_axis(layer) == weight.ndim - 1 else -1]
-    activation = None if config.activation is None else as_format(config.activation)
     biases = (getattr(user.module, name, None) for user in candidate.layers for name in ("bias", "in_proj_bias"))
     has_bias = any(bias is not None for bias in biases)
-    product = Product(1, n, k, weight.dtype, as_format(config.weight), activation, config.block_size, has_bias)
+    matmul = Matmul(1, n, k, weight.dtype, resolve(*config._recipe.named_settings), has_bias)
     try:
-        choose_route(product, hardware_of(weight.device), config.backend)
+        choose_route(matmul, hardware_of(weight.device))
     except RuntimeError as error:
         raise RuntimeError(f"layer {shown(layer.name)}: {error} The model is unchanged.") from None
 

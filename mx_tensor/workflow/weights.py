@@ -4,19 +4,18 @@ import math
 
 import torch
 
-from ..backends.matmul.reference import row_tiles
+from ..numerics.tiled import row_tiles
 from ..tensor.convert import to_mx
 from ..tensor.core import MXTensor
+from ..tensor.spec import Spec
 from .config import MXInferenceConfig
 
 
 def cast_weight(weight: torch.Tensor, axis: int, config: MXInferenceConfig) -> MXTensor:
-    packed = to_mx(weight, config.weight, config._cast_to(config.weight).rounding, axis, config.block_size)
-    spec = packed._spec._replace(backend=config.backend)
-    if config.activation is not None:
-        cast = config._cast_to(config.activation)
-        spec = spec._replace(activation=cast.format, activation_rounding=cast.rounding)
-    return packed._with(packed._data, packed._scale, spec)
+    recipe = config._recipe
+    fmt, block_size, activation, rounding, backend = recipe.named_settings
+    spec = Spec(fmt, axis, block_size, recipe.weight.rounding, activation, rounding, backend)
+    return to_mx(weight, fmt, spec.rounding, axis, block_size)._with_spec(spec)
 
 
 def peak_of(weight: torch.Tensor) -> torch.Tensor:
@@ -29,7 +28,7 @@ def is_finite(weight: torch.Tensor) -> bool:
 
 
 def stored_bytes(t: torch.Tensor) -> int:
-    return t._data.nbytes + t._scale.nbytes if isinstance(t, MXTensor) else t.numel() * t.element_size()
+    return sum(part.nbytes for part in t._parts) if isinstance(t, MXTensor) else t.numel() * t.element_size()
 
 
 def sqnr_db(weight: torch.Tensor, packed: MXTensor) -> float:

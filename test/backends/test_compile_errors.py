@@ -11,21 +11,22 @@ import torch
 from backends.test_grouped import check as check_experts
 from expecttest import assert_expected_inline
 from layers import check_layer, quantized
-from training.test_training import MIXED, check, expected, three_products
+from training.test_training import MIXED, check, expected
 
 from mx_tensor import explain_route, kernels, quantize_
-from mx_tensor.backends import grouped, hardware, linear
+from mx_tensor.backends import linear
+from mx_tensor.backends.common import hardware
 
 pytestmark = pytest.mark.hopper
-PORTABLE = {"_quantize", "_dequantize", "_stage", "_portable", "_add_parts", "_grouped_portable"}
+PORTABLE = {"_quantize", "_dequantize", "_activation_cast", "_portable", "_split_k_reduce", "_grouped_portable"}
 # No other test has this width, so none of its launches has been compiled already.
 N = 88
 
 
 def forget_routes():
     hardware._COMPILE_ERRORS.clear()
-    for cached in (hardware.hardware_of, linear._backend_for, grouped._route):
-        cached.cache_clear()
+    hardware.hardware_of.cache_clear()
+    linear.forget_routes()
 
 
 @pytest.fixture
@@ -52,14 +53,14 @@ def operands(m, k=64):
     return torch.randn(m, k).bfloat16(), torch.randn(N, k).bfloat16()
 
 
-def test_every_product_goes_on_after_one_warning(compiles, kernel_device):
+def test_every_matmul_goes_on_after_one_warning(compiles, kernel_device):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for m, activation in ((1, None), (20, "mxfp8_e4m3"), (70, None)):
             check_layer(*operands(m), "mxfp4", kernel_device, activation=activation)
         check_experts([3, 0, 2], N, 64, ("auto", kernel_device))
     [message] = (str(warning.message) for warning in caught if "mx_tensor" in str(warning.message))
-    assert_expected_inline(message, """Triton 9.9 cannot compile the kernel _few_rows (TypeError: old has been removed). On GPU, mx_tensor takes its portable kernels from now on, which are slower; upgrade mx_tensor, or install an earlier Triton""")  # fmt: skip
+    assert_expected_inline(message, """Triton 9.9 cannot compile the kernel _gemv_mma (TypeError: old has been removed). On GPU, mx_tensor takes its portable kernels from now on, which are slower; upgrade mx_tensor, or install an earlier Triton""")  # fmt: skip
     weight = quantized(operands(1)[1], device=kernel_device, weight="mxfp4").weight
     routes = [explain_route(operands(m)[0].to(kernel_device), weight) for m in (20, 70)]
     assert [route.backend for route in routes] == ["portable", "dequantize"]
@@ -74,7 +75,7 @@ def test_experts_can_be_the_first_to_find_out(compiles, kernel_device):
 @pytest.mark.parametrize("folds", [False, True])
 def test_training_goes_on(folds, compiles, kernel_device):
     """If only the last kernel fails, operands that are already folded must be read without it."""
-    compiles.update({"_survey", "_fold_both_ways", "_fold_held_rows"} if folds else ())
+    compiles.update({"_survey", "_row_col_cast", "_fold_held_rows"} if folds else ())
     layer = torch.nn.Linear(40, N + 8 * folds).to(kernel_device, torch.bfloat16)
     quantize_(layer, MIXED)
     x, grad = (torch.randn(35, width).to(kernel_device, torch.bfloat16) for width in layer.weight.shape[::-1])
@@ -98,12 +99,12 @@ def test_a_forced_backend_raises(backend, compiles, kernel_device):
 def test_the_portable_kernels_do_not_need_gluon(kernel_device):
     script = """
 from mx_tensor import kernels
-from mx_tensor.kernels import triton_internals
+from mx_tensor.kernels.common import errors, triton_internals
 triton_internals.NAMES["gl"] = triton_internals.NAMES["gluon"] = ["triton.moved"]
 kernels.quantize, kernels.portable, kernels.grouped_portable, kernels.activation_cast, kernels.nan
 try:
-    kernels.fused
-except kernels.errors.CompileError as error:
+    kernels.gemv_mma
+except errors.CompileError as error:
     print(error)
 """
     result = subprocess.run(

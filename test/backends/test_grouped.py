@@ -1,4 +1,4 @@
-"""torch's grouped and batched products on a stack of packed matrices, against the oracle."""
+"""torch's grouped and batched matmuls on a stack of packed matrices, against the oracle."""
 
 import itertools
 
@@ -8,7 +8,7 @@ import torch
 from expecttest import assert_expected_inline
 
 from mx_tensor import Format, MXInferenceConfig, MXTensor, on_fallback
-from mx_tensor.backends import grouped
+from mx_tensor.backends import linear
 from mx_tensor.workflow.weights import cast_weight
 
 
@@ -101,8 +101,8 @@ def test_batched_and_transposed_forms(route):
 
 def test_a_cpu_decodes_only_the_experts_in_use(monkeypatch):
     stack, _ = stack_of(torch.randn(8, 16, 32), ("auto", "cpu"))
-    used, original = [], grouped.routed_linear
-    monkeypatch.setattr(grouped, "routed_linear", lambda x, data, *rest: used.append(data) or original(x, data, *rest))
+    used, original = [], linear.linear
+    monkeypatch.setattr(linear, "linear", lambda x, parts, *rest: used.append(parts.data) or original(x, parts, *rest))
     torch._grouped_mm(torch.ones(3, 32), stack, offsets_of([0, 0, 1, 0, 0, 2, 0, 0], "cpu"))
     assert [data.data_ptr() for data in used] == [stack[expert].qdata.data_ptr() for expert in (2, 5)]
 

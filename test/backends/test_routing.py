@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import random
 import types
 
@@ -7,15 +8,19 @@ import torch
 from expecttest import assert_expected_inline
 
 from mx_tensor import Format, explain_route, to_mx
-from mx_tensor.backends.architectures import KNOWN, Architecture, architecture_named
-from mx_tensor.backends.hardware import Hardware, hardware_of
-from mx_tensor.backends.matmul.support import Product
+from mx_tensor.backends.common.architectures import KNOWN, Architecture, architecture_named
+from mx_tensor.backends.common.hardware import Hardware, hardware_of
+from mx_tensor.backends.matmul.backend import Matmul
 from mx_tensor.backends.routing import BACKENDS, choose_route
 from mx_tensor.kernels.common import heuristics
+from mx_tensor.numerics.settings import Settings
 
 HOPPER = Hardware(name="NVIDIA H100", architecture=KNOWN["sm_90"])
 E4M3, E5M2, FP6, FP4 = Format.mxfp8_e4m3, Format.mxfp8_e5m2, Format.mxfp6_e2m3, Format.mxfp4
-LAYER = Product(1, 4096, 4096, torch.bfloat16, Format.mxfp4)
+
+
+def layer(m=1, n=4096, k=4096, dtype=torch.bfloat16, weight=FP4, activation=None, has_bias=False, **settings):
+    return Matmul(m, n, k, dtype, Settings(weight, activation=activation, **settings), has_bias)
 
 
 def test_routes_on_hopper():
@@ -32,14 +37,14 @@ def test_routes_on_hopper():
         {"dtype": torch.float64},
     ]
     assert_expected_inline(
-        "\n".join(str(choose_route(LAYER._replace(**c), HOPPER)) for c in changes),
+        "\n".join(str(choose_route(layer(**c), HOPPER)) for c in changes),
         """\
 triton: with this many rows, it is cheapest to decode the weight in registers
 triton: with this many rows, it is cheapest to decode the weight in registers
 triton_fp8: with this many rows, it is cheapest to fold the weight in registers, for the fp8 tensor cores
-dequantize: with this many rows, decoding the weight once is cheapest, and the fp8 product needs MX activations
+dequantize: with this many rows, decoding the weight once is cheapest, and the fp8 matmul needs MX activations
 scaled_mm: with this many rows, fp8 tensor cores repay folding the scales into e4m3
-dequantize: with this many rows, decoding the weight once is cheapest, and mxint8 does not fit the fp8 product's e4m3
+dequantize: with this many rows, decoding the weight once is cheapest, and mxint8 does not fit the fp8 matmul's e4m3
 dequantize: the fused kernel takes blocks of 32, not 64
 dequantize: the tensor-core kernels take bfloat16 or float16 inputs, not float32
 torch: the kernels do not compute in float64""",
@@ -56,8 +61,8 @@ def test_routes_on_every_architecture():
     for name in [*KNOWN, "sm_121", "gfx1100", "sm_75", "sm_130", "gfx1030"]:
         groups = {}
         for weight, activation in pairs:
-            products = (LAYER._replace(m=m, weight=weight, activation=activation) for m in (1, 32, 256, 8192))
-            routes = " ".join(f"{choose_route(product, card(name)).backend:10}" for product in products)
+            matmuls = (layer(m=m, weight=weight, activation=activation) for m in (1, 32, 256, 8192))
+            routes = " ".join(f"{choose_route(matmul, card(name)).backend:10}" for matmul in matmuls)
             groups.setdefault(routes, []).append(" x ".join(str(f).split("_")[-1] for f in (weight, activation) if f))
         lines += [
             f"{name:8} {routes} {', '.join(names) if len(groups) > 1 else 'all'}" for routes, names in groups.items()
@@ -95,16 +100,16 @@ gfx1030  torch      torch      torch      torch      all""",
 
 
 def test_reasons_on_other_architectures():
-    large = LAYER._replace(m=8192, weight=E4M3, activation=E4M3)
-    cases = [(name, large) for name in ("sm_80", "sm_89", "sm_100", "gfx942", "gfx1201", "sm_130")] + [
-        ("sm_89", large._replace(dtype=torch.float16)),
-        ("sm_100", large._replace(n=4090)),
-        ("sm_100", large._replace(weight=FP4, activation=FP4, dtype=torch.float16)),
-        ("sm_100", large._replace(weight=FP6)),
-        ("sm_120", large._replace(weight=FP4, activation=FP4)),
-        ("gfx950", large._replace(k=2880)),
-        ("gfx950", large._replace(has_bias=True)),
-        ("gfx90a", LAYER),
+    large = functools.partial(layer, m=8192, weight=E4M3, activation=E4M3)
+    cases = [(name, large()) for name in ("sm_80", "sm_89", "sm_100", "gfx942", "gfx1201", "sm_130")] + [
+        ("sm_89", large(dtype=torch.float16)),
+        ("sm_100", large(n=4090)),
+        ("sm_100", large(weight=FP4, activation=FP4, dtype=torch.float16)),
+        ("sm_100", large(weight=FP6)),
+        ("sm_120", large(weight=FP4, activation=FP4)),
+        ("gfx950", large(k=2880)),
+        ("gfx950", large(has_bias=True)),
+        ("gfx90a", layer()),
     ]
     assert_expected_inline(
         "\n".join(f"{name}, {choose_route(p, card(name))}" for name, p in cases),
@@ -115,13 +120,13 @@ sm_100, scaled_mm: the matrix instructions apply the block scales
 gfx942, dequantize: with this many rows, decoding the weight once is cheapest, and the e4m3 of gfx942 is the fnuz kind, not that of MX
 gfx1201, dequantize: with this many rows, decoding the weight once is cheapest, and scales are folded into e4m3 only on Ada and Hopper
 sm_130, torch: there are no kernels for sm_130
-sm_89, dequantize: with this many rows, decoding the weight once is cheapest, and on sm_89, the fp8 product takes only bfloat16 inputs
-sm_100, dot_scaled: the matrix instructions apply the block scales, but torch's block-scaled product takes multiples of 16 output and 32 input features
-sm_100, dot_scaled: the matrix instructions apply the block scales, but torch's mxfp4 product gives only bfloat16
-sm_100, dequantize: with this many rows, decoding the weight once is cheapest, and the block-scaled product takes fp8 and fp4, not mxfp6_e2m3
-sm_120, dot_scaled: the matrix instructions apply the block scales, but on sm_120, torch's block-scaled product takes only mxfp8_e4m3 x mxfp8_e4m3
-gfx950, dot_scaled: the matrix instructions apply the block scales, but torch's block-scaled product takes multiples of 32 output and 128 input features
-gfx950, dot_scaled: the matrix instructions apply the block scales, but on gfx950, torch's mxfp8_e4m3 product takes no bias
+sm_89, dequantize: with this many rows, decoding the weight once is cheapest, and on sm_89, the fp8 matmul takes only bfloat16 inputs
+sm_100, dot_scaled: the matrix instructions apply the block scales, but torch's block-scaled matmul takes multiples of 16 output and 32 input features
+sm_100, dot_scaled: the matrix instructions apply the block scales, but torch's mxfp4 matmul gives only bfloat16
+sm_100, dequantize: with this many rows, decoding the weight once is cheapest, and the block-scaled matmul takes fp8 and fp4, not mxfp6_e2m3
+sm_120, dot_scaled: the matrix instructions apply the block scales, but on sm_120, torch's block-scaled matmul takes only mxfp8_e4m3 x mxfp8_e4m3
+gfx950, dot_scaled: the matrix instructions apply the block scales, but torch's block-scaled matmul takes multiples of 32 output and 128 input features
+gfx950, dot_scaled: the matrix instructions apply the block scales, but on gfx950, torch's mxfp8_e4m3 matmul takes no bias
 gfx90a, portable: with this many rows, it is cheapest to widen the weight to 16 bits in the kernel""",
     )
 
@@ -135,7 +140,7 @@ def test_forcing_what_a_device_lacks():
         ("sm_75", "portable"),
     ]:
         with pytest.raises(RuntimeError) as error:
-            choose_route(LAYER._replace(weight=E4M3, activation=E4M3), card(name), backend)
+            choose_route(layer(weight=E4M3, activation=E4M3, backend=backend), card(name))
         messages.append(str(error.value))
     assert_expected_inline(
         "\n".join(messages),
@@ -153,14 +158,14 @@ def test_any_route_that_is_picked_or_suggested_can_be_forced():
         m, n, k = (int(2 ** generator.uniform(0, 10)) * generator.choice([0, 1, 1, 32, 128]) for _ in range(3))
         dtype = generator.choice([torch.bfloat16, torch.bfloat16, torch.float16, torch.float32])
         formats = generator.choice(list(Format)), generator.choice([None, *Format])
-        product = Product(m, n, k, dtype, *formats, generator.choice([32, 32, 32, 64]))
+        matmul = functools.partial(layer, m, n, k, dtype, *formats, block_size=generator.choice([32, 32, 32, 64]))
         hardware = card(generator.choice([*KNOWN, "sm_121", "sm_130"]))
-        names = [choose_route(product, hardware).backend]
+        names = [choose_route(matmul(), hardware).backend]
         try:
-            choose_route(product, hardware, generator.choice(BACKENDS))
+            choose_route(matmul(backend=generator.choice(list(BACKENDS))), hardware)
         except RuntimeError as error:
             names += str(error).split("one that can: ")[1].split('"')[1::2]
-        assert [choose_route(product, hardware, name).backend for name in names] == names
+        assert [choose_route(matmul(backend=name), hardware).backend for name in names] == names
 
 
 @pytest.mark.parametrize(
@@ -188,9 +193,9 @@ def test_an_unknown_architecture_has_nothing():
 
 
 def test_slower_memory_favours_the_kernel_that_writes_no_folded_weight():
-    product = Product(1300, 14336, 4096, torch.bfloat16, Format.mxfp4, Format.mxfp8_e4m3)
+    matmul = layer(1300, 14336, 4096, torch.bfloat16, Format.mxfp4, Format.mxfp8_e4m3)
     cards = (dataclasses.replace(HOPPER, bandwidth=bandwidth) for bandwidth in (4.8e12, 3.35e12))
-    assert [choose_route(product, card).backend for card in cards] == ["scaled_mm", "triton_fp8"]
+    assert [choose_route(matmul, card).backend for card in cards] == ["scaled_mm", "triton_fp8"]
 
 
 @pytest.mark.gpu
@@ -199,29 +204,29 @@ def test_the_bandwidth_of_a_hopper_gpu_is_read_in_the_right_units():
     assert 1.5e12 < hardware_of(torch.device("cuda", 0)).bandwidth < 6e12
 
 
-def test_tiles_fit_a_processor_and_every_part_has_work():
+def test_tiles_fit_an_sm_and_every_slice_of_split_k_has_work():
     generator = random.Random(0)
     for _ in range(500):
         bits, (m, n, k) = generator.choice([4, 6, 8]), (int(2 ** generator.uniform(0, 17)) for _ in range(3))
-        picked = heuristics.many_rows_tiles(m, n, k, bits, 132)
+        picked = heuristics.gemm_tiles(m, n, k, bits, 132)
         assert heuristics.resident_programs(picked, bits) >= 1
         assert (picked.split - 1) * picked.k < k
         assert picked.m < 2 * max(m, 8)
 
 
 def test_a_forced_backend_serves_or_raises():
-    assert choose_route(LAYER._replace(m=8192), HOPPER, "triton").backend == "triton"
+    assert choose_route(layer(m=8192, backend="triton"), HOPPER).backend == "triton"
     with pytest.raises(RuntimeError) as error:
-        choose_route(LAYER, HOPPER, "scaled_mm")
+        choose_route(layer(backend="scaled_mm"), HOPPER)
     assert_expected_inline(
         str(error.value),
-        """backend "scaled_mm" cannot serve mxfp4 x bfloat16 on NVIDIA H100 (sm_90): the fp8 product needs MX activations. Use backend="auto", or one that can: "torch", "triton", "dequantize", "portable".""",
+        """backend "scaled_mm" cannot serve mxfp4 x bfloat16 on NVIDIA H100 (sm_90): the fp8 matmul needs MX activations. Use backend="auto", or one that can: "torch", "triton", "dequantize", "portable".""",
     )
 
 
 def test_the_fp8_kernel_says_what_it_takes():
     with pytest.raises(RuntimeError) as error:
-        choose_route(LAYER._replace(n=4095, activation=Format.mxfp8_e4m3), HOPPER, "triton_fp8")
+        choose_route(layer(n=4095, activation=E4M3, backend="triton_fp8"), HOPPER)
     assert_expected_inline(
         str(error.value),
         """backend "triton_fp8" cannot serve mxfp4 x mxfp8_e4m3 on NVIDIA H100 (sm_90): our fp8 kernel takes mxfp4 weights in blocks of 32, with a multiple of 8 output features. Use backend="auto", or one that can: "torch", "triton", "dequantize", "scaled_mm", "portable", "dot_scaled".""",
@@ -232,6 +237,6 @@ def test_a_cpu_takes_the_plain_route(monkeypatch):
     assert explain_route(torch.ones(2, 3, 64), to_mx(torch.ones(8, 64))).backend == "torch"
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     cpu = hardware_of.__wrapped__(torch.device("cpu"))
-    assert_expected_inline(str(choose_route(LAYER, cpu)), """torch: there are no kernels for cpu""")
+    assert_expected_inline(str(choose_route(layer(), cpu)), """torch: there are no kernels for cpu""")
     with pytest.raises(RuntimeError, match="no kernels for cpu"):
-        choose_route(LAYER, cpu, "triton")
+        choose_route(layer(backend="triton"), cpu)

@@ -6,8 +6,8 @@ import torch
 from expecttest import assert_expected_inline
 
 import mx_tensor
-from mx_tensor.backends.architectures import architecture_named
-from mx_tensor.backends.hardware import Hardware
+from mx_tensor.backends.common.architectures import architecture_named
+from mx_tensor.backends.common.hardware import Hardware
 from mx_tensor.cli.info import describe_hardware
 
 

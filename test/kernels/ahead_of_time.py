@@ -17,17 +17,19 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from mx_tensor import Format, Rounding, kernels
-from mx_tensor.backends import casts, grouped, linear, nan, row_col
-from mx_tensor.backends.architectures import architecture_named
-from mx_tensor.backends.hardware import Hardware
-from mx_tensor.backends.matmul import block_scaled
+from mx_tensor.backends import linear, row_col
+from mx_tensor.backends.common import casts, nan
+from mx_tensor.backends.common.architectures import architecture_named
+from mx_tensor.backends.common.hardware import Hardware
 from mx_tensor.kernels.common import heuristics
 from mx_tensor.kernels.nvidia import gemm_sm90
+from mx_tensor.numerics.parts import empty_parts
+from mx_tensor.numerics.settings import Settings
 
 E4M3, E5M2, FP6, FP4 = Format.mxfp8_e4m3, Format.mxfp8_e5m2, Format.mxfp6_e2m3, Format.mxfp4
 LARGE = os.environ.get("MX_TEST_LARGE") == "1"
 # Rows, weight and activation. Between them they reach every route.
-PRODUCTS = [(1, E5M2, None), (32, FP6, None), (64, E4M3, None), (2048, FP4, E4M3)]
+MATMULS = [(1, E5M2, None), (32, FP6, None), (64, E4M3, None), (2048, FP4, E4M3)]
 
 
 def pretend_to_be(name):
@@ -45,7 +47,7 @@ def pretend_to_be(name):
     # It takes seconds to hash Triton's library, and the cache starts empty anyway.
     triton.runtime.cache.triton_key = str
     hardware, reports = Hardware(name=name, architecture=architecture_named(name)), []
-    for module in (block_scaled, casts, grouped, linear, nan):
+    for module in (casts, linear, nan):
         module.hardware_of = lambda device: hardware
 
     def compile_only(launch, *tensors):
@@ -80,23 +82,21 @@ def dense(rows, length=1024, dtype=torch.bfloat16):
 
 
 def multiply(rows, weight, activation=None, backend="auto", shape=(4096, 1024)):
-    parts = casts.empty_parts(dense(*shape), weight, 32)
-    linear.linear(dense(rows, shape[1]), *parts, None, weight, 32, activation, Rounding.RCEIL, backend)
+    parts = empty_parts(dense(*shape), weight, 32)
+    linear.linear(dense(rows, shape[1]), parts, None, Settings(weight, 32, activation, Rounding.RCEIL, backend))
 
 
 def experts(rows, fmt=FP4, backward=False):
-    parts = [part.view(32, 128, -1) for part in casts.empty_parts(dense(4096), fmt, 32)]
-    offsets = dense(1, 32, torch.int32)[0]
-    if backward:
-        kernels.grouped_portable.multiply(dense(rows, 128), *parts, offsets, 1024, fmt, 32, True)
-    elif grouped._route(torch.bfloat16, fmt, 32, 32, offsets.device, "auto") == "triton":
-        kernels.grouped_gemm_sm90.linear(dense(rows), *parts, offsets, fmt, None, Rounding.RNE)
-    else:
-        kernels.grouped_portable.multiply(dense(rows), *parts, offsets, 1024, fmt, 32, False)
+    parts, offsets = (
+        empty_parts(dense(4096), fmt, 32).map(lambda part: part.view(32, 128, -1)),
+        dense(1, 32, torch.int32)[0],
+    )
+    settings = Settings(fmt, backend="portable" if backward else "auto")
+    linear.grouped(dense(rows, 128 if backward else 1024), parts, offsets, 1024, settings, backward)
 
 
 def train(rows=1024):
-    """The casts and the repair around torch's product."""
+    """The casts and the repair around torch's matmul."""
     settings = "mxfp8_e4m3", "rceil", 32
     left, right = (
         row_col.Lines(*row_col._fold(dense(rows), None, *settings, True, columns)[:3]) for columns in (True, False)
@@ -107,38 +107,38 @@ def train(rows=1024):
 def compile_what_routing_picks(architecture):
     casts.quantize(dense(128), E4M3, Rounding.RCEIL, 32)
     nan.has_nan(dense(128), torch.bfloat16)
-    for product in PRODUCTS:
-        multiply(*product)
+    for case in MATMULS:
+        multiply(*case)
     if architecture.mma_sync and architecture.fp8 is None:
-        multiply(1, FP6)  # There, fp8 does not reach the kernel for few rows.
+        multiply(1, FP6)  # There, fp8 does not reach the kernel for a GEMV.
     experts(4)
     if architecture.torch_row_scaled:
         train()
     if architecture.block_scaled:
         multiply(2048, E5M2, E5M2)
     # In float16, with a bias and a short last block.
-    parts, bias = casts.empty_parts(dense(100, 1001), FP4, 32), dense(1, 100, torch.float16)[0]
+    parts, bias = empty_parts(dense(100, 1001), FP4, 32), dense(1, 100, torch.float16)[0]
     for rows, activation in [(16, None), (100, FP4)] if architecture.block_scaled else [(16, None)]:
-        linear.linear(dense(rows, 1001, torch.float16), *parts, bias, FP4, 32, activation, Rounding.RNE, "auto")
+        linear.linear(dense(rows, 1001, torch.float16), parts, bias, Settings(FP4, 32, activation, Rounding.RNE))
 
 
-def few_rows_on_hopper():
+def gemv_on_hopper():
     """Each height of tile with each format, and with both counts of warps. Rows this long take several steps."""
     for turn, (fmt, rows) in enumerate(itertools.product((FP4, FP6, E4M3), (1, 3, 5))):
         for n in (2048, 6144) if LARGE else (6144 if turn % 2 else 2048,):
             multiply(rows, fmt, shape=(n, 4096))
 
 
-def many_rows_on_hopper():
+def gemm_on_hopper():
     gemm_sm90._plan = gemm_sm90._plan.__wrapped__
     for fmt in (FP4, FP6, E4M3):
         for picked in heuristics.CANDIDATES[fmt.bits]:
-            gemm_sm90.many_rows_tiles = lambda *_, picked=picked: picked._replace(split=2)
+            gemm_sm90.gemm_tiles = lambda *_, picked=picked: picked._replace(split=2)
             multiply(128, fmt, None, "triton")
 
 
 def experts_on_hopper():
-    """A tile is that of `many_rows`, so fp6 and fp8 get only the two forms of the kernel around it."""
+    """A tile is that of `gemm_sm90`, so fp6 and fp8 get only the two forms of the kernel around it."""
     kernels.grouped_gemm_sm90._plan = kernels.grouped_gemm_sm90._plan.__wrapped__
     for fmt in (FP4, FP6, E4M3):
         every = list(heuristics.CANDIDATES[fmt.bits])
@@ -164,8 +164,8 @@ def the_rest_on_hopper():
 
 
 HOPPER = {
-    "few rows": few_rows_on_hopper,
-    "many rows": many_rows_on_hopper,
+    "gemv": gemv_on_hopper,
+    "gemm": gemm_on_hopper,
     "experts": experts_on_hopper,
     "the rest": the_rest_on_hopper,
 }

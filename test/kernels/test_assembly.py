@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 
-PRODUCT_KERNELS = {"_few_rows", "_many_rows", "_fp4_by_fp8", "_portable", "_dot_scaled"}
-PRODUCT_KERNELS |= {"_repair", "_repair_lines", "_extremes"}
+MATMUL_KERNELS = {"_gemv_mma", "_gemm_sm90", "_gemm_fp4_fp8_sm90", "_portable", "_dot_scaled"}
+MATMUL_KERNELS |= {"_repair", "_repair_lines", "_scale_fixup"}
 MMA_16_BIT = r"mma\.sync\S*\.b?f16\.b?f16"
 MFMA_16_BIT = r"v_mfma_f32\w*f16"
-AMPERE = {"_few_rows": MMA_16_BIT, "_portable": MMA_16_BIT}
-# The instruction in each product kernel that routing picks, and the KB of shared memory that a program may have.
+AMPERE = {"_gemv_mma": MMA_16_BIT, "_portable": MMA_16_BIT}
+# The instruction in each matmul kernel that routing picks, and the KB of shared memory that a program may have.
 EXPECTED = {
     "sm_80": (AMPERE, 99),  # the limit of sm_86, which gets the same tiles
     "sm_89": (AMPERE | {"_repair": MMA_16_BIT, "_repair_lines": MMA_16_BIT}, 99),
@@ -22,25 +22,25 @@ EXPECTED = {
         AMPERE
         | {
             "_dot_scaled": r"tcgen05\.mma\S*block_scale",
-            "_extremes": r"tcgen05\.mma\S*f16",
+            "_scale_fixup": r"tcgen05\.mma\S*f16",
         },
         227,
     ),
-    "sm_120": (AMPERE | {"_dot_scaled": r"mma\.sync\S*block_scale", "_extremes": MMA_16_BIT}, 99),
+    "sm_120": (AMPERE | {"_dot_scaled": r"mma\.sync\S*block_scale", "_scale_fixup": MMA_16_BIT}, 99),
     "gfx90a": ({"_portable": MFMA_16_BIT}, 64),
     "gfx942": ({"_portable": MFMA_16_BIT}, 64),
-    "gfx950": ({"_portable": MFMA_16_BIT, "_dot_scaled": "v_mfma_scale", "_extremes": MFMA_16_BIT}, 160),
+    "gfx950": ({"_portable": MFMA_16_BIT, "_dot_scaled": "v_mfma_scale", "_scale_fixup": MFMA_16_BIT}, 160),
     "gfx1201": ({"_portable": r"v_wmma_f32\w*f16"}, 64),
 }
 # For each part of Hopper's kernels, an instruction in each kernel.
 HOPPER = {
-    "few rows": {"_few_rows": "HMMA"},
-    "many rows": {"_stage": "STG", "_many_rows": "HGMMA", "_add_parts": "FADD"},
-    "experts": {"_stage": "STG", "_grouped": "HGMMA", "_grouped_portable": "MMA"},
+    "gemv": {"_gemv_mma": "HMMA"},
+    "gemm": {"_activation_cast": "STG", "_gemm_sm90": "HGMMA", "_split_k_reduce": "FADD"},
+    "experts": {"_activation_cast": "STG", "_grouped_gemm_sm90": "HGMMA", "_grouped_portable": "MMA"},
     "the rest": {"_quantize": "LDG.E.128", "_dequantize": "STG.E.128", "_find_nan": "LDG.E.128"}
-    | {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_fp4_by_fp8": "QGMMA", "_repair": "HGMMA"}
-    | {"_portable": "HMMA", "_add_parts": "FADD", "_dot_scaled": "HGMMA", "_extremes": "HGMMA"}
-    | {"_survey": "LDG.E.128", "_fold_both_ways": "STG.E.128", "_fold_held_rows": "F2FP.SATFINITE"}
+    | {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_gemm_fp4_fp8_sm90": "QGMMA", "_repair": "HGMMA"}
+    | {"_portable": "HMMA", "_split_k_reduce": "FADD", "_dot_scaled": "HGMMA", "_scale_fixup": "HGMMA"}
+    | {"_survey": "LDG.E.128", "_row_col_cast": "STG.E.128", "_fold_held_rows": "F2FP.SATFINITE"}
     | {"_repair_lines": "HGMMA"},
 }
 
@@ -106,9 +106,9 @@ def test_the_check_sees_a_reduction_over_scattered_lanes():
 
 
 def test_every_kernel_is_compiled_for_hopper():
-    sources = "".join(path.read_text() for path in (Path(__file__).parents[2] / "mx_tensor/kernels").glob("*.py"))
+    sources = "".join(path.read_text() for path in (Path(__file__).parents[2] / "mx_tensor/kernels").rglob("*.py"))
     kernels = set(re.findall(r"^def (_\w+)\(", sources, re.MULTILINE)) & set(re.findall(r"Launch\(\s*(\w+)", sources))
-    assert "_many_rows" in kernels and kernels <= set().union(*HOPPER.values())
+    assert "_gemm_sm90" in kernels and kernels <= set().union(*HOPPER.values())
 
 
 @pytest.mark.parametrize("part", HOPPER)
@@ -128,13 +128,13 @@ def test_hopper_machine_code(part, tmp_path, kernel_device):
 @pytest.mark.parametrize("architecture", EXPECTED)
 def test_other_architectures(architecture, tmp_path, kernel_device):
     reports, (instructions, shared_kb) = compiled_for(architecture, tmp_path), EXPECTED[architecture]
-    assert {report["kernel"] for report in reports} & PRODUCT_KERNELS == instructions.keys()
+    assert {report["kernel"] for report in reports} & MATMUL_KERNELS == instructions.keys()
     for report in reports:
         name, ir = report["kernel"], report["ir"]
         assert re.search(instructions.get(name, ""), report["assembly"]), name
         assert report["shared"] <= shared_kb * 1024, name
         assert "FNUZ" not in ir, name
-        if name in ("_quantize", "_stage"):
+        if name in ("_quantize", "_activation_cast"):
             assert not re.search(r"cvt\S*m\dx2\.f16x2", report["assembly"]), "a cast rounds twice"
         if name == "_grouped_portable":
             assert re.search(instructions["_portable"], report["assembly"])

@@ -5,8 +5,7 @@ import torch
 from expecttest import assert_expected_inline
 
 from mx_tensor import Format, Rounding, kernels, to_mx
-from mx_tensor.backends import casts
-from mx_tensor.backends.matmul import reference
+from mx_tensor.numerics import tiled
 
 
 @pytest.mark.parametrize("fmt", oracle.FORMATS)
@@ -52,13 +51,12 @@ def test_the_seed_decides_eager_and_compiled(device):
 
 @pytest.mark.parametrize("fmt", Format)
 def test_the_kernel_gives_the_bits_of_plain_torch(fmt, kernel_device, monkeypatch):
-    monkeypatch.setattr(reference, "_CPU_TILE_ELEMENTS", 1000)
+    monkeypatch.setattr(tiled, "_CPU_TILE_ELEMENTS", 1000)
     x, seed = torch.randn(2, 35, 135) * 2 ** (-20 * torch.rand(135)), torch.tensor([0x3EDC_BA98_F654_3210])
     x[0, 0, 0], x[0, 1], x[0, 2] = float("nan"), -0.0, x[0, 2] * 2.0**-125
     for dense, rounding in ((x.bfloat16(), Rounding.RCEIL), (x.mT, Rounding.FLOOR)):
-        parts = casts.empty_parts(dense.to(kernel_device), fmt, 32)
-        kernels.quantize.quantize(dense.to(kernel_device), *parts, fmt, rounding, 32, seed.to(kernel_device))
-        for got, want in zip(parts, reference.quantize(dense.flatten(0, 1), fmt, rounding, 32, seed), strict=True):
+        parts = kernels.quantize.quantize(dense.to(kernel_device), fmt, rounding, 32, seed.to(kernel_device))
+        for got, want in zip(parts, tiled.quantize(dense.flatten(0, 1), fmt, rounding, 32, seed), strict=True):
             assert torch.equal(got.cpu().flatten(0, 1), want)
 
 

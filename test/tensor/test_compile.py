@@ -126,8 +126,8 @@ def test_a_graph_is_not_reused_for_another_format(device):
 
 
 def test_the_disk_cache_tells_settings_apart(monkeypatch):
-    calls = []
-    monkeypatch.setattr(ops, "routed_linear", lambda *args: calls.append(args[6::2]) or linear.linear(*args))
+    calls, real = [], linear.linear
+    monkeypatch.setattr(linear, "linear", lambda *args: calls.append(args[3][2::2]) or real(*args))
     settings = [(None, "auto"), ("mxfp4", "auto"), ("mxfp4", "torch")]
     for activation, backend in settings:
         torch.compiler.reset()

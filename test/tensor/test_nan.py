@@ -7,7 +7,7 @@ from expecttest import assert_expected_inline
 from oracle import FORMATS
 
 from mx_tensor import MXTensor, has_nan, raise_if_nan, to_mx
-from mx_tensor.backends import nan
+from mx_tensor.backends.common import nan
 
 # The NaN codes of each one-byte type, from its specification.
 NAN_CODES = {

@@ -1,35 +1,45 @@
 """MX times MX on matrix instructions that apply the block scales themselves."""
 
+import typing
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 
 from ... import kernels
-from ...kernels.common.arguments import Operand, as_bytes
+from ...kernels.common.arguments import Operand, aligned_parts, as_bytes
 from ...numerics.formats import Format
-from ...numerics.rounding import Rounding
-from .. import casts
-from ..hardware import hardware_of
+from ...numerics.parts import Parts
+from ...numerics.settings import Settings
+from ..common.architectures import Architecture, lacks
+from .backend import Matmul, why_not_on_tensor_cores
+
+REASON = "the matrix instructions apply the block scales"
+
+
+def why_not(matmul: Matmul, architecture: Architecture) -> str | None:
+    weight, block_size, activation, *_ = matmul.settings
+    if reason := why_not_on_tensor_cores(matmul):
+        return reason
+    # On Hopper, Triton emulates them. That is slow, but lets the kernel be tested there.
+    if not (architecture.block_scaled or architecture.wgmma):
+        return lacks(architecture, "block-scaled matrix instructions")
+    if activation is None:
+        return "the block-scaled matmul needs MX activations"
+    for fmt in (weight, activation):
+        if fmt.bits == 6 or fmt.is_integer:
+            return f"the block-scaled matmul takes fp8 and fp4, not {fmt}"
+    return None if block_size == 32 else f"the block-scaled matmul takes blocks of 32, not {block_size}"
 
 
 def linear(
-    x: torch.Tensor,
-    data: torch.Tensor,
-    scale: torch.Tensor,
-    bias: torch.Tensor | None,
-    fmt: Format,
-    activation: Format,
-    rounding: Rounding,
-    through_torch: bool,
+    x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, settings: Settings, multiply: Callable[..., torch.Tensor]
 ) -> torch.Tensor:
-    """For blocks of 32."""
-    inputs = Operand(*casts.empty_parts(x, activation, 32), activation)
-    kernels.quantize.quantize(x, inputs.data, inputs.scale, activation, rounding, 32)
-    weights = Operand(kernels.launch.with_rows_aligned(data, 16), kernels.launch.with_rows_aligned(scale), fmt)
+    activation = typing.cast(Format, settings.activation)
+    inputs = Operand(*kernels.quantize.quantize(x, activation, settings.rounding, 32), activation)
+    weights = Operand(*aligned_parts(weight, 16), settings.weight)
     bias = None if bias is None else bias.contiguous()
-    if through_torch:
-        out = torch_product(inputs, weights, bias, x.dtype, hardware_of(x.device).architecture.is_amd)
-    else:
-        out = kernels.dot_scaled.multiply(inputs, weights, bias, x.shape[1], x.dtype)
+    out = multiply(inputs, weights, bias, dtype=x.dtype)
     kernels.scale_fixup.recompute(out, inputs, weights, bias, x.shape[1])
     return out
 
@@ -46,10 +56,10 @@ def swizzle(scale: torch.Tensor) -> torch.Tensor:
     return tiles.permute(0, 3, 2, 1, 4).contiguous().flatten()
 
 
-def torch_product(
+def torch_matmul(
     inputs: Operand, weights: Operand, bias: torch.Tensor | None, dtype: torch.dtype, is_amd: bool
 ) -> torch.Tensor:
-    """`inputs @ weights.T + bias`, for the formats, sizes and bias that `obstacles` lets through."""
+    """`inputs @ weights.T + bias`, for the formats, sizes and bias that `scaled_mm` lets through."""
     rows = len(inputs.data)
     a, a_scale = _for_torch(inputs, is_amd)
     b, b_scale = _for_torch(weights, is_amd)
@@ -64,7 +74,9 @@ def _for_torch(operand: Operand, is_amd: bool) -> tuple[torch.Tensor, torch.Tens
     if is_amd and len(data) % 32:
         data, scale = (F.pad(part, (0, 0, 0, -len(part) % 32)) for part in (data, scale))
     elements = torch.float4_e2m1fn_x2 if operand.format is Format.mxfp4 else operand.format.storage_dtype
-    return _aligned(data).view(elements), (_aligned(scale) if is_amd else swizzle(scale)).view(torch.float8_e8m0fnu)
+    return _aligned(data).view(elements), (_aligned(scale) if is_amd else swizzle(scale)).view(
+        operand.format.scale_type.dtype
+    )
 
 
 def _aligned(t: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Decodes weights for a product on a CPU, with a few vectorised integer passes in place of table lookups.
+"""Decodes weights for a matmul on a CPU, with a few vectorised integer passes in place of table lookups.
 
 Codes under 8 bits repeat their positions in 16-bit words every few columns. The codes at one position form a plane,
 which is a shift and a mask away from float16. Interleaving the planes would cost more than all the rest, so the
@@ -12,14 +12,16 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.nn.functional as F
 
-from ...numerics.formats import Format
+from ...numerics.e8m0 import ONE, scale_values
+from ...numerics.formats import E8M0, Format
 from ...numerics.packing import as_uint16
-from ...numerics.scales import scale_values
 
 
 def is_ordinary(data: torch.Tensor, scale: torch.Tensor, fmt: Format, dtype: torch.dtype) -> bool:
     """Whether a weight has no NaN, no Inf, and nothing that saturates `dtype` or overflows on the way."""
-    if 2.0 ** (int(scale.amax()) - 127 + fmt.emax + 1) > min(torch.finfo(dtype).max, 2.0**100):
+    if fmt.scale_type is not E8M0:
+        return False
+    if 2.0 ** (int(scale.amax()) - ONE + fmt.emax + 1) > min(torch.finfo(dtype).max, 2.0**100):
         return False
     if fmt.bits < 8 or fmt.is_integer:
         return True

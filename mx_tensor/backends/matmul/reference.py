@@ -1,65 +1,52 @@
-"""Casts and the product in plain torch, a tile of rows at a time, so that temporaries stay small."""
+"""The matmul in plain torch, on any device. It dequantizes a tile of the weight at a time."""
 
+import functools
 import itertools
-from collections.abc import Iterator
 
 import torch
 
-from ...numerics import cast
-from ...numerics.formats import Format, block_size_of, stored_lengths
-from ...numerics.rounding import Rounding
-from . import cpu_decode
+from ...numerics import cast, tiled
+from ...numerics.formats import Format
+from ...numerics.parts import Parts, block_size_of
+from ..common.hardware import Hardware
+from . import costs, cpu_decode
+from .backend import Backend, Call, Matmul
+from .dequantize import Dequantize
 
-# A CPU tile stays in cache between passes. Elsewhere a tile must be large enough to hide its launches.
-_CPU_TILE_ELEMENTS = 1 << 19
-_GPU_TILE_ELEMENTS = 1 << 22
 # BLAS needs this many rows of the weight at once to reach its speed on a long input.
 _BLAS_ROWS = 256
 
 
-def _tile_rows(length: int, device: torch.device) -> int:
-    return max(1, (_CPU_TILE_ELEMENTS if device.type == "cpu" else _GPU_TILE_ELEMENTS) // max(length, 1))
+class Reference(Backend):
+    name = "torch"
+    uses_triton = False
+
+    def cost(self, matmul: Matmul, hardware: Hardware) -> float:
+        return costs.LAST_RESORT
+
+    def reason(self, matmul: Matmul, hardware: Hardware) -> str:
+        if hardware.interpreted:
+            return "Triton is set to interpret its kernels, which is slow"
+        return str(Dequantize().obstacle(matmul, hardware))
+
+    def prepare(self, matmul: Matmul, hardware: Hardware) -> Call:
+        return self.after_activation_cast(functools.partial(_linear, fmt=matmul.settings.weight), matmul.settings)
 
 
-def row_tiles(rows: int, length: int, device: torch.device) -> Iterator[slice]:
-    step = _tile_rows(length, device)
-    return (slice(start, start + step) for start in range(0, rows, step))
-
-
-def quantize(
-    x: torch.Tensor, fmt: Format, rounding: Rounding, block_size: int, seed: torch.Tensor | None = None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    rows, length = x.shape
-    data, scale = (x.new_empty(rows, n, dtype=torch.uint8) for n in stored_lengths(length, fmt, block_size))
-    for tile in row_tiles(rows, length, x.device):
-        data[tile], scale[tile] = cast.quantize(x[tile], fmt, rounding, block_size, seed, tile.start)
-    return data, scale
-
-
-def dequantize(data: torch.Tensor, scale: torch.Tensor, fmt: Format, length: int, dtype: torch.dtype) -> torch.Tensor:
-    out = data.new_empty(len(data), length, dtype=dtype)
-    for tile in row_tiles(len(data), length, data.device):
-        out[tile] = cast.dequantize(data[tile], scale[tile], fmt, dtype)[:, :length]
-    return out
-
-
-def linear(
-    x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None, fmt: Format
-) -> torch.Tensor:
-    (m, k), n = x.shape, len(data)
+def _linear(x: torch.Tensor, parts: Parts, bias: torch.Tensor | None, fmt: Format) -> torch.Tensor:
+    (m, k), n = x.shape, len(parts.data)
     out = x.new_empty(m, n)
-    # CPUs have no 16-bit product, or one that flushes subnormals.
+    # CPUs have no 16-bit matmul, or one that flushes subnormals.
     dtype = torch.promote_types(x.dtype, torch.float32) if x.is_cpu else x.dtype
     wide, bias = x.to(dtype), None if bias is None else bias.to(dtype)
-    rows = max(_tile_rows(k, x.device), min(m, _BLAS_ROWS))
-    if x.is_cpu and cpu_decode.is_ordinary(data, scale, fmt, x.dtype):
-        wide = cpu_decode.reorder(wide, fmt, scale.shape[1], block_size_of(data, scale, fmt))
-        weights = cpu_decode.tiles(data, scale, fmt, rows)
+    rows = max(tiled.tile_rows(k, x.device), min(m, _BLAS_ROWS))
+    if x.is_cpu and cpu_decode.is_ordinary(*parts, fmt, x.dtype):
+        wide = cpu_decode.reorder(wide, fmt, parts.scale.shape[1], block_size_of(parts, fmt))
+        weights = cpu_decode.tiles(*parts, fmt, rows)
         if x.dtype == torch.float16:  # The other dtypes hold every normal value exactly.
             weights = (weight.half() for weight in weights)
     else:
-        parts = zip(data.split(rows), scale.split(rows), strict=True)
-        weights = (cast.dequantize(*part, fmt, x.dtype)[:, :k] for part in parts)
+        weights = (cast.dequantize(parts.at(slice(at, at + rows)), fmt, x.dtype)[:, :k] for at in range(0, n, rows))
     biases = itertools.repeat(None) if bias is None else bias.split(rows)
     for weight, tile_bias, tile_out in zip(weights, biases, out.split(rows, 1), strict=False):
         tile_out.copy_(torch.nn.functional.linear(wide, weight.to(dtype), tile_bias))

@@ -6,31 +6,39 @@ from collections.abc import Callable
 import torch
 
 from ... import kernels
-from ...numerics.formats import Format
-from ...numerics.rounding import Rounding
+from ...kernels.common.arguments import aligned_parts, with_rows_aligned
+from ...numerics.parts import Parts
 from ...torch_internals import scaled_mm
+from ..common.architectures import Architecture, lacks
+from .backend import Matmul, why_not_on_tensor_cores
+
+
+def why_not(matmul: Matmul, architecture: Architecture) -> str | None:
+    weight, activation = matmul.settings.weight, matmul.settings.activation
+    if reason := why_not_on_tensor_cores(matmul):
+        return reason
+    if activation is None:
+        return "the fp8 matmul needs MX activations"
+    if weight.is_integer or activation.is_integer:
+        return "mxint8 does not fit the fp8 matmul's e4m3"
+    if not architecture.fp8_matrix:
+        return lacks(architecture, "matrix instructions for e4m3")
+    if architecture.fp8 == "fnuz":
+        return f"the e4m3 of {architecture.name} is the fnuz kind, not that of MX"
+    if not architecture.torch_row_scaled:
+        return "scales are folded into e4m3 only on Ada and Hopper"
+    if matmul.dtype not in architecture.torch_row_scaled:
+        return f"on {architecture.name}, the fp8 matmul takes only bfloat16 inputs"
+    return None
 
 
 def linear(
-    x: torch.Tensor,
-    data: torch.Tensor,
-    scale: torch.Tensor,
-    bias: torch.Tensor | None,
-    fmt: Format,
-    block_size: int,
-    activation: Format,
-    rounding: Rounding,
-    keep_packed: bool,
+    x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, matmul: Matmul, keep_packed: bool
 ) -> torch.Tensor:
     """With `keep_packed`, our own kernel multiplies, and folds the weight as it goes."""
-    # For rows of a single block, the survey compiles to add.s16x2, which the assembler gets wrong.
-    keep_packed &= x.shape[1] > block_size
-    aligned = kernels.launch.with_rows_aligned
-    x, data, scale = aligned(x), aligned(data, 16 if keep_packed else 4), aligned(scale)
+    x, (data, scale) = with_rows_aligned(x), aligned_parts(weight, 16 if keep_packed else 4)
     bias = None if bias is None else bias.contiguous()
-    (m, k), strides = x.shape, (x.stride(0), data.stride(0), scale.stride(0))
-    settings = fmt, block_size, activation, rounding, keep_packed
-    fold, multiply, repair = _plan(x.device, x.dtype, bias is not None, (m, data.shape[0], k), strides, settings)
+    fold, multiply, repair = _plan(x.device, matmul, (x.stride(0), data.stride(0), scale.stride(0)), keep_packed)
     scratch = fold(x, data, scale)
     out = multiply(scratch, data, scale, bias)
     repair(data, scale, bias, out, scratch=scratch)
@@ -39,23 +47,19 @@ def linear(
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    device: torch.device,
-    dtype: torch.dtype,
-    has_bias: bool,
-    sizes: tuple[int, int, int],
-    strides: tuple[int, int, int],
-    settings: tuple[Format, int, Format, Rounding, bool],
+    device: torch.device, matmul: Matmul, strides: tuple[int, int, int], keep_packed: bool
 ) -> tuple["kernels.fold.Fold", Callable[..., torch.Tensor], "kernels.launch.Launch"]:
-    fold = kernels.fold.plan(device, dtype, sizes, strides, *settings)
+    sizes, settings = matmul[:3], matmul.settings
+    fold = kernels.fold.plan(device, matmul.dtype, sizes, strides, settings, keep_packed)
     folded = fold.folded
     if folded.weights is None:
         multiply = kernels.gemm_fp4_fp8_sm90.plan(device, folded, sizes, strides[1:])
     else:
-        multiply = _plan_row_scaled_product(folded, folded.weights, sizes[1])
-    return fold, multiply, kernels.repair.plan(device, folded, sizes, strides[1:], *settings[:2])
+        multiply = _plan_row_scaled_matmul(folded, folded.weights, matmul.n)
+    return fold, multiply, kernels.repair.plan(device, folded, sizes, strides[1:], settings.weight, settings.block_size)
 
 
-def _plan_row_scaled_product(
+def _plan_row_scaled_matmul(
     folded: "kernels.fold.Folded", weights: "kernels.launch.Region", n: int
 ) -> Callable[..., torch.Tensor]:
     (m, k), rows, dtype = folded.inputs.shape, weights.shape[0], folded.exact_inputs.dtype
@@ -69,12 +73,12 @@ def _plan_row_scaled_product(
         b = elements.as_strided((k, rows), (1, k), weights.offset)
         a_scale = scratch.as_strided((m, 1), (1, 1), first_scale + rows)
         b_scale = scratch.as_strided((1, rows), (rows, 1), first_scale)
-        return row_scaled_product(a, b, a_scale, b_scale, bias, n, dtype)
+        return row_scaled_matmul(a, b, a_scale, b_scale, bias, n, dtype)
 
     return multiply
 
 
-def row_scaled_product(
+def row_scaled_matmul(
     a: torch.Tensor,
     b: torch.Tensor,
     a_scale: torch.Tensor,
@@ -83,12 +87,12 @@ def row_scaled_product(
     n: int,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    """The first `n` columns of a product of fp8 matrices. The others pad `b` to a multiple of 16."""
+    """The first `n` columns of a matmul of fp8 matrices. The others pad `b` to a multiple of 16."""
     padding = b.shape[1] - n
     if bias is not None and (padding or bias.data_ptr() % 16):
         bias = torch.nn.functional.pad(bias, (0, padding))
     if a.is_cpu:
-        # Reached under Triton's interpreter. torch has no row-wise product for CPUs.
+        # Reached under Triton's interpreter. torch has no row-wise matmul for CPUs.
         out = ((a.float() @ b.float()) * a_scale * b_scale + (0 if bias is None else bias)).to(dtype)
     else:
         # Never use_fast_accum: on all-positive data its error reaches 20%.

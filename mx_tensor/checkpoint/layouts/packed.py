@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from ...numerics.formats import as_format, stored_lengths
+from ...numerics.formats import as_format
+from ...numerics.parts import stored_lengths
 from ...tensor.core import MXTensor
 from ...tensor.spec import Spec
 
@@ -32,7 +33,7 @@ class Packed(NamedTuple):
             part.view(torch.uint8).view(*self.other_axes, length).movedim(-1, self.spec.axis)
             for part, length in zip((data, scale), self.lengths, strict=True)
         )
-        return MXTensor(data, scale, self.spec, self.dtype, self.shape)
+        return MXTensor((data, scale), self.spec, self.dtype, self.shape)
 
 
 def stored_parts(t: MXTensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Prepares the input of a product in one pass: casts it to MX and back, puts it in operand order, or both."""
+"""Prepares the input of a matmul in one pass: casts it to MX and back, puts it in operand order, or both."""
 
 import functools
 
@@ -6,19 +6,19 @@ import torch
 import triton
 import triton.language as tl
 
+from ...numerics.e8m0 import exponent_carry
 from ...numerics.formats import Format
 from ...numerics.rounding import Rounding
-from ...numerics.scales import exponent_carry
 from ..common import blocks
 from ..common.launch import Launch
+from ..common.permute import deal_to_threads, pair_up
 from ..common.primitives import let_next_kernel_start, wait_for_inputs
-from ..nvidia.decode import deal_to_threads, pair_up
 
 COLUMNS = tl.constexpr(4096)
 
 
 @triton.jit(do_not_specialize=["rows", "hurry"])
-def _stage(
+def _activation_cast(
     X: tl.tensor,
     OUT: tl.tensor,
     rows: tl.tensor,
@@ -38,7 +38,7 @@ def _stage(
     column = (tl.program_id(0) % across).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     wait_for_inputs()
     if hurry != 0:
-        let_next_kernel_start()  # Not before the wait: `many_rows` reads its weights as soon as it starts.
+        let_next_kernel_start()  # Not before the wait: `gemm_sm90` reads its weights as soon as it starts.
     x = tl.load(X + row * row_stride + column * column_stride, (row < rows) & (column < length), 0.0)
     if FMT is not None:
         x = blocks.round_trip(x.reshape(1, COLUMNS // BLOCK, BLOCK), FMT, CARRY).reshape(1, COLUMNS)
@@ -71,7 +71,7 @@ def plan(
     With `hurry`, the next kernel starts while this one runs.
     """
     return Launch(
-        _stage,
+        _activation_cast,
         (program_count(*out_shape),),
         device,
         rows=shape[0],
@@ -90,7 +90,7 @@ def plan(
     )
 
 
-def stage(x: torch.Tensor, fmt: Format | None, rounding: Rounding, block_size: int, pad_to: int = 1) -> torch.Tensor:
+def cast(x: torch.Tensor, fmt: Format | None, rounding: Rounding, block_size: int, pad_to: int = 1) -> torch.Tensor:
     """A copy of the matrix `x`, through `fmt` if that is given. Zeros follow each row, up to a multiple of `pad_to`."""
     rows, length = x.shape
     padded = length + -length % pad_to

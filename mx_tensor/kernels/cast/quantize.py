@@ -7,11 +7,13 @@ import torch
 import triton
 import triton.language as tl
 
-from ...numerics.formats import Format, block_size_of
+from ...numerics.e8m0 import exponent_carry
+from ...numerics.formats import Format
+from ...numerics.parts import Parts, block_size_of, empty_parts
 from ...numerics.rounding import Rounding
-from ...numerics.scales import exponent_carry
 from ..common import blocks
-from ..common.launch import Launch, with_rows_aligned
+from ..common.arguments import aligned_parts
+from ..common.launch import Launch
 from ..common.packing import load_blocks, store_codes
 from ..common.stochastic import uniform
 
@@ -117,15 +119,10 @@ def _plan(
 
 
 def quantize(
-    x: torch.Tensor,
-    data: torch.Tensor,
-    scale: torch.Tensor,
-    fmt: Format,
-    rounding: Rounding,
-    block_size: int,
-    seed: torch.Tensor | None = None,
-) -> None:
-    """Casts `x` along its last axis into contiguous `data` and `scale`."""
+    x: torch.Tensor, fmt: Format, rounding: Rounding, block_size: int, seed: torch.Tensor | None = None
+) -> Parts:
+    """Casts `x` along its last axis, to contiguous parts."""
+    parts = empty_parts(x, fmt, block_size)
     x = _as_batch_of_matrices(x)
     batch_stride, row_stride, column_stride = x.stride()
     launch = _plan(
@@ -136,13 +133,14 @@ def quantize(
         batch_stride=batch_stride,
         row_stride=row_stride,
         column_stride=column_stride,
-        data_stride=data.shape[-1],
+        data_stride=parts.data.shape[-1],
         FMT=fmt,
         CARRY=exponent_carry(fmt, rounding),
         BLOCK=block_size,
         DOWN_COLUMNS=row_stride == 1 and column_stride != 1,
     )
-    launch(x, data, scale, seed)
+    launch(x, *parts, seed)
+    return parts
 
 
 def _as_batch_of_matrices(x: torch.Tensor) -> torch.Tensor:
@@ -155,11 +153,11 @@ def _as_batch_of_matrices(x: torch.Tensor) -> torch.Tensor:
     return x.reshape(1, -1, x.shape[-1])
 
 
-def dequantize(data: torch.Tensor, scale: torch.Tensor, fmt: Format, length: int, dtype: torch.dtype) -> torch.Tensor:
+def dequantize(parts: Parts, fmt: Format, length: int, dtype: torch.dtype) -> torch.Tensor:
     """The first `length` values of each row of a packed matrix."""
-    data, scale = with_rows_aligned(data, 4), with_rows_aligned(scale)
+    data, scale = aligned_parts(parts, 4)
     out = data.new_empty(data.shape[0], length, dtype=dtype)
-    block_size = block_size_of(data, scale, fmt)
+    block_size = block_size_of(parts, fmt)
     strides = {"data_stride": data.stride(0), "scale_stride": scale.stride(0)}
     _plan(_dequantize, data.device, dtype, 1, *out.shape, **strides, FMT=fmt, BLOCK=block_size)(data, scale, out)
     return out

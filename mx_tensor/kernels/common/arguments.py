@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from ...numerics.formats import Format
+from ...numerics.parts import Parts
 
 
 def as_bytes(t: torch.Tensor) -> torch.Tensor:
@@ -42,3 +43,19 @@ class Lines(NamedTuple):
 def folded_format(fmt: Format) -> Format:
     """The fp8 format that holds every element of a float format."""
     return fmt if fmt.bits == 8 else Format.mxfp8_e4m3
+
+
+def rows_are_aligned(t: torch.Tensor, alignment: int) -> bool:
+    """Whether the rows of the matrix `t` are contiguous, and start at multiples of `alignment` bytes."""
+    row_stride, step = t.stride()
+    return step == 1 and row_stride != 0 and (row_stride * t.itemsize | t.data_ptr()) % alignment == 0
+
+
+def with_rows_aligned(t: torch.Tensor, alignment: int = 1) -> torch.Tensor:
+    """The matrix `t`, or a contiguous copy if its rows are not aligned."""
+    return t if rows_are_aligned(t, alignment) else t.new_empty(t.shape).copy_(t)
+
+
+def aligned_parts(weight: Parts, alignment: int) -> Parts:
+    """Scales are read as bytes, so only the elements need `alignment`."""
+    return Parts(with_rows_aligned(weight.data, alignment), with_rows_aligned(weight.scale))

@@ -1,6 +1,6 @@
-"""Tile sizes for the fused kernels, by rule. Nothing is tuned at run time, and nothing here needs Triton.
+"""Tile sizes and split-K for the fused kernels, by rule. Nothing is tuned at run time, and nothing here needs Triton.
 
-Sizes and the split are run-time arguments of `many_rows`, so all layers of a format share its few variants.
+Sizes and the split are run-time arguments of `gemm_sm90`, so all layers of a format share its few variants.
 """
 
 from typing import NamedTuple
@@ -18,19 +18,19 @@ class Tiles(NamedTuple):
     registers: int
     """The most that a thread may use."""
     split: int = 1
-    """Programs that share the summed axis."""
+    """Of split-K: the programs that share the summed axis."""
 
 
 FP8_TILE = Tiles(256, 128, 128, 4, 4, 168)
-"""Of `fp4_by_fp8`. Tensor cores sum fp8 products in about 14 bits, so every 128 of them move to a float32 total."""
+"""Of `gemm_fp4_fp8_sm90`. Tensor cores sum fp8 products in about 14 bits, so every 128 move to a float32 total."""
 
-FEW_ROWS_TILE = Tiles(8, 16, 256, 4, 2, 128)
-"""Of `few_rows`, whose layouts fix its n, k and stages."""
+GEMV_TILE = Tiles(8, 16, 256, 4, 2, 128)
+"""Of `gemv_mma`, whose layouts fix its n, k and stages."""
 
 DOT_SCALED_TILE = Tiles(128, 128, 128, 8, 3, 255)
 """With fewer rows, Triton emulates the block-scaled instructions of sm_100. More would not fit sm_120's memory."""
 
-# By the bits of a weight: the tiles of `many_rows`, and the microseconds that a processor takes over 1024 columns,
+# By the bits of a weight: the tiles of `gemm_sm90`, and the microseconds that an SM takes over 1024 columns,
 # for each wave of programs and for each program. They are fitted to times on an H200, as docs/development.md says.
 CANDIDATES = {
     4: {
@@ -65,33 +65,29 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def takes_few_rows(m: int) -> bool:
-    return m <= FEW_ROWS_TILE.m
+def prefers_gemv(m: int, n: int, k: int) -> bool:
+    """From three rows on, `gemv_mma` wins only where the other kernel's extra launches are much of the time."""
+    return m <= 2 or (m <= GEMV_TILE.m and n * k <= 25 * 2**20)
 
 
-def prefers_few_rows(m: int, n: int, k: int) -> bool:
-    """From three rows on, `few_rows` wins only where the other kernel's extra launches are much of the time."""
-    return m <= 2 or (takes_few_rows(m) and n * k <= 25 * 2**20)
-
-
-def few_rows_tiles(m: int, n: int, k: int, bits: int, processors: int) -> Tiles:
+def gemv_tiles(m: int, n: int, k: int, bits: int, sm_count: int) -> Tiles:
     # More warps help if they all run at once, and all have columns to sum.
     resident = 2 if m <= 4 or bits == 4 else 1
-    wide = ceil_div(n, FEW_ROWS_TILE.n) <= resident * processors and -k % 2048 <= k // 4
+    wide = ceil_div(n, GEMV_TILE.n) <= resident * sm_count and -k % 2048 <= k // 4
     registers = 168 if bits == 8 and not wide else 128
-    return FEW_ROWS_TILE._replace(m=2 if m <= 2 else 4 if m <= 4 else 8, warps=8 if wide else 4, registers=registers)
+    return GEMV_TILE._replace(m=2 if m <= 2 else 4 if m <= 4 else 8, warps=8 if wide else 4, registers=registers)
 
 
-def portable_tiles(m: int, n: int, k: int, processors: int) -> Tiles:
+def portable_tiles(m: int, n: int, k: int, sm_count: int) -> Tiles:
     # With 64 rows and four warps, Triton would use wgmma or tcgen05, and for the latter it fails to compile the kernel.
     tiles = Tiles(16 if m <= 16 else 32, 64, 128, 4, 2, 255) if m <= 32 else Tiles(64, 32, 128, 2, 2, 255)
-    # Decoding is bound by arithmetic, so a processor wants many warps.
-    wanted = ceil_div(16 * processors, tiles.warps * program_count(tiles, m, n))
+    # Decoding is bound by arithmetic, so an SM wants many warps.
+    wanted = ceil_div(16 * sm_count, tiles.warps * program_count(tiles, m, n))
     return tiles._replace(split=max(1, min(wanted, MAX_SPLIT, k // (2 * tiles.k))))
 
 
 def resident_programs(tiles: Tiles, bits: int) -> int:
-    """How many programs of `many_rows` a processor holds, given its 64K registers and 228 KB of shared memory."""
+    """How many programs of `gemm_sm90` an SM holds, given its 64K registers and 228 KB of shared memory."""
     shared = tiles.stages * tiles.k * (2 * tiles.m + (0 if bits == 6 else tiles.n * bits // 8))
     return min(2**16 // (32 * tiles.warps * tiles.registers), 228 * 1024 // (shared + 1100))
 
@@ -100,30 +96,30 @@ def program_count(tiles: Tiles, m: int, n: int) -> int:
     return ceil_div(m, tiles.m) * ceil_div(n, tiles.n) * tiles.split
 
 
-def microseconds(tiles: Tiles, m: int, n: int, k: int, bits: int, processors: int) -> float:
-    """An estimate for `many_rows`, with staging and adding the parts."""
+def microseconds(tiles: Tiles, m: int, n: int, k: int, bits: int, sm_count: int) -> float:
+    """An estimate for `gemm_sm90`, with the activation cast and split-K's reduction."""
     per_wave, per_program = CANDIDATES[bits][tiles._replace(split=1)]
-    load = ceil_div(program_count(tiles, m, n), processors)
+    load = ceil_div(program_count(tiles, m, n), sm_count)
     waves = ceil_div(load, resident_programs(tiles, bits))
     columns = ceil_div(ceil_div(k, tiles.k), tiles.split) * tiles.k
     multiply = columns / 1024 * (waves * per_wave + load * per_program) + load * tiles.m * tiles.n / 8700
-    add_parts = 1.25 + tiles.split * m * n / 650e3 if tiles.split > 1 else 0
-    total = 1.25 + 0.6 * waves + m * k / 2.8e6 + multiply + add_parts
+    reduce = 1.25 + tiles.split * m * n / 650e3 if tiles.split > 1 else 0
+    total = 1.25 + 0.6 * waves + m * k / 2.8e6 + multiply + reduce
     # Once the input is a few MB, the L2 cache feeds the programs no more than 7.5 TB/s. Narrow tiles reach that.
     read = ceil_div(m, tiles.m) * ceil_div(n, tiles.n) * k * (2 * tiles.m + tiles.n * bits / 8)
     return max(total, read / 7.5e6) if m * k > 2.5e6 else total
 
 
-def many_rows_tiles(m: int, n: int, k: int, bits: int, processors: int) -> Tiles:
+def gemm_tiles(m: int, n: int, k: int, bits: int, sm_count: int) -> Tiles:
     choices: list[Tiles] = []
     for tiles in CANDIDATES[bits]:
         # Tiles of under 64 rows are for inputs that fit in one, since each would decode the weights again.
         if min(m, 64) <= tiles.m < 2 * max(m, 8):
             # A split pays only while all its programs run at once.
-            room = resident_programs(tiles, bits) * processors // program_count(tiles, m, n)
+            room = resident_programs(tiles, bits) * sm_count // program_count(tiles, m, n)
             most = max(1, min(room, MAX_SPLIT, ceil_div(k, tiles.k)))
             choices += [tiles._replace(split=split) for split in range(1, most + 1)]
-    return min(choices, key=lambda tiles: microseconds(tiles, m, n, k, bits, processors))
+    return min(choices, key=lambda tiles: microseconds(tiles, m, n, k, bits, sm_count))
 
 
 def _rows_of_a_group(experts: int, m: int) -> float:
@@ -132,13 +128,13 @@ def _rows_of_a_group(experts: int, m: int) -> float:
     return mean + 2 * mean**0.5
 
 
-def grouped_tiles(experts: int, m: int, n: int, bits: int, processors: int) -> Tiles:
-    """The lowest tile of `many_rows` that holds a group, and of those the widest that fills the GPU."""
+def grouped_tiles(experts: int, m: int, n: int, bits: int, sm_count: int) -> Tiles:
+    """The lowest tile of `gemm_sm90` that holds a group, and of those the widest that fills the GPU."""
     wanted = min(_rows_of_a_group(experts, m), max(tiles.m for tiles in CANDIDATES[bits]))
     height = min(tiles.m for tiles in CANDIDATES[bits] if tiles.m >= wanted)
     narrow, *others = (tiles for tiles in CANDIDATES[bits] if tiles.m == height)
     groups = max(min(experts, m), m // height)
-    return next((tiles for tiles in others if groups * ceil_div(n, tiles.n) >= 2 * processors), narrow)
+    return next((tiles for tiles in others if groups * ceil_div(n, tiles.n) >= 2 * sm_count), narrow)
 
 
 def grouped_portable_tiles(experts: int, m: int, across_blocks: bool) -> Tiles:

@@ -36,7 +36,7 @@ class Launch:
     The arguments after those may be `regions`, of the `scratch` that each call then brings.
 
     Triton works out on every call which compiled variant the arguments need, and that takes longer than a small
-    product runs. Here only the alignment of the tensors can change, so only that is checked.
+    matmul runs. Here only the alignment of the tensors can change, so only that is checked.
     """
 
     def __init__(
@@ -101,17 +101,6 @@ class Launch:
         return kept | {"enable_fp_fusion": True}
 
 
-def rows_are_aligned(t: torch.Tensor, alignment: int) -> bool:
-    """Whether the rows of the matrix `t` are contiguous, and start at multiples of `alignment` bytes."""
-    row_stride, step = t.stride()
-    return step == 1 and row_stride != 0 and (row_stride * t.itemsize | t.data_ptr()) % alignment == 0
-
-
-def with_rows_aligned(t: torch.Tensor, alignment: int = 1) -> torch.Tensor:
-    """The matrix `t`, or a contiguous copy if its rows are not aligned."""
-    return t if rows_are_aligned(t, alignment) else t.new_empty(t.shape).copy_(t)
-
-
-def processors(device: torch.device) -> int:
+def sm_count(device: torch.device) -> int:
     """Under the interpreter, those of an H100, so that tests see the tiles that it would get."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 132

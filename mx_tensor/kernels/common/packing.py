@@ -8,21 +8,7 @@ import triton
 import triton.language as tl
 
 from .blocks import decode
-
-
-@triton.jit
-def join4(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
-    """Interleaves four matrices along their rows."""
-    return tl.join(tl.join(a, c), tl.join(b, d)).reshape(a.shape[0], a.shape[1] * 4)
-
-
-@triton.jit
-def split4(tile: tl.tensor) -> tuple[tl.tensor, ...]:
-    """Undoes join4."""
-    even, odd = tile.reshape(tile.shape[0], tile.shape[1] // 4, 2, 2).split()
-    a, c = even.split()
-    b, d = odd.split()
-    return a, b, c, d
+from .permute import join4, split4
 
 
 @triton.jit

@@ -1,6 +1,7 @@
-"""MX times MX by `tl.dot_scaled`, for any pair of e4m3, e5m2 and fp4. `extremes` must follow it."""
+"""MX times MX by `tl.dot_scaled`, for any pair of e4m3, e5m2 and fp4. `scale_fixup` must follow it."""
 
 import functools
+from typing import Any
 
 import torch
 import triton
@@ -126,41 +127,31 @@ def _stages(capability: int) -> int:
     return DOT_SCALED_TILE.stages if capability else 2  # AMD's pipeliner is made for two.
 
 
-def bound_arguments(sizes: tuple[int, ...], strides: tuple[int, ...], formats: tuple[Format, ...]) -> dict[str, object]:
+def _options(k: int, formats: tuple[Format, ...]) -> dict[str, Any]:
+    capability = nvidia_capability()
+    widens = formats[0].bits != formats[1].bits and not _mixes_widths(capability)
+    return {"RAGGED": k % DOT_SCALED_TILE.k != 0, "WIDEN": widens, "num_stages": _stages(capability)}
+
+
+@functools.lru_cache(maxsize=2048)
+def _plan(kernel: Any, device: torch.device, dtype: torch.dtype, has_bias: bool, *arguments: Any) -> Launch:
     names = "M", "N", "K", "a_stride", "a_scale_stride", "b_stride", "b_scale_stride", "A_FMT", "B_FMT"
-    return dict(zip(names, (*sizes, *strides, *formats), strict=True), num_warps=DOT_SCALED_TILE.warps)
+    bound = dict(zip(names, arguments, strict=True), num_warps=DOT_SCALED_TILE.warps, num_stages=1)
+    if kernel is _dot_scaled:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            bound |= _options(bound["K"], arguments[-2:])
+    return Launch(kernel, (program_count(DOT_SCALED_TILE, *arguments[:2]),), device, **bound)
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan(
-    device: torch.device,
-    dtype: torch.dtype,
-    has_bias: bool,
-    sizes: tuple[int, int, int],
-    strides: tuple[int, ...],
-    formats: tuple[Format, Format],
-) -> Launch:
-    with torch.cuda.device(device if device.type == "cuda" else -1):
-        capability = nvidia_capability()
-    return Launch(
-        _dot_scaled,
-        (program_count(DOT_SCALED_TILE, *sizes[:2]),),
-        device,
-        **bound_arguments(sizes, strides, formats),
-        RAGGED=sizes[2] % DOT_SCALED_TILE.k != 0,
-        WIDEN=formats[0].bits != formats[1].bits and not _mixes_widths(capability),
-        num_stages=_stages(capability),
-    )
-
-
-def parts_and_strides(a: Operand, b: Operand) -> tuple[list[torch.Tensor], tuple[int, ...]]:
+def launch(kernel: Any, out: torch.Tensor, a: Operand, b: Operand, bias: torch.Tensor | None, k: int) -> None:
+    """A program for each tile of the contiguous `out`."""
     parts = [as_bytes(part) for part in (a.data, a.scale, b.data, b.scale)]
-    return parts, tuple(part.stride(0) for part in parts)
+    arguments = *out.shape, k, *(part.stride(0) for part in parts), a.format, b.format
+    _plan(kernel, out.device, out.dtype, bias is not None, *arguments)(*parts, bias, out)
 
 
 def multiply(a: Operand, b: Operand, bias: torch.Tensor | None, k: int, dtype: torch.dtype) -> torch.Tensor:
     """`a @ b.T + bias`. The rows of each part are contiguous, and `a` has zeros in the padding of a short block."""
-    (parts, strides), m, n = parts_and_strides(a, b), len(a.data), len(b.data)
-    out = parts[0].new_empty((m, n), dtype=dtype)
-    _plan(out.device, dtype, bias is not None, (m, n, k), strides, (a.format, b.format))(*parts, bias, out)
+    out = a.data.new_empty((len(a.data), len(b.data)), dtype=dtype)
+    launch(_dot_scaled, out, a, b, bias, k)
     return out

@@ -1,4 +1,4 @@
-"""Which tile of a grouped product a program takes. Offsets are read on the device, so the grid is an upper bound.
+"""Which tile of a grouped matmul a program takes. Offsets are read on the device, so the grid is an upper bound.
 
 The input's rows are in groups, one for each expert, and rows past the last offset are one more, which gives zeros.
 """

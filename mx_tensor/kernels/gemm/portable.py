@@ -1,19 +1,22 @@
-"""The fused product for any GPU: loads bytes, widens them by arithmetic, and multiplies in 16 bits.
+"""The fused matmul for any GPU: loads bytes, widens them by arithmetic, and multiplies in 16 bits.
 
 It has no assembly and uses no fp8 type, so it cannot matter whether a GPU's own fp8 is the OCP kind, the fnuz kind or
 missing.
 """
 
 import functools
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
-from ...numerics.formats import Format
+from ...numerics.parts import Parts
+from ...numerics.settings import Settings
 from ..common import blocks
-from ..common.heuristics import portable_tiles, program_count
-from ..common.launch import Launch, processors, with_rows_aligned
+from ..common.arguments import aligned_parts, with_rows_aligned
+from ..common.heuristics import Tiles, portable_tiles, program_count
+from ..common.launch import Launch, sm_count
 from ..common.packing import load_blocks, load_codes
 from ..common.primitives import as_bits, as_float, narrow, plain_dot, widen
 from . import split_k
@@ -55,7 +58,7 @@ def _multiply(
     TILE_K: tl.constexpr,
     EXACT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A tile of the product, and whether it can be trusted if not EXACT."""
+    """A tile of the matmul, and whether it can be trusted if not EXACT."""
     x_rows, x_mask, data_rows, scale_rows, K = sources
     dtype: tl.constexpr = x_rows.dtype.element_ty
     total = tl.zeros((x_rows.shape[0], data_rows.shape[0]), tl.float32)
@@ -77,7 +80,7 @@ def _multiply(
 
 
 @triton.jit
-def checked_product(
+def checked_matmul(
     sources: tl.tuple, steps: tl.tuple, FMT: tl.constexpr, BLOCK: tl.constexpr, TILE_K: tl.constexpr
 ) -> tl.tensor:
     total, is_trusted = _multiply(sources, steps, FMT, BLOCK, TILE_K, False)
@@ -92,7 +95,7 @@ def _portable(
     DATA: tl.tensor,
     SCALE: tl.tensor,
     BIAS: tl.tensor,
-    PARTS: tl.tensor,
+    PARTIALS: tl.tensor,
     Y: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
@@ -108,21 +111,30 @@ def _portable(
     TILE_K: tl.constexpr,
 ) -> None:
     dtype: tl.constexpr = X.dtype.element_ty
-    part, tile = tl.program_id(0) % split, tl.program_id(0) // split
+    k_slice, tile = tl.program_id(0) % split, tl.program_id(0) // split
     m = (tile % tl.cdiv(M, TILE_M)).to(tl.int64) * TILE_M + tl.arange(0, TILE_M)[:, None]
     n = (tile // tl.cdiv(M, TILE_M)).to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
     row, steps = tl.minimum(n, N - 1)[:, None], tl.cdiv(K, TILE_K)
     sources = X + m * x_stride, m < M, DATA + row * data_stride, SCALE + row * scale_stride, K
-    share = part * steps // split, (part + 1) * steps // split
+    share = k_slice * steps // split, (k_slice + 1) * steps // split
 
-    total = checked_product(sources, share, FMT, BLOCK, TILE_K)
+    total = checked_matmul(sources, share, FMT, BLOCK, TILE_K)
     if BIAS is not None:
-        total += widen(tl.load(BIAS + n, (n < N) & (part == 0), 0.0))[None, :]
+        total += widen(tl.load(BIAS + n, (n < N) & (k_slice == 0), 0.0))[None, :]
     place, is_real = m * N + n[None, :], (m < M) & (n[None, :] < N)
     if split == 1:
         tl.store(Y + place, narrow(total, dtype), is_real)
     else:
-        tl.store(PARTS.to(tl.pointer_type(tl.float32)) + part.to(tl.int64) * M * N + place, total, is_real)
+        tl.store(PARTIALS.to(tl.pointer_type(tl.float32)) + k_slice.to(tl.int64) * M * N + place, total, is_real)
+
+
+def bind(tiles: Tiles, sizes: tuple[int, ...], strides: tuple[int, ...], settings: Settings) -> dict[str, Any]:
+    """The arguments of a kernel around `checked_matmul`."""
+    names = "M", "N", "K", "x_stride", "data_stride", "scale_stride", "TILE_M", "TILE_N", "TILE_K"
+    bound = dict(
+        zip(names, (*sizes, *strides, *tiles[:3]), strict=True), num_warps=tiles.warps, num_stages=tiles.stages
+    )
+    return bound | {"FMT": settings.weight, "BLOCK": settings.block_size}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -132,44 +144,24 @@ def _plan(
     has_bias: bool,
     sizes: tuple[int, int, int],
     strides: tuple[int, int, int],
-    fmt: Format,
-    block_size: int,
+    settings: Settings,
 ) -> tuple[Launch, Launch | None, int]:
     m, n, k = sizes
-    tiles = portable_tiles(m, n, k, processors(device))
-    multiply = Launch(
-        _portable,
-        (program_count(tiles, m, n),),
-        device,
-        M=m,
-        N=n,
-        K=k,
-        split=tiles.split,
-        x_stride=strides[0],
-        data_stride=strides[1],
-        scale_stride=strides[2],
-        FMT=fmt,
-        BLOCK=block_size,
-        TILE_M=tiles.m,
-        TILE_N=tiles.n,
-        TILE_K=tiles.k,
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
-    )
+    tiles = portable_tiles(m, n, k, sm_count(device))
+    bound = bind(tiles, sizes, strides, settings)
+    multiply = Launch(_portable, (program_count(tiles, m, n),), device, split=tiles.split, **bound)
     return multiply, split_k.plan(device, 0, m * n, tiles.split) if tiles.split > 1 else None, tiles.split
 
 
-def linear(
-    x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None, fmt: Format, block_size: int
-) -> torch.Tensor:
-    """For 16-bit inputs."""
-    x, data, scale = with_rows_aligned(x), with_rows_aligned(data, 4), with_rows_aligned(scale)
+def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, settings: Settings) -> torch.Tensor:
+    """For 16-bit inputs. It casts none."""
+    x, (data, scale) = with_rows_aligned(x), aligned_parts(weight, 4)
     bias = None if bias is None else bias.contiguous()
     (m, k), n, strides = x.shape, data.shape[0], (x.stride(0), data.stride(0), scale.stride(0))
-    multiply, add_parts, split = _plan(x.device, x.dtype, bias is not None, (m, n, k), strides, fmt, block_size)
+    multiply, reduce, split = _plan(x.device, x.dtype, bias is not None, (m, n, k), strides, settings)
     out = x.new_empty((m, n))
-    scratch = out if add_parts is None else x.new_empty(2 * split * m * n)
+    scratch = out if reduce is None else x.new_empty(2 * split * m * n)
     multiply(x, data, scale, bias, scratch, out)
-    if add_parts is not None:
-        add_parts(scratch, out)
+    if reduce is not None:
+        reduce(scratch, out)
     return out

@@ -1,25 +1,20 @@
-"""Recomputes the tiles of a block-scaled product that hold a scale at either end of the range.
+"""Recomputes the tiles of a block-scaled matmul that hold a scale at either end of the range.
 
 Triton's emulation reads scale byte 0 as zero, and nothing block-scaled saturates as `dequantize` does. So we trust
 neither libraries nor instructions with those scales, or with NaN. A program looks at its tile's scales, and nearly
 always exits there.
 """
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 
-from ...numerics.formats import Format
 from ..common import blocks
 from ..common.arguments import Operand
-from ..common.heuristics import DOT_SCALED_TILE, program_count
-from ..common.launch import Launch
 from ..common.packing import load_blocks
 from ..common.primitives import dot
 from ..common.target import nvidia_capability
-from .dot_scaled import TILE_M, TILE_N, bound_arguments, parts_and_strides, store_tile, tile_rows
+from .dot_scaled import TILE_M, TILE_N, launch, store_tile, tile_rows
 
 STEP = tl.constexpr(32)
 
@@ -59,7 +54,7 @@ def _values(
 
 
 @triton.jit(do_not_specialize=["M"])
-def _extremes(
+def _scale_fixup(
     A: tl.tensor,
     A_SCALE: tl.tensor,
     B: tl.tensor,
@@ -89,20 +84,6 @@ def _extremes(
         store_tile(Y, total, BIAS, m, n, M, N)
 
 
-@functools.lru_cache(maxsize=1024)
-def _plan(
-    device: torch.device,
-    dtype: torch.dtype,
-    has_bias: bool,
-    sizes: tuple[int, int, int],
-    strides: tuple[int, ...],
-    formats: tuple[Format, Format],
-) -> Launch:
-    grid = (program_count(DOT_SCALED_TILE, *sizes[:2]),)
-    return Launch(_extremes, grid, device, **bound_arguments(sizes, strides, formats), num_stages=1)
-
-
 def recompute(out: torch.Tensor, a: Operand, b: Operand, bias: torch.Tensor | None, k: int) -> None:
     """`out` is contiguous, and the rows of each operand's data start at multiples of 4 bytes."""
-    parts, strides = parts_and_strides(a, b)
-    _plan(out.device, out.dtype, bias is not None, (*out.shape, k), strides, (a.format, b.format))(*parts, bias, out)
+    launch(_scale_fixup, out, a, b, bias, k)

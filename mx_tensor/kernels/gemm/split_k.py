@@ -1,4 +1,4 @@
-"""Adds up the float32 parts of a product whose summed axis was split, always in the same order."""
+"""The reduction of split-K: adds up a matmul's float32 partial sums, always in the same order."""
 
 import torch
 import triton
@@ -13,18 +13,18 @@ _MAX_SPLIT = tl.constexpr(MAX_SPLIT)
 
 
 @triton.jit(do_not_specialize=["split"])
-def _add_parts(SCRATCH: tl.tensor, Y: tl.tensor, offset: tl.tensor, size: tl.tensor, split: tl.tensor) -> None:
+def _split_k_reduce(SCRATCH: tl.tensor, Y: tl.tensor, offset: tl.tensor, size: tl.tensor, split: tl.tensor) -> None:
     let_next_kernel_start()
     index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     first = (SCRATCH + offset).to(tl.pointer_type(tl.float32)) + index
     wait_for_inputs()
     total = tl.load(first, index < size)
-    for part in tl.static_range(1, _MAX_SPLIT):
-        total += tl.load(first + part * tl.cast(size, tl.int64), (index < size) & (part < split), 0.0)
+    for k_slice in tl.static_range(1, _MAX_SPLIT):
+        total += tl.load(first + k_slice * tl.cast(size, tl.int64), (index < size) & (k_slice < split), 0.0)
     tl.store(Y + index, narrow(total, Y.dtype.element_ty), index < size)
 
 
 def plan(device: torch.device, offset: int, size: int, split: int) -> Launch:
-    """Takes a scratch tensor that holds `split` parts of `size` values from element `offset` on, and the output."""
+    """Takes a scratch tensor with `split` partial sums of `size` values from element `offset` on, and the output."""
     grid = (triton.cdiv(size, TILE.value),)
-    return Launch(_add_parts, grid, device, offset=offset, size=size, split=split, launch_pdl=True)
+    return Launch(_split_k_reduce, grid, device, offset=offset, size=size, split=split, launch_pdl=True)

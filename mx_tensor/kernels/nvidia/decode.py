@@ -15,24 +15,9 @@ import triton
 import triton.language as tl
 
 from ..common import blocks
-from ..common.packing import join4
+from ..common.permute import join4
 from ..common.primitives import INTERPRETED, as_bits, as_float, narrow, widen
 from ..common.target import nvidia_capability
-
-
-@triton.jit
-def pair_up(tile: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Reorders each eight columns of a matrix so that those which share a register are adjacent."""
-    if BITS < 8:
-        tile = tile.reshape(tile.shape[0], tile.shape[1] // 8, 2, 4).permute(0, 1, 3, 2).reshape(tile.shape)
-    return tile
-
-
-@triton.jit
-def deal_to_threads(tile: tl.tensor, RUN: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Reorders each four runs of columns so that they take turns."""
-    runs = tile.reshape(tile.shape[0], tile.shape[1] // (4 * RUN), 4, RUN // WIDTH, WIDTH)
-    return runs.permute(0, 1, 3, 2, 4).reshape(tile.shape)
 
 
 @triton.jit

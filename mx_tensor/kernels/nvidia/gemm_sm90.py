@@ -1,21 +1,22 @@
-"""The product for up to hundreds of input rows, on wgmma.
+"""The matmul for up to hundreds of input rows, on wgmma.
 
 It computes the transpose, so that the weights are the left operand and reach the tensor cores from registers. One
-slice is decoded while the one before it is multiplied. Where the tiles do not fill the GPU the summed axis is split
-too, and `parts` adds the results.
+slice is decoded while the one before it is multiplied. Where the tiles do not fill the GPU it uses split-K.
+TMA feeds a ring of buffers in shared memory.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
 from ...numerics.formats import Format
-from ...numerics.rounding import Rounding
+from ...numerics.parts import Parts
+from ...numerics.settings import Settings
 from ..cast import activation_cast
-from ..common.heuristics import many_rows_tiles, program_count, resident_programs
-from ..common.launch import Launch, processors
+from ..common.heuristics import Tiles, gemm_tiles, program_count, resident_programs
+from ..common.launch import Launch, sm_count
 from ..common.primitives import let_next_kernel_start, wait_for_inputs, widen
 from ..common.triton_internals import barrier, gl, gluon, hopper, keep_alive, mbarrier, tma_load
 from ..gemm import split_k
@@ -60,7 +61,7 @@ def _multiply(
     RAGGED: gl.constexpr,
     EXACT: gl.constexpr,
 ) -> gl.tensor:
-    """Without `word_tiles`, threads load their own words. The copy engine is slow with the 48-byte runs of fp6."""
+    """Without `word_tiles`, threads load their own words. TMA is slow with the 48-byte runs of fp6."""
     x_tiles, word_tiles, DATA, SCALE, N, K, data_vectors, scale_stride = sources
     first_m, first_n, first, end = share
     TILE_M: gl.constexpr = x_tiles.block_shape[0]
@@ -86,7 +87,7 @@ def _multiply(
     row, thread = operands.places(TILE_N, 1)
     scale_rows, block = SCALE + gl.minimum(first_n + row, N - 1).to(gl.int64) * scale_stride, thread * RUN_BLOCKS
 
-    # The weights need no wait: the staging kernel lets this one start only when all before it have finished.
+    # The weights need no wait: the activation cast lets this one start only when all before it have finished.
     for slot in gl.static_range(STAGES - 1):
         _request_words(pipe, slot, first + slot, end)
     next_scales = operands.load_scales(scale_rows, block, first * (4 * RUN_BLOCKS), blocks, RUN_BLOCKS, RAGGED)
@@ -137,7 +138,7 @@ def _multiply(
 
 
 @gluon.jit
-def checked_product(
+def checked_matmul(
     sources: gl.tuple,
     share: gl.tuple,
     FMT: gl.constexpr,
@@ -146,7 +147,7 @@ def checked_product(
     VECTOR: gl.constexpr,
     RAGGED: gl.constexpr,
 ) -> gl.tensor:
-    """A tile of the transposed product, by the fast decode if that serves."""
+    """A tile of the transposed matmul, by the fast decode if that serves."""
     total = _multiply(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED, False)
     let_next_kernel_start()
     if not operands.is_finite(total):
@@ -166,7 +167,7 @@ def store_transposed(
 
 
 @gluon.jit(do_not_specialize=["M", "K", "split", "data_vectors", "scale_stride"])
-def _many_rows(
+def _gemm_sm90(
     x_tiles: gl.base_value,
     word_tiles: gl.base_value,
     DATA: gl.tensor,
@@ -189,31 +190,44 @@ def _many_rows(
     TILE_M: gl.constexpr = x_tiles.block_shape[0]
     TILE_K: gl.constexpr = x_tiles.block_shape[1]
     # Programs that read the same weights are neighbours, so that they find them in the cache.
-    part, tile = gl.program_id(0) % split, gl.program_id(0) // split
+    k_slice, tile = gl.program_id(0) % split, gl.program_id(0) // split
     down, steps = (M + TILE_M - 1) // TILE_M, (K + TILE_K - 1) // TILE_K
     first_m, first_n = tile % down * TILE_M, tile // down * TILE_N
     sources = x_tiles, word_tiles, DATA, SCALE, N, K, data_vectors, scale_stride
-    share = first_m, first_n, part * steps // split, (part + 1) * steps // split
+    share = first_m, first_n, k_slice * steps // split, (k_slice + 1) * steps // split
 
-    total = checked_product(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED)
+    total = checked_matmul(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED)
     if BIAS is not None:
         n = first_n + gl.arange(0, TILE_N, gl.SliceLayout(1, total.type.layout))
-        total += widen(gl.load(BIAS + n, (n < N) & (part == 0), 0.0))[:, None]
+        total += widen(gl.load(BIAS + n, (n < N) & (k_slice == 0), 0.0))[:, None]
     if split == 1:
         store_transposed(Y, total.to(Y.dtype.element_ty), first_m, first_n, M, N)
     else:
-        PARTS = (SCRATCH + (down * TILE_M).to(gl.int64) * steps * TILE_K).to(gl.pointer_type(gl.float32))
-        store_transposed(PARTS + (part * M).to(gl.int64) * N, total, first_m, first_n, M, N)
+        PARTIALS = (SCRATCH + (down * TILE_M).to(gl.int64) * steps * TILE_K).to(gl.pointer_type(gl.float32))
+        store_transposed(PARTIALS + (k_slice * M).to(gl.int64) * N, total, first_m, first_n, M, N)
+
+
+def bind(
+    tiles: Tiles, sizes: tuple[int, int], strides: tuple[int, int], fmt: Format
+) -> tuple[dict[str, Any], Tiling | None]:
+    """The arguments of a kernel around `checked_matmul`, and TMA's view of its [rows, k] weight of these strides."""
+    (rows, k), (data_stride, scale_stride) = sizes, strides
+    vector = operands.vector_words(fmt.bits, k, tiles.k, data_stride)
+    bound = {"K": k, "data_vectors": data_stride // (4 * vector), "scale_stride": scale_stride, "FMT": fmt}
+    bound |= {"TILE_N": tiles.n, "STAGES": tiles.stages, "VECTOR": vector, "RAGGED": k % tiles.k != 0}
+    bound |= {"num_warps": tiles.warps, "maxnreg": tiles.registers, "launch_pdl": True}
+    shape, tile = (rows, triton.cdiv(k, 32) * fmt.bits), (tiles.n, tiles.k * fmt.bits // 32)
+    return bound, None if fmt.bits == 6 else Tiling(torch.uint32, shape, data_stride // 4, tile)
 
 
 class _Plan(NamedTuple):
-    stage: Launch
+    cast: Launch
     multiply: Launch
-    add_parts: Launch | None
+    reduce: Launch | None
     inputs: Tiling
     words: Tiling | None
     scratch_size: int
-    """The staged input, and after it the parts, in 16-bit elements."""
+    """The cast input, and after it the partial sums of split-K, in 16-bit elements."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -221,71 +235,40 @@ def _plan(
     device: torch.device,
     dtype: torch.dtype,
     has_bias: bool,
-    m: int,
-    n: int,
-    k: int,
-    x_strides: tuple[int, ...],
-    data_stride: int,
-    scale_stride: int,
-    fmt: Format,
-    activation: Format | None,
-    rounding: Rounding,
+    sizes: tuple[int, int, int],
+    strides: tuple[tuple[int, ...], int, int],
+    settings: Settings,
 ) -> _Plan:
-    tiles = many_rows_tiles(m, n, k, fmt.bits, processors(device))
-    # The copy engine fills in zeros at half speed or less, so the staged input is made of whole tiles.
-    rows, padded = staged = m + -m % tiles.m, k + -k % tiles.k
-    row_words = triton.cdiv(k, 32) * fmt.bits
-    vector = operands.vector_words(fmt.bits, k, tiles.k, data_stride)
-    # A processor that is still staging takes none of our programs. Start early only if they will not crowd the rest.
-    programs, free = program_count(tiles, m, n), max(1, processors(device) - activation_cast.program_count(*staged))
+    (m, n, k), (fmt, _, activation, rounding, _), sms = sizes, settings, sm_count(device)
+    tiles = gemm_tiles(m, n, k, fmt.bits, sms)
+    # TMA fills in zeros at half speed or less, so the cast input is made of whole tiles.
+    rows, padded = shape = m + -m % tiles.m, k + -k % tiles.k
+    # An SM that is still casting takes none of our programs. Start early only if they will not crowd the rest.
+    programs, free = program_count(tiles, m, n), max(1, sms - activation_cast.program_count(*shape))
     crowd = min(resident_programs(tiles, fmt.bits), triton.cdiv(programs, free))
-    order = fmt.bits, tiles.k // 4, crowd <= triton.cdiv(programs, processors(device))
-    multiply = Launch(
-        _many_rows,
-        (programs,),
-        device,
-        M=m,
-        N=n,
-        K=k,
-        split=tiles.split,
-        data_vectors=data_stride // (4 * vector),
-        scale_stride=scale_stride,
-        FMT=fmt,
-        TILE_N=tiles.n,
-        STAGES=tiles.stages,
-        VECTOR=vector,
-        RAGGED=padded != k,
-        num_warps=tiles.warps,
-        maxnreg=tiles.registers,
-        launch_pdl=True,
-    )
-    words = Tiling(torch.uint32, (n, row_words), data_stride // 4, (tiles.n, tiles.k * fmt.bits // 32))
+    order = fmt.bits, tiles.k // 4, crowd <= triton.cdiv(programs, sms)
+    bound, words = bind(tiles, (n, k), strides[1:], fmt)
     return _Plan(
-        activation_cast.plan(device, dtype, (m, k), staged, x_strides, activation, rounding, 32, *order),
-        multiply,
+        activation_cast.plan(device, dtype, (m, k), shape, strides[0], activation, rounding, 32, *order),
+        Launch(_gemm_sm90, (programs,), device, M=m, N=n, split=tiles.split, **bound),
         split_k.plan(device, rows * padded, m * n, tiles.split) if tiles.split > 1 else None,
-        Tiling(dtype, staged, padded, (tiles.m, tiles.k)),
-        None if fmt.bits == 6 else words,
+        Tiling(dtype, shape, padded, (tiles.m, tiles.k)),
+        words,
         rows * padded + (2 * tiles.split * m * n if tiles.split > 1 else 0),
     )
 
 
-def linear(
-    x: torch.Tensor,
-    data: torch.Tensor,
-    scale: torch.Tensor,
-    bias: torch.Tensor | None,
-    fmt: Format,
-    activation: Format | None,
-    rounding: Rounding,
-) -> torch.Tensor:
+def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, settings: Settings) -> torch.Tensor:
+    """For 16-bit inputs and blocks of 32."""
+    (data, scale), bias = operands.aligned_weight(weight, settings.weight), None if bias is None else bias.contiguous()
     (m, k), n = x.shape, data.shape[0]
-    strides = x.stride(), data.stride(0), scale.stride(0)
-    plan = _plan(x.device, x.dtype, bias is not None, m, n, k, *strides, fmt, activation, rounding)
+    plan = _plan(
+        x.device, x.dtype, bias is not None, (m, n, k), (x.stride(), data.stride(0), scale.stride(0)), settings
+    )
     scratch, out = x.new_empty(plan.scratch_size), x.new_empty((m, n))
-    plan.stage(x, scratch)
+    plan.cast(x, scratch)
     word_tiles = plan.words and tensor_map(plan.words, data.data_ptr())
     plan.multiply(tensor_map(plan.inputs, scratch.data_ptr()), word_tiles, data, scale, bias, scratch, out)
-    if plan.add_parts:
-        plan.add_parts(scratch, out)
+    if plan.reduce:
+        plan.reduce(scratch, out)
     return out

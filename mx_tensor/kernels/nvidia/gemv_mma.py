@@ -1,4 +1,4 @@
-"""The product for up to 8 input rows, on mma.sync, in a single kernel.
+"""The matmul for up to 8 input rows, on mma.sync, in a single kernel.
 
 A program owns 16 weight rows, and its warps share out the summed axis, so even a small layer fills the GPU. Every
 program reads the whole input, which is why this stops paying as rows are added.
@@ -14,15 +14,30 @@ import torch
 import triton
 
 from ...numerics.formats import Format
-from ..common.heuristics import FEW_ROWS_TILE, few_rows_tiles
-from ..common.launch import Launch, processors
+from ...numerics.parts import Parts
+from ...numerics.settings import Settings
+from ..cast import activation_cast
+from ..common.arguments import rows_are_aligned
+from ..common.heuristics import GEMV_TILE, gemv_tiles
+from ..common.launch import Launch, sm_count
+from ..common.permute import deal_to_threads, pair_up
 from ..common.primitives import let_next_kernel_start, wait_for_inputs, widen
 from ..common.triton_internals import async_copy, async_load, gl, gluon, mma_v2
-from .decode import deal_to_threads, halves, pair_up
-from .operands import SLICE, decode_slice, is_finite, load_runs, load_scales, places, vector_words, without_padding
+from .decode import halves
+from .operands import (
+    SLICE,
+    aligned_weight,
+    decode_slice,
+    is_finite,
+    load_runs,
+    load_scales,
+    places,
+    vector_words,
+    without_padding,
+)
 
-TILE_N = gl.constexpr(FEW_ROWS_TILE.n)
-TILE_K = gl.constexpr(FEW_ROWS_TILE.k)
+TILE_N = gl.constexpr(GEMV_TILE.n)
+TILE_K = gl.constexpr(GEMV_TILE.k)
 """Columns that a warp sums in one step. A thread's run of the input is a quarter of that: 32 words."""
 
 
@@ -73,12 +88,14 @@ def _request_inputs(
 
 
 @gluon.jit
-def _sum_of_warps(parts: gl.tensor) -> gl.tensor:
-    """Every warp reads all the parts, once. Triton 3.9's own sum across warps takes a tenth of a small product."""
+def _sum_of_warps(partials: gl.tensor) -> gl.tensor:
+    """Every warp reads all the partials, once. Triton 3.9's own sum across warps takes a tenth of a small matmul."""
     GATHERED: gl.constexpr = gl.BlockedLayout(
-        [parts.shape[0], 1, parts.shape[2] // 2], [1, 16, 2], [parts.shape[0], 1, 1], [2, 1, 0]
+        [partials.shape[0], 1, partials.shape[2] // 2], [1, 16, 2], [partials.shape[0], 1, 1], [2, 1, 0]
     )
-    shared = gl.allocate_shared_memory(gl.float32, parts.shape, gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]), parts)
+    shared = gl.allocate_shared_memory(
+        gl.float32, partials.shape, gl.SwizzledSharedLayout(1, 1, 1, [2, 1, 0]), partials
+    )
     return gl.sum(shared.load(GATHERED), 0)
 
 
@@ -165,7 +182,7 @@ def _multiply(
 
 
 @gluon.jit(do_not_specialize=["M", "N", "x_vectors"])
-def _few_rows(
+def _gemv_mma(
     X: gl.tensor,
     DATA: gl.tensor,
     SCALE: gl.tensor,
@@ -202,9 +219,9 @@ def _plan(
     strides: tuple[int, int, int],
     fmt: Format,
 ) -> Launch:
-    tiles = few_rows_tiles(m, n, k, fmt.bits, processors(device))
+    tiles = gemv_tiles(m, n, k, fmt.bits, sm_count(device))
     return Launch(
-        _few_rows,
+        _gemv_mma,
         (triton.cdiv(n, tiles.n),),
         device,
         M=m,
@@ -222,11 +239,14 @@ def _plan(
     )
 
 
-def linear(
-    x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None, fmt: Format
-) -> torch.Tensor:
-    """Each row of `x` starts at a multiple of 16 bytes, and is followed by zeros up to the next."""
+def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, settings: Settings) -> torch.Tensor:
+    """For 16-bit inputs and blocks of 32."""
+    fmt, _, activation, rounding, _ = settings
+    (data, scale), bias = aligned_weight(weight, fmt), None if bias is None else bias.contiguous()
     (m, k), n = x.shape, data.shape[0]
+    # The kernel reads each row in whole vectors of 16 bytes.
+    if activation is not None or k % 8 or not rows_are_aligned(x, 16):
+        x = activation_cast.cast(x, activation, rounding, 32, pad_to=8)
     out = x.new_empty((m, n))
     strides = x.stride(0), data.stride(0), scale.stride(0)
     _plan(x.device, x.dtype, bias is not None, m, n, k, strides, fmt)(x, data, scale, bias, out)

@@ -1,4 +1,4 @@
-"""The product of each expert's rows and its own weight, in one launch, on wgmma. The loop is that of `many_rows`.
+"""The matmul of each expert's rows and its own weight, in one launch, on wgmma. The loop is that of `gemm_sm90`.
 
 The experts' weights count as one tall matrix. A tile may reach into the next expert's rows, of the input or the weight.
 Each output depends on one row of each, so what it finds there is simply not stored.
@@ -10,16 +10,16 @@ from typing import NamedTuple
 import torch
 import triton
 
-from ...numerics.formats import Format
-from ...numerics.rounding import Rounding
+from ...numerics.parts import Parts
+from ...numerics.settings import Settings
 from ..cast import activation_cast
 from ..common.heuristics import grouped_tiles
-from ..common.launch import Launch, processors, with_rows_aligned
+from ..common.launch import Launch, sm_count
 from ..common.primitives import wait_for_inputs
 from ..common.triton_internals import gl, gluon
 from ..gemm import groups
 from . import operands
-from .gemm_sm90 import checked_product, store_transposed
+from .gemm_sm90 import bind, checked_matmul, store_transposed
 from .tma import Tiling, tensor_map
 
 
@@ -40,12 +40,12 @@ def _tile(
     TILE_K: gl.constexpr = x_tiles.block_shape[1]
     sources = x_tiles, word_tiles, DATA, SCALE, experts * N, K, data_vectors, scale_stride
     share = first_m, expert * N + first_n, gl.to_tensor(0), (K + TILE_K - 1) // TILE_K
-    total = checked_product(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED)
+    total = checked_matmul(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED)
     store_transposed(Y, total.to(Y.dtype.element_ty), first_m, first_n, end, N)
 
 
 @gluon.jit(do_not_specialize=["M", "K", "experts", "data_vectors", "scale_stride"])
-def _grouped(
+def _grouped_gemm_sm90(
     x_tiles: gl.base_value,
     short_tiles: gl.base_value,
     word_tiles: gl.base_value,
@@ -89,7 +89,7 @@ def _grouped(
 
 
 class _Plan(NamedTuple):
-    stage: Launch
+    cast: Launch
     multiply: Launch
     inputs: Tiling
     short_inputs: Tiling | None
@@ -103,64 +103,34 @@ def _plan(
     has_offsets: bool,
     sizes: tuple[int, int, int, int],
     strides: tuple[tuple[int, ...], int, int],
-    fmt: Format,
-    activation: Format | None,
-    rounding: Rounding,
+    settings: Settings,
 ) -> _Plan:
-    (experts, m, n, k), (x_strides, data_stride, scale_stride) = sizes, strides
-    tiles = grouped_tiles(experts, m, n, fmt.bits, processors(device))
-    # A tile may start at any row, and the copy engine is slow to fill in zeros.
-    _, padded = staged = m + tiles.m - 1, k + -k % tiles.k
-    vector = operands.vector_words(fmt.bits, k, tiles.k, data_stride)
-    multiply = Launch(
-        _grouped,
-        (groups.most_row_tiles(m, experts, tiles.m, has_offsets) * triton.cdiv(n, tiles.n),),
-        device,
-        M=m,
-        N=n,
-        K=k,
-        experts=experts,
-        data_vectors=data_stride // (4 * vector),
-        scale_stride=scale_stride,
-        SLOTS=groups.group_slots(experts if has_offsets else 1),
-        FMT=fmt,
-        TILE_N=tiles.n,
-        STAGES=tiles.stages,
-        VECTOR=vector,
-        RAGGED=padded != k,
-        num_warps=tiles.warps,
-        maxnreg=tiles.registers,
-        launch_pdl=True,
-    )
-    word_shape, word_tile = (experts * n, triton.cdiv(k, 32) * fmt.bits), (tiles.n, tiles.k * fmt.bits // 32)
+    (experts, m, n, k), (fmt, _, activation, rounding, _) = sizes, settings
+    tiles = grouped_tiles(experts, m, n, fmt.bits, sm_count(device))
+    # A tile may start at any row, and TMA is slow to fill in zeros.
+    _, padded = shape = m + tiles.m - 1, k + -k % tiles.k
+    grid = (groups.most_row_tiles(m, experts, tiles.m, has_offsets) * triton.cdiv(n, tiles.n),)
+    bound, words = bind(tiles, (experts * n, k), strides[1:], fmt)
+    slots = groups.group_slots(experts if has_offsets else 1)
     return _Plan(
         activation_cast.plan(
-            device, dtype, (m, k), staged, x_strides, activation, rounding, 32, fmt.bits, tiles.k // 4
+            device, dtype, (m, k), shape, strides[0], activation, rounding, 32, fmt.bits, tiles.k // 4
         ),
-        multiply,
-        Tiling(dtype, staged, padded, (tiles.m, tiles.k)),
-        Tiling(dtype, staged, padded, (tiles.m // 4, tiles.k)) if tiles.m >= 128 else None,
-        None if fmt.bits == 6 else Tiling(torch.uint32, word_shape, data_stride // 4, word_tile),
+        Launch(_grouped_gemm_sm90, grid, device, M=m, N=n, experts=experts, SLOTS=slots, **bound),
+        Tiling(dtype, shape, padded, (tiles.m, tiles.k)),
+        Tiling(dtype, shape, padded, (tiles.m // 4, tiles.k)) if tiles.m >= 128 else None,
+        words,
     )
 
 
-def linear(
-    x: torch.Tensor,
-    data: torch.Tensor,
-    scale: torch.Tensor,
-    offsets: torch.Tensor | None,
-    fmt: Format,
-    activation: Format | None,
-    rounding: Rounding,
-) -> torch.Tensor:
+def linear(x: torch.Tensor, weight: Parts, offsets: torch.Tensor | None, settings: Settings) -> torch.Tensor:
     """For 16-bit inputs and blocks of 32. The parts are [experts, N, bytes], and the offsets contiguous int32."""
-    (m, k), (experts, n, _) = x.shape, data.shape
-    data = with_rows_aligned(data.flatten(0, 1), 8 if fmt.bits == 6 else 16)
-    scale = with_rows_aligned(scale.flatten(0, 1))
+    (m, k), (experts, n, _) = x.shape, weight.data.shape
+    data, scale = operands.aligned_weight(weight.map(lambda part: part.flatten(0, 1)), settings.weight)
     strides = x.stride(), data.stride(0), scale.stride(0)
-    plan = _plan(x.device, x.dtype, offsets is not None, (experts, m, n, k), strides, fmt, activation, rounding)
-    staged, out = x.new_empty(plan.inputs.shape), x.new_empty((m, n))
-    plan.stage(x, staged)
-    inputs = (tiling and tensor_map(tiling, staged.data_ptr()) for tiling in (plan.inputs, plan.short_inputs))
+    plan = _plan(x.device, x.dtype, offsets is not None, (experts, m, n, k), strides, settings)
+    scratch, out = x.new_empty(plan.inputs.shape), x.new_empty((m, n))
+    plan.cast(x, scratch)
+    inputs = (tiling and tensor_map(tiling, scratch.data_ptr()) for tiling in (plan.inputs, plan.short_inputs))
     plan.multiply(*inputs, plan.words and tensor_map(plan.words, data.data_ptr()), data, scale, offsets, out)
     return out

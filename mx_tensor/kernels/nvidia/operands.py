@@ -9,8 +9,11 @@ here are [rows, 4], a value for each thread of each row, and a run is a tuple of
 import triton
 import triton.language as tl
 
+from ...numerics.formats import Format
+from ...numerics.parts import Parts
 from ..common import blocks
-from ..common.packing import join4
+from ..common.arguments import aligned_parts
+from ..common.permute import deal_to_threads, join4
 from ..common.primitives import as_bits, widen
 from ..common.triton_internals import gl, gluon
 from . import decode
@@ -123,7 +126,7 @@ def decode_slice(
 ) -> gl.tensor:
     """Values 16 * INDEX onward of each run, as [rows, SLICE] in operand order.
 
-    Unless EXACT, a value under a large scale may come out as Inf or NaN; see `pairs`.
+    Unless EXACT, a value under a large scale may come out as Inf or NaN; see `decode`.
     """
     scale = scales[INDEX // 2]
     if EXACT:
@@ -132,9 +135,14 @@ def decode_slice(
         values = blocks.scaled(elements, gl.convert_layout(scale_value, elements.type.layout), FMT, dtype)
     else:
         values = _decode(words, INDEX, scale, FMT, dtype)
-    return decode.deal_to_threads(values, 16, 2)
+    return deal_to_threads(values, 16, 2)
 
 
 @gluon.jit
 def is_finite(tile: gl.tensor) -> gl.tensor:
     return gl.max(gl.max(as_bits(tile) & 0x7FFFFFFF, 1), 0) < 0x7F800000
+
+
+def aligned_weight(weight: Parts, fmt: Format) -> Parts:
+    # A block of fp6 is 24 bytes long.
+    return aligned_parts(weight, 8 if fmt.bits == 6 else 16)

@@ -1,4 +1,4 @@
-"""Descriptors with which Hopper's copy engine moves tiles of a matrix to and from shared memory."""
+"""Descriptors with which Hopper's TMA moves tiles of a matrix to and from shared memory."""
 
 import functools
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""A tile of a product in plain Triton, right for any scales, codes and block size."""
+"""A tile of a matmul in plain Triton, right for any scales, codes and block size."""
 
 import triton
 import triton.language as tl
@@ -11,7 +11,7 @@ STEP = tl.constexpr(128)
 
 
 @triton.jit
-def exact_product(
+def exact_matmul(
     x_rows: tl.tensor,
     x_mask: tl.tensor,
     data_rows: tl.tensor,

@@ -4,15 +4,16 @@ Scales are powers of two, so the fold only moves exponents, and is exact until a
 subnormals. A row is marked for repair unless every element stays within 2^-8.8 of its own block's largest magnitude.
 """
 
+import typing
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from ...numerics.e8m0 import exponent_carry
 from ...numerics.formats import Format
-from ...numerics.rounding import Rounding
-from ...numerics.scales import exponent_carry
+from ...numerics.settings import Settings
 from ..common import blocks
 from ..common.heuristics import FP8_TILE
 from ..common.launch import Launch, Region
@@ -27,11 +28,11 @@ class Folded(NamedTuple):
     """Where in the scratch tensor the results go."""
 
     inputs: Region
-    """e4m3 bytes, [M, padded K]. For a packed weight, unwritten rows fill the product's last tile."""
+    """e4m3 bytes, [M, padded K]. For a packed weight, unwritten rows fill the matmul's last tile."""
     exact_inputs: Region
     """[M, padded K]: the input after its cast, written for marked rows only."""
     weights: Region | None
-    """e4m3 bytes, [padded N, padded K]. None if the product folds them itself. The inputs are then dealt: in each
+    """e4m3 bytes, [padded N, padded K]. None if the matmul folds them itself. The inputs are then dealt: in each
     four blocks, they take turns of four elements, as the threads that multiply them do."""
     row_scale: Region
     """float32, for the padded weight's rows and then the input's."""
@@ -149,17 +150,14 @@ def plan(
     dtype: torch.dtype,
     sizes: tuple[int, int, int],
     strides: tuple[int, int, int],
-    fmt: Format,
-    block_size: int,
-    activation: Format,
-    rounding: Rounding,
+    settings: Settings,
     keep_packed: bool,
 ) -> Fold:
     """Casts the input and folds it, and the weight too unless `keep_packed`.
 
     `sizes` are M, N and K, and `strides` those of the rows of the input, the weight's data and its scales.
     """
-    m, n, k = sizes
+    (m, n, k), (fmt, block_size, *_), activation = sizes, settings, typing.cast(Format, settings.activation)
     padded, weight_rows = k + -k % (FP8_TILE.k if keep_packed else block_size), n + -n % ROW_MULTIPLE.value
     inputs = Region(0, (m + -m % (FP8_TILE.m if keep_packed else 1), padded), torch.uint8)
     exact_inputs = Region(inputs.end, (m, padded), dtype)
@@ -192,7 +190,7 @@ def plan(
         x_stride=strides[0],
         PADDED=padded,
         X_FMT=activation,
-        CARRY=exponent_carry(activation, rounding),
+        CARRY=exponent_carry(activation, settings.rounding),
         CHUNK=chunk,
         SURVEY_ROWS=survey_rows if keep_packed else None,
         num_warps=max(1, chunk // 2048),

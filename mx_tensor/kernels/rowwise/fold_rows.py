@@ -8,8 +8,8 @@ import triton.language as tl
 from ...numerics.formats import Format
 from ..common import blocks
 from ..common.packing import load_blocks
+from ..common.permute import deal_to_threads
 from ..common.primitives import INTERPRETED, as_float, widen
-from ..nvidia.decode import deal_to_threads
 from .fold_words import DEEPEST, fold_sixteens
 
 # Where the peak of an e4m3 block lands when its scale is 9 binades under the row's largest.

@@ -1,6 +1,6 @@
 """MXFP4 weights times folded inputs on the fp8 tensor cores. The weights are folded in registers, never in memory.
 
-A program stays on its processor and takes tile after tile. One warp requests the operands. Two groups of four warps
+A program stays on its SM and takes tile after tile. One warp requests the operands. Two groups of four warps
 own half of a tile's weight rows each, and take turns: one multiplies while the other decodes.
 """
 
@@ -11,11 +11,10 @@ import triton.language as tl
 
 from ...numerics.formats import Format
 from ..common.heuristics import FP8_TILE, ceil_div, program_count
-from ..common.launch import Launch, processors
-from ..common.packing import join4
+from ..common.launch import Launch, sm_count
+from ..common.permute import deal_to_threads, join4
 from ..common.primitives import as_bits, let_next_kernel_start, wait_for_inputs, widen
 from ..common.triton_internals import gl, gluon, hopper, mbarrier, tma_load, tma_store, tma_store_wait
-from ..nvidia.decode import deal_to_threads
 from ..nvidia.operands import places, thread_layout, unzip
 from ..nvidia.tma import Tiling, tensor_map
 from .fold import Folded, padded_rows
@@ -160,7 +159,7 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.base_value:
 
 
 @gluon.jit(do_not_specialize=["M", "N", "blocks", "scale_stride"])
-def _fp4_by_fp8(
+def _gemm_fp4_fp8_sm90(
     x_tiles: gl.base_value,
     word_tiles: gl.base_value,
     y_tiles: gl.base_value,
@@ -198,8 +197,8 @@ def plan(
     (m, n, k), (tile_m, tile_n, tile_k) = sizes, FP8_TILE[:3]
     blocks, (rows, padded), dtype = ceil_div(k, 32), folded.inputs.shape, folded.exact_inputs.dtype
     launch = Launch(
-        _fp4_by_fp8,
-        (min(processors(device), program_count(FP8_TILE, m, n)),),
+        _gemm_fp4_fp8_sm90,
+        (min(sm_count(device), program_count(FP8_TILE, m, n)),),
         device,
         folded.row_scale,
         M=m,

@@ -1,4 +1,4 @@
-"""Recomputes the outputs of a folded product that depend on a marked row, with no word to the host.
+"""Recomputes the outputs of a folded matmul that depend on a marked row, with no word to the host.
 
 Each program looks at all the marks, and nearly always exits there. Otherwise the programs share out jobs: to gather
 the marked rows in a run of one operand's rows, and multiply them, in 16 bits, by one tile of the other operand.
@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 
 from ...numerics.formats import Format
-from ..common.launch import Launch, processors
+from ..common.launch import Launch, sm_count
 from ..common.primitives import let_next_kernel_start, narrow, wait_for_inputs, widen
-from .exact import exact_product
+from .exact import exact_matmul
 from .fold import Folded, padded_rows
 
 RUN = tl.constexpr(1024)
@@ -59,7 +59,7 @@ def _repair(
     BLOCK: tl.constexpr,
     KEEP_PACKED: tl.constexpr,
 ) -> None:
-    """With KEEP_PACKED the product was `fp4_by_fp8`, whose input is dealt."""
+    """With KEEP_PACKED the matmul was `gemm_fp4_fp8_sm90`, whose input is dealt."""
     dtype: tl.constexpr = Y.dtype.element_ty
     let_next_kernel_start()
     X_SCALE, X_MARKED = ROW_SCALE + padded_rows(N), MARKED + padded_rows(N)
@@ -68,7 +68,7 @@ def _repair(
         wait_for_inputs()
     jobs = tl.where(_any_marked(MARKED, padded_rows(N) + M), input_jobs + tl.cdiv(N, RUN) * tl.cdiv(M, TILE), 0)
     if KEEP_PACKED and (jobs > 0 or tl.program_id(0) == 0):
-        # Our own product lets this kernel start only once the marks are written. One program outlasts it in any case.
+        # Our own matmul lets this kernel start only once the marks are written. One program outlasts it in any case.
         wait_for_inputs()
 
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
@@ -88,12 +88,10 @@ def _repair(
             data, scales = DATA + weight_row * data_stride, SCALE + weight_row * scale_stride
             x_row, x_mask = m[:, None] * PADDED, use_m[:, None]
             if of_input:
-                total = exact_product(X_EXACT + x_row, x_mask, data, scales, K, FMT, BLOCK, dtype)
+                total = exact_matmul(X_EXACT + x_row, x_mask, data, scales, K, FMT, BLOCK, dtype)
             else:
                 x_scale = tl.load(X_SCALE + m[:, None], x_mask, 0.0)
-                total = exact_product(
-                    X_FOLDED + x_row, x_mask, data, scales, K, FMT, BLOCK, dtype, x_scale, KEEP_PACKED
-                )
+                total = exact_matmul(X_FOLDED + x_row, x_mask, data, scales, K, FMT, BLOCK, dtype, x_scale, KEEP_PACKED)
             if BIAS is not None:
                 total += widen(tl.load(BIAS + n, n < N, 0.0))[:, None]
             tl.store(Y + m[None, :] * N + n[:, None], narrow(total, dtype), use_m[None, :] & (n[:, None] < N))
@@ -112,7 +110,7 @@ def plan(
     jobs = triton.cdiv(m, run) * triton.cdiv(n, tile) + triton.cdiv(n, run) * triton.cdiv(m, tile)
     return Launch(
         _repair,
-        (min(jobs, 2 * processors(device)),),
+        (min(jobs, 2 * sm_count(device)),),
         device,
         *(folded.inputs, folded.exact_inputs, folded.row_scale, folded.marked),
         M=m,

@@ -1,4 +1,4 @@
-"""Recomputes, in 16 bits, the outputs of a product of two `Lines` that depend on a line which was not folded.
+"""Recomputes, in 16 bits, the outputs of a matmul of two `Lines` that depend on a line which was not folded.
 
 Each program counts such lines, and mostly exits there. Otherwise the programs share out jobs: TILE of those lines
 from one operand, times TILE consecutive lines of the other. Where both lines are unfolded, two jobs write
@@ -14,7 +14,7 @@ import triton.language as tl
 from ...numerics.formats import Format
 from ..common import blocks
 from ..common.arguments import Lines
-from ..common.launch import Launch, processors
+from ..common.launch import Launch, sm_count
 from ..common.primitives import dot, narrow, widen
 
 TILE = tl.constexpr(64)
@@ -103,7 +103,7 @@ def _repair_lines(
 def _plan(
     device: torch.device, dtype: torch.dtype, has_bias: bool, m: int, n: int, count: int, fmt: Format, block_size: int
 ) -> Launch:
-    grid = (min(triton.cdiv(m, TILE.value) * triton.cdiv(n, TILE.value), 2 * processors(device)),)
+    grid = (min(triton.cdiv(m, TILE.value) * triton.cdiv(n, TILE.value), 2 * sm_count(device)),)
     return Launch(_repair_lines, grid, device, M=m, N=n, count=count, A_FMT=fmt, BLOCK=block_size, num_stages=1)
 
 

@@ -12,16 +12,16 @@ import torch
 import triton
 import triton.language as tl
 
+from ...numerics.e8m0 import exponent_carry
 from ...numerics.formats import Format
 from ...numerics.rounding import Rounding
-from ...numerics.scales import exponent_carry
 from ..common import blocks, stochastic
 from ..common.arguments import Lines, folded_format
 from ..common.launch import Launch
 from ..common.primitives import INTERPRETED, as_float, widen
 
 _LARGEST_BITS = tl.constexpr(0x7FFFFFFF)
-# The product multiplies its sums by two line scales, and must not overflow or underflow on the way.
+# The matmul multiplies its sums by two line scales, and must not overflow or underflow on the way.
 _MOST_BINADES = tl.constexpr(60)
 _LONGEST_HELD_ROW = 16384
 _stored_as = triton.constexpr_function(folded_format)
@@ -195,7 +195,7 @@ def _fold_tile(
 
 
 @triton.jit(do_not_specialize=["rows", "columns"])
-def _fold_both_ways(
+def _row_col_cast(
     X: tl.tensor,
     PEAKS: tl.tensor,
     SEEDS: tl.tensor,
@@ -276,7 +276,7 @@ def _plan(
         "TILE": tile,
     }
     bound |= {"BLOCK": block_size, "ALONG": directions[0], "DOWN": directions[1], "num_warps": tile // 32}
-    return Launch(_survey, grid, device, **bound), Launch(_fold_both_ways, grid, device, **bound, **cast)
+    return Launch(_survey, grid, device, **bound), Launch(_row_col_cast, grid, device, **bound, **cast)
 
 
 def fold(

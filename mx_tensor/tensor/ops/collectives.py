@@ -1,4 +1,4 @@
-"""The collectives by which DTensor hands out shards and gathers them. Each is the same collective on both parts."""
+"""The collectives by which DTensor hands out shards and gathers them. Each is the same collective on each part."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,14 +14,14 @@ from .views import view
 
 def _into_parts(op: Any, targets: Sequence[MXTensor], sources: Sequence[Sequence[MXTensor]] | None, *args: Any) -> Any:
     [target] = targets
-    for name in ("_data", "_scale"):
-        received = getattr(target, name).contiguous()
-        sent = [] if sources is None else [[[getattr(t, name).contiguous() for t in each] for each in sources]]
+    for index, part in enumerate(target._parts):
+        received = part.contiguous()
+        sent = [] if sources is None else [[[t._parts[index].contiguous() for t in each] for each in sources]]
         _, work = op([received], *sent, *args)
         # NCCL gives no handle for a call that is not asynchronous.
         if (handle := torch.distributed.Work.unbox(work)) is not None:
             handle.wait()
-        getattr(target, name).copy_(received)
+        part.copy_(received)
     return targets, work
 
 
@@ -32,20 +32,17 @@ def _broadcast(op: Any, tensors: Sequence[MXTensor], *args: Any) -> Any:
 def _all_gather(op: Any, t: MXTensor, ranks: int, group: Any) -> Any:
     if t._spec.window is not None:
         return NotImplemented
-    data, scale = (
-        wait_for_collective(op(part.contiguous(), ranks, group)).view(ranks, *part.shape)
-        for part in (t._data, t._scale)
-    )
-    stacked = MXTensor(data, scale, t._spec._replace(axis=t.axis + 1), t.dtype, (ranks, *t.shape))
+    parts = t._parts.map(lambda part: wait_for_collective(op(part.contiguous(), ranks, group)).view(ranks, *part.shape))
+    stacked = MXTensor(parts, t._spec._replace(axis=t.axis + 1), t.dtype, (ranks, *t.shape))
     shape = (ranks * t.shape[0], *t.shape[1:])
     if t.axis == 0 and t.shape[0] % t.block_size:
         # A lazy view, since short blocks lie inside it. DTensor splits it by rank next.
         return view(torch.ops.aten.view.default, stacked, shape)
-    return MXTensor(data.flatten(0, 1), scale.flatten(0, 1), t._spec, t.dtype, shape)
+    return MXTensor(parts.map(lambda part: part.flatten(0, 1)), t._spec, t.dtype, shape)
 
 
 def _already_arrived(op: Any, t: MXTensor) -> MXTensor:
-    return t._with(t._data, t._scale)
+    return t._with_spec(t._spec)
 
 
 _HANDLERS: dict[str, Callable[..., Any]] = {

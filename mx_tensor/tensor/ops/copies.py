@@ -30,11 +30,9 @@ def _copy(
     # The parts follow the new strides, so that what can be viewed as a dense tensor can be viewed packed.
     order = memory_order(stride, t.axis)
     back = [order.index(dim) for dim in range(t.ndim)]
-    data, scale = (
-        op(part.permute(order), memory_format=torch.contiguous_format, **placement).permute(back)
-        for part in (t._data, t._scale)
-    )
-    return MXTensor(data, scale, t._spec, dtype, t.shape, stride)
+    placement["memory_format"] = torch.contiguous_format
+    parts = t._parts.map(lambda part: op(part.permute(order), **placement).permute(back))
+    return MXTensor(parts, t._spec, dtype, t.shape, stride)
 
 
 _LIKE = (aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.randn_like)
@@ -47,5 +45,5 @@ def _plain_like(op: Any, t: MXTensor, *args: Any, device: torch.device | None = 
     keeps_blocks = t._spec.window is None and options.get("dtype") in (None, t.dtype)
     if op is aten.empty_like.default and t.is_meta and device is not None and keeps_blocks:
         # Module.to_empty must leave a model that was quantized on the meta device quantized.
-        return t._with(torch.empty_like(t._data, device=device), torch.empty_like(t._scale, device=device))
+        return t._map(lambda part: torch.empty_like(part, device=device))
     return op(meta_twin(t), *args, device=device or t.device, **options)

@@ -4,25 +4,25 @@ from typing import Any
 
 import torch
 
-from ...torch_internals import FUSED_PRODUCTS, GROUPED_MM, call_composite, is_composite, pytree, schema_of
+from ...torch_internals import FUSED_MATMULS, GROUPED_MM, call_composite, is_composite, pytree, schema_of
 from ..core import MXTensor
 from ..slow_paths import report_fallback
 from ..table import ANY_OTHER_OP, implements
-from .matmul import PACKED_PRODUCTS
+from .matmul import PACKED_MATMULS
 from .views import view
 
 aten = torch.ops.aten
 
-_OTHER_PRODUCTS = {aten.dot, aten.vdot, aten.addbmm, aten.addbmm_, *FUSED_PRODUCTS}
+_OTHER_MATMULS = {aten.dot, aten.vdot, aten.addbmm, aten.addbmm_, *FUSED_MATMULS}
 
 
 def _would_skip_activation_cast(op: Any, t: MXTensor) -> bool:
     if t._spec.activation is None:
         return False
-    if op.overloadpacket in (*PACKED_PRODUCTS, GROUPED_MM):
+    if op.overloadpacket in (*PACKED_MATMULS, GROUPED_MM):
         # These arrive here if the sum runs across blocks, as in a backward pass.
         return t._spec.window is not None or t.ndim == 1
-    return op.overloadpacket in _OTHER_PRODUCTS
+    return op.overloadpacket in _OTHER_MATMULS
 
 
 def _is_training_forward(op: Any, given: dict[str, Any]) -> bool:

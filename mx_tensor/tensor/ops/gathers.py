@@ -1,10 +1,11 @@
-"""Ops that rearrange whole blocks into a new tensor: joins and lookups. Each is the same op on both parts."""
+"""Ops that rearrange whole blocks into a new tensor: joins and lookups. Each is the same op on each part."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ...numerics.parts import Parts
 from ..core import MXTensor
 from ..geometry import meta_twin
 from ..table import implements
@@ -16,13 +17,10 @@ def _is_packed(t: torch.Tensor) -> bool:
     return isinstance(t, MXTensor) and t._spec.window is None
 
 
-def _with_blocks_contiguous(part: torch.Tensor, axis: int) -> torch.Tensor:
-    return part.movedim(axis, -1).contiguous().movedim(-1, axis)
-
-
-def _rearranged(like: MXTensor, geometry: torch.Tensor, axis: int, op: Callable[[str], torch.Tensor]) -> MXTensor:
-    data, scale = (_with_blocks_contiguous(op(name), axis) for name in ("_data", "_scale"))
-    return MXTensor(data, scale, like._spec._replace(axis=axis), like.dtype, geometry.shape, geometry.stride())
+def _rearranged(like: MXTensor, geometry: torch.Tensor, axis: int, parts: Parts) -> MXTensor:
+    """With its blocks contiguous."""
+    parts = parts.map(lambda part: part.movedim(axis, -1).contiguous().movedim(-1, axis))
+    return MXTensor(parts, like._spec._replace(axis=axis), like.dtype, geometry.shape, geometry.stride())
 
 
 @implements(aten.cat.default, aten.stack.default)
@@ -38,7 +36,8 @@ def _join(op: Any, tensors: Sequence[Any], dim: int = 0) -> Any:
         axis += dim % geometry.ndim <= axis
     elif dim % geometry.ndim == axis and any(t.shape[axis] % t.block_size for t in tensors[:-1]):
         return NotImplemented
-    return _rearranged(first, geometry, axis, lambda part: op([getattr(t, part) for t in tensors], dim))
+    parts = first._parts.map(lambda *each: op(list(each), dim), *(t._parts for t in tensors[1:]))
+    return _rearranged(first, geometry, axis, parts)
 
 
 @implements(aten.index_select.default)
@@ -48,7 +47,7 @@ def _index_select(op: Any, t: MXTensor, dim: int, index: torch.Tensor) -> Any:
     geometry = op(meta_twin(t), dim, meta_twin(index))
     if dim % t.ndim == t.axis:
         return NotImplemented
-    return _rearranged(t, geometry, t.axis, lambda part: op(getattr(t, part), dim, index))
+    return _rearranged(t, geometry, t.axis, t._parts.map(lambda part: op(part, dim, index)))
 
 
 @implements(aten.index.Tensor)
@@ -62,7 +61,7 @@ def _index(op: Any, t: MXTensor, indices: Sequence[torch.Tensor | None]) -> Any:
         return NotImplemented
     geometry = op(meta_twin(t), [None] * dim + [meta_twin(index)])
     axis = t.axis + (index.ndim - 1 if dim < t.axis else 0)
-    return _rearranged(t, geometry, axis, lambda part: op(getattr(t, part), indices))
+    return _rearranged(t, geometry, axis, t._parts.map(lambda part: op(part, indices)))
 
 
 @implements(aten.embedding.default)
@@ -72,4 +71,4 @@ def _embedding(op: Any, table: MXTensor, indices: torch.Tensor, *_: Any) -> Any:
         return NotImplemented
     spec = table._spec._replace(axis=indices.ndim)
     shape = (*indices.shape, table.shape[1])
-    return MXTensor(op(table._data, indices), op(table._scale, indices), spec, table.dtype, shape).dequantize()
+    return MXTensor(table._parts.map(lambda part: op(part, indices)), spec, table.dtype, shape).dequantize()

@@ -1,29 +1,27 @@
-"""Products with a stack of packed matrices, as the experts of a mixture have."""
+"""Matmuls with a stack of packed matrices, as the experts of a mixture have."""
 
 from typing import Any
 
 import torch
 
-from ...backends import grouped
+from ...backends import ops
 from ...torch_internals import GROUPED_MM
 from ..core import MXTensor
 from ..table import implements
-from .operands import check_operands, is_packed_along, product_spec
+from .operands import check_operands, is_packed_along, matmul_spec
 
 
 def times_stack(x: torch.Tensor, stack: Any, offsets: torch.Tensor | None) -> torch.Tensor:
     """Each group of the rows of `x` times its own matrix of `stack`, whose blocks run along axis 1 or 2."""
     check_operands(x, stack, None)
-    spec = product_spec(x, stack)
+    spec = matmul_spec(x, stack)
     x = x.dequantize() if isinstance(x, MXTensor) else x
-    data, scale = (part.movedim(spec.axis, 2) for part in (stack._data, stack._scale))
-    # Autograd has already recorded the product that this stands for.
+    parts = stack._parts.map(lambda part: part.movedim(spec.axis, 2))
+    # Autograd has already recorded the matmul that this stands for.
     with torch.no_grad():
         if spec.axis == 1:
-            cast = spec.activation, spec.activation_rounding
-            return grouped.grouped_linear(x, data, scale, offsets, spec.format, spec.block_size, *cast, spec.backend)
-        settings = stack.shape[2], spec.format, spec.block_size, spec.backend
-        return grouped.grouped_across_blocks(x, data, scale, offsets, *settings)
+            return ops.grouped_linear(x, *parts, offsets, *spec.named_settings)
+        return ops.grouped_across_blocks(x, *parts, offsets, stack.shape[2], spec.format, spec.block_size, spec.backend)
 
 
 def _is_stack(t: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Products. One that sums along an operand's block axis runs on its packed parts."""
+"""Matmuls. One that sums along an operand's block axis runs on its packed parts."""
 
 import math
 from typing import Any
@@ -6,17 +6,16 @@ from typing import Any
 import torch
 
 from ...backends import ops
-from ...backends.hardware import hardware_of
+from ...backends.common.hardware import hardware_of
 from ...backends.linear import linear as routed_linear
-from ...backends.matmul.support import Product
+from ...backends.matmul.backend import Matmul
 from ...backends.routing import Route, choose_route
-from ...numerics.formats import as_format
-from ...numerics.rounding import as_rounding
+from ...numerics.settings import resolve
 from ...torch_internals import dispatcher_is_watched, is_autocasting, is_in_dispatch_mode, without_autocast
 from ..core import MXTensor
 from ..table import SHORTCUTS, implements
 from .grouped import times_stack
-from .operands import check_operands, is_packed_along, product_spec
+from .operands import check_operands, is_packed_along, matmul_spec
 
 aten = torch.ops.aten
 
@@ -31,12 +30,10 @@ def explain_route(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     check_operands(x, weight, None, same_dtype=dtype is None)
     if not is_packed_along(weight, 1):
         return Route("torch", "the weight's blocks do not run along the summed axis, so it is dequantized whole")
-    spec = product_spec(x, weight)
-    activation = None if spec.activation is None else as_format(spec.activation)
     n, k = weight.shape
-    settings = weight.format, activation, spec.block_size, bias is not None
-    product = Product(math.prod(x.shape[:-1]), n, k, dtype or x.dtype, *settings)
-    return choose_route(product, hardware_of(weight.device), spec.backend)
+    settings = resolve(*matmul_spec(x, weight).named_settings)
+    matmul = Matmul(math.prod(x.shape[:-1]), n, k, dtype or x.dtype, settings, bias is not None)
+    return choose_route(matmul, hardware_of(weight.device))
 
 
 def _autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
@@ -48,19 +45,18 @@ def _autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
 def _linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`x @ weight.T + bias` for matrices, the weight packed along its rows."""
     check_operands(x, weight, bias)
-    spec = product_spec(x, weight)
+    spec = matmul_spec(x, weight)
     x, bias = (t.dequantize() if isinstance(t, MXTensor) else t for t in (x, bias))  # type: ignore[assignment]
-    settings = spec.format, spec.block_size, spec.activation, spec.activation_rounding, spec.backend
-    # Autograd has already recorded the product that this stands for.
+    # Autograd has already recorded the matmul that this stands for.
     with torch.no_grad():
-        return ops.linear(x, weight._data, weight._scale, bias, *settings)
+        return ops.linear(x, *weight._parts, bias, *spec.named_settings)
 
 
 def _transposed(t: torch.Tensor) -> torch.Tensor:
     if not isinstance(t, MXTensor) or t._spec.window is not None:
         return t.t()
     spec = t._spec._replace(axis=1 - t.axis)
-    return MXTensor(t._data.t(), t._scale.t(), spec, t.dtype, t.shape[::-1], t.stride()[::-1])
+    return MXTensor(t._parts.map(torch.t), spec, t.dtype, t.shape[::-1], t.stride()[::-1])
 
 
 @implements(aten.mm.default)
@@ -99,11 +95,11 @@ def _bmm(op: Any, a: torch.Tensor, b: torch.Tensor) -> Any:
     return NotImplemented
 
 
-_PRODUCT_OF = {aten.addmm.default: _mm, aten.addmv.default: _mv, aten.baddbmm.default: _bmm}
+_MATMUL_OF = {aten.addmm.default: _mm, aten.addmv.default: _mv, aten.baddbmm.default: _bmm}
 
 
-@implements(*_PRODUCT_OF)
-def _add_product(
+@implements(*_MATMUL_OF)
+def _add_matmul(
     op: Any, addend: torch.Tensor, a: torch.Tensor, b: torch.Tensor, *, beta: float = 1, alpha: float = 1
 ) -> Any:
     is_layer = op is aten.addmm.default and not isinstance(a, MXTensor) and a.ndim == b.ndim == 2
@@ -113,9 +109,9 @@ def _add_product(
     if not addend.dtype == a.dtype == b.dtype:
         raise RuntimeError(f"the operands are {addend.dtype}, {a.dtype} and {b.dtype}; convert them to one dtype")
     dtype, wide = a.dtype, torch.promote_types(a.dtype, torch.float32)
-    if dtype == torch.float16 and alpha != 1:  # The product alone may overflow where the result does not.
+    if dtype == torch.float16 and alpha != 1:  # The matmul alone may overflow where the result does not.
         a, b = a.to(wide), b.to(wide)
-    product = _PRODUCT_OF[op](op, a, b)
+    product = _MATMUL_OF[op](op, a, b)
     if product is NotImplemented:
         return NotImplemented
     # As in torch, beta = 0 ignores the addend even where it is NaN.
@@ -124,12 +120,12 @@ def _add_product(
     return (total if beta == 0 else total.add(addend, alpha=beta)).to(dtype)
 
 
-PACKED_PRODUCTS = (aten.mm, aten.mv, aten.bmm, aten.addmm, aten.addmv, aten.baddbmm)
-_WITH_OUT = {packet.out: packet.default for packet in PACKED_PRODUCTS}
+PACKED_MATMULS = (aten.mm, aten.mv, aten.bmm, aten.addmm, aten.addmv, aten.baddbmm)
+_WITH_OUT = {packet.out: packet.default for packet in PACKED_MATMULS}
 
 
 @implements(*_WITH_OUT)
-def _product_into(op: Any, *args: Any, out: torch.Tensor, **kwargs: Any) -> Any:
+def _matmul_into(op: Any, *args: Any, out: torch.Tensor, **kwargs: Any) -> Any:
     if isinstance(out, MXTensor):
         return NotImplemented
     result = _WITH_OUT[op](*args, **kwargs)
@@ -144,7 +140,7 @@ _IN_PLACE = {
 
 
 @implements(*_IN_PLACE)
-def _add_product_in_place(op: Any, total: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _add_matmul_in_place(op: Any, total: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return NotImplemented if isinstance(total, MXTensor) else total.copy_(_IN_PLACE[op](total, *args, **kwargs))
 
 
@@ -173,13 +169,11 @@ def _eager_linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = 
     if input.is_meta or dispatcher_is_watched():
         return NotImplemented
     check_operands(input, weight, bias)
-    spec = weight._spec
-    activation = spec.activation and as_format(spec.activation)
-    settings = as_format(spec.format), spec.block_size, activation, as_rounding(spec.activation_rounding), spec.backend
+    settings = resolve(*weight._spec.named_settings)
     if input.ndim == 2:
-        return routed_linear(input, weight._data, weight._scale, bias, *settings)
+        return routed_linear(input, weight._parts, bias, settings)
     *batch, k = input.shape
-    out = routed_linear(input.reshape(math.prod(batch), k), weight._data, weight._scale, bias, *settings)
+    out = routed_linear(input.reshape(math.prod(batch), k), weight._parts, bias, settings)
     return out.view(*batch, out.shape[1])
 
 
@@ -192,7 +186,7 @@ def _autocast_linear(x: torch.Tensor, weight: MXTensor, bias: torch.Tensor | Non
     if weight.dtype != dtype:
         # Detached, it shares the weight's version counter, so backward notices if the weight is overwritten first.
         alias = weight.detach()
-        alias.data = MXTensor(weight._data, weight._scale, weight._spec, dtype, weight.shape, weight.stride())
+        alias.data = MXTensor(weight._parts, weight._spec, dtype, weight.shape, weight.stride())
     with without_autocast():
         x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
         out = _eager_linear(x, alias, bias)

@@ -15,18 +15,18 @@ aten = torch.ops.aten
 def _pin(op: Any, t: MXTensor, *args: Any, **kwargs: Any) -> Any:
     if t._spec.window is not None:
         return NotImplemented
-    return t._with(op(t._data, *args, **kwargs), op(t._scale, *args, **kwargs))
+    return t._map(lambda part: op(part, *args, **kwargs))
 
 
 @implements(aten.is_pinned.default)
 def _is_pinned(op: Any, t: MXTensor, *args: Any, **kwargs: Any) -> bool:
-    return op(t._data, *args, **kwargs) and op(t._scale, *args, **kwargs)
+    return all(op(part, *args, **kwargs) for part in t._parts)
 
 
 @implements(aten.record_stream.default)
 def _record_stream(op: Any, t: MXTensor, stream: Any) -> None:
-    op(t._data, stream)
-    op(t._scale, stream)
+    for part in t._parts:
+        op(part, stream)
 
 
 @implements(aten.is_set_to.default)
@@ -34,7 +34,7 @@ def _is_set_to(op: Any, a: torch.Tensor, b: torch.Tensor) -> bool:
     if not (isinstance(a, MXTensor) and isinstance(b, MXTensor)):
         return False
     same_view = (a.shape, a.stride(), a._spec.window) == (b.shape, b.stride(), b._spec.window)
-    return same_view and op(a._data, b._data) and op(a._scale, b._scale)
+    return same_view and all(map(op, a._parts, b._parts))
 
 
 @implements(torch.Tensor.data_ptr, table=SHORTCUTS)
@@ -64,14 +64,13 @@ def _typed_storage(t: MXTensor) -> Any:
 
 @implements(torch.Tensor.share_memory_, table=SHORTCUTS)
 def _share_memory(t: MXTensor) -> MXTensor:
-    t._data.share_memory_()
-    t._scale.share_memory_()
+    t._parts.map(torch.Tensor.share_memory_)
     return t
 
 
 @implements(torch.Tensor.is_shared, table=SHORTCUTS)
 def _is_shared(t: MXTensor) -> bool:
-    return t._data.is_shared() and t._scale.is_shared()
+    return all(part.is_shared() for part in t._parts)
 
 
 @implements(torch.Tensor.__dlpack__, torch.Tensor.apply_, torch.Tensor.map_, torch.Tensor.map2_, table=SHORTCUTS)

@@ -1,4 +1,4 @@
-"""What every product checks of its operands."""
+"""What every matmul checks of its operands."""
 
 import torch
 
@@ -28,7 +28,7 @@ def check_operands(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | N
             )
 
 
-def product_spec(x: torch.Tensor, weight: MXTensor) -> Spec:
+def matmul_spec(x: torch.Tensor, weight: MXTensor) -> Spec:
     """The weight's spec, with the format of `x` as its activation if `x` is already in matching blocks."""
     spec = weight._spec
     if spec.activation is not None or not isinstance(x, MXTensor) or not is_packed_along(x, x.ndim - 1):

@@ -16,7 +16,6 @@ from typing import Any
 import torch
 import wrapt
 
-from ...numerics.formats import stored_lengths
 from ...torch_internals import SHARDING_METHODS
 from ..core import MXTensor
 from ..table import ATEN_HANDLERS, Handler
@@ -49,7 +48,7 @@ def _marked_as_sharding(method: Callable[..., Any]) -> Callable[..., Any]:
     return marked
 
 
-def _mark_methods(module: ModuleType) -> None:
+def mark_methods(module: ModuleType) -> None:
     for class_name, names in SHARDING_METHODS[module.__name__].items():
         owner = getattr(module, class_name, None)
         for name in names:
@@ -63,7 +62,7 @@ def _mark_methods(module: ModuleType) -> None:
 
 
 for _name in SHARDING_METHODS:
-    wrapt.register_post_import_hook(_mark_methods, _name)
+    wrapt.register_post_import_hook(mark_methods, _name)
 
 
 def _torch_is_sharding() -> bool:
@@ -100,7 +99,7 @@ def _split_whole_blocks(op: Any, t: MXTensor, size: int, dim: int = 0) -> Any:
             return NotImplemented
         # What an all-gather has joined.
         spec = t._spec._replace(axis=t._spec.axis - 1, window=None)
-        return [MXTensor(*parts, spec, t.dtype, window.base_shape[1:]) for parts in zip(t._data, t._scale, strict=True)]
+        return [MXTensor(parts, spec, t.dtype, window.base_shape[1:]) for parts in zip(*t._parts, strict=True)]
     # Every rank splits the whole tensor, before any of them communicates, so all raise or none does.
     if dim % t.ndim == t.axis and size < t.shape[dim] and size % t.block_size:
         raise ValueError(
@@ -124,7 +123,7 @@ def _pad(op: Any, t: MXTensor, pad: Sequence[int], value: float = 0) -> Any:
     if t._spec.window is not None or value != 0 or any(pad[::2]):
         return NotImplemented
     padded = t._zeros(op(torch.empty(t.shape, device="meta"), pad).shape, t.dtype, t.device)
-    for target, part in ((padded._data, t._data), (padded._scale, t._scale)):
+    for target, part in zip(padded._parts, t._parts, strict=True):
         target[tuple(slice(size) for size in part.shape)] = part
     return padded
 
@@ -136,6 +135,5 @@ def _drop_padding(op: Any, t: MXTensor, dim: int = 0, start: int = 0, end: int |
         return NotImplemented
     if not 0 < end < t.shape[dim] or end % t.block_size == 0:
         return NotImplemented
-    data_end, scale_end = stored_lengths(end, t.format, t.block_size)
-    data, scale = op(t._data, dim, 0, data_end), op(t._scale, dim, 0, scale_end)
-    return views.view_on(op, t, data, scale, op(torch.empty_strided(t.shape, t.stride(), device="meta"), dim, 0, end))
+    parts = t._parts.map(lambda part, stored: op(part, dim, 0, stored), t._stored_lengths(end))
+    return views.view_on(op, t, parts, op(torch.empty_strided(t.shape, t.stride(), device="meta"), dim, 0, end))

@@ -1,4 +1,4 @@
-"""Views. One that keeps blocks whole is the same view of both parts; any other is a window on its base."""
+"""Views. One that keeps blocks whole is the same view of each part; any other is a window on its base."""
 
 import contextlib
 import math
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...numerics.formats import stored_lengths
+from ...numerics.parts import Parts
 from ...torch_internals import UNSAFE_VIEW, return_and_correct_aliasing
 from ..core import MXTensor
 from ..geometry import extent
@@ -16,11 +16,11 @@ from ..table import implements
 
 aten = torch.ops.aten
 
-Parts = tuple[torch.Tensor, torch.Tensor, int]
-"""Elements, scales and block axis."""
+Placed = tuple[Parts, int]
+"""With their block axis."""
 
 # op -> rule(op, tensor, shape of the view, *args), which gives None if the view cuts across blocks.
-_WHOLE_BLOCK_RULES: dict[Any, Callable[..., Parts | None]] = {}
+_WHOLE_BLOCK_RULES: dict[Any, Callable[..., Placed | None]] = {}
 
 
 def view(op: Any, t: MXTensor, *args: Any, **kwargs: Any) -> Any:
@@ -34,38 +34,33 @@ def view(op: Any, t: MXTensor, *args: Any, **kwargs: Any) -> Any:
     if geometry.dtype != t.dtype:
         raise RuntimeError(f"an MXTensor has no {t.dtype} bits to view as {geometry.dtype}; use .qdata or .to(dtype)")
     rule = _WHOLE_BLOCK_RULES.get(op) if t._spec.window is None else None
-    parts = rule and rule(op, t, geometry.shape, *args, **kwargs)
-    if parts is None:
-        result = _window(t, geometry)
-    else:
-        data, scale, axis = parts
-        spec = t._spec._replace(axis=axis)
-        result = _wrap(t, data, scale, spec, geometry)
+    placed = rule and rule(op, t, geometry.shape, *args, **kwargs)
+    result = _window(t, geometry) if placed is None else _wrap(t, placed[0], t._spec._replace(axis=placed[1]), geometry)
     return return_and_correct_aliasing(op, (t, *args), kwargs, result)
 
 
-def view_on(op: Any, t: MXTensor, data: torch.Tensor, scale: torch.Tensor, geometry: torch.Tensor) -> MXTensor:
+def view_on(op: Any, t: MXTensor, parts: Parts, geometry: torch.Tensor) -> MXTensor:
     """A view of `t` whose parts are already known."""
-    return return_and_correct_aliasing(op, (t,), {}, _wrap(t, data, scale, t._spec, geometry))
+    return return_and_correct_aliasing(op, (t,), {}, _wrap(t, parts, t._spec, geometry))
 
 
 def _window(t: MXTensor, geometry: torch.Tensor) -> MXTensor:
     window = t._spec.window or Window(tuple(map(int, t.shape)), tuple(map(int, t.stride())), 0)
     window = window._replace(offset=window.offset + int(geometry.storage_offset() - t.storage_offset()))
     spec = t._spec._replace(window=window)
-    return _wrap(t, aten.alias(t._data), aten.alias(t._scale), spec, geometry)
+    return _wrap(t, t._parts.map(aten.alias), spec, geometry)
 
 
-def _wrap(base: MXTensor, data: torch.Tensor, scale: torch.Tensor, spec: Spec, geometry: torch.Tensor) -> MXTensor:
+def _wrap(base: MXTensor, parts: Parts, spec: Spec, geometry: torch.Tensor) -> MXTensor:
     # A view shares its base's version counter, so it is an inference tensor exactly when the base is.
     in_other_mode = base.is_inference() != torch.is_inference_mode_enabled()
     with torch.inference_mode(base.is_inference()) if in_other_mode else contextlib.nullcontext():
-        return MXTensor(data, scale, spec, base.dtype, geometry.shape, geometry.stride(), geometry.storage_offset())
+        return MXTensor(parts, spec, base.dtype, geometry.shape, geometry.stride(), geometry.storage_offset())
 
 
 @implements(aten.detach.default, aten.alias.default)
 def _alias(op: Any, t: MXTensor) -> MXTensor:
-    return view_on(op, t, op(t._data), op(t._scale), t)
+    return view_on(op, t, t._parts.map(op), t)
 
 
 @implements(aten.split.Tensor, aten.split_with_sizes.default)
@@ -109,12 +104,12 @@ def _as_strided(op: Any, t: MXTensor, shape: list[int], stride: list[int], offse
 
 
 @implements(aten.permute.default, table=_WHOLE_BLOCK_RULES)
-def _permute(op: Any, t: MXTensor, shape: torch.Size, dims: list[int]) -> Parts:
-    return t._data.permute(dims), t._scale.permute(dims), [dim % t.ndim for dim in dims].index(t.axis)
+def _permute(op: Any, t: MXTensor, shape: torch.Size, dims: list[int]) -> Placed:
+    return t._parts.map(lambda part: part.permute(dims)), [dim % t.ndim for dim in dims].index(t.axis)
 
 
 @implements(aten.t.default, aten.transpose.int, table=_WHOLE_BLOCK_RULES)
-def _transpose(op: Any, t: MXTensor, shape: torch.Size, first: int = 0, second: int = -1) -> Parts:
+def _transpose(op: Any, t: MXTensor, shape: torch.Size, first: int = 0, second: int = -1) -> Placed:
     dims = list(range(t.ndim))
     dims[first], dims[second] = dims[second], dims[first]
     return _permute(op, t, shape, dims)
@@ -129,30 +124,29 @@ def _slice(
     start: int | None = None,
     end: int | None = None,
     step: int = 1,
-) -> Parts | None:
+) -> Placed | None:
     if dim % t.ndim != t.axis:
-        return op(t._data, dim, start, end, step), op(t._scale, dim, start, end, step), t.axis
+        return t._parts.map(lambda part: op(part, dim, start, end, step)), t.axis
     start, end, _ = slice(start, end).indices(t.shape[dim])
     if step != 1 or start % t.block_size or (end % t.block_size and end != t.shape[dim]):
         return None
-    (data_start, scale_start), (data_end, scale_end) = (stored_lengths(n, t.format, t.block_size) for n in (start, end))
-    return op(t._data, dim, data_start, data_end), op(t._scale, dim, scale_start, scale_end), t.axis
+    return t._parts.map(lambda part, *bounds: op(part, dim, *bounds), *map(t._stored_lengths, (start, end))), t.axis
 
 
 @implements(aten.select.int, table=_WHOLE_BLOCK_RULES)
-def _select(op: Any, t: MXTensor, shape: torch.Size, dim: int, index: int) -> Parts | None:
+def _select(op: Any, t: MXTensor, shape: torch.Size, dim: int, index: int) -> Placed | None:
     if dim % t.ndim == t.axis:
         return None
-    return op(t._data, dim, index), op(t._scale, dim, index), t.axis - (dim % t.ndim < t.axis)
+    return t._parts.map(lambda part: op(part, dim, index)), t.axis - (dim % t.ndim < t.axis)
 
 
 @implements(aten.expand.default, table=_WHOLE_BLOCK_RULES)
-def _expand(op: Any, t: MXTensor, shape: torch.Size, *_: Any, **__: Any) -> Parts | None:
+def _expand(op: Any, t: MXTensor, shape: torch.Size, *_: Any, **__: Any) -> Placed | None:
     axis = t.axis + len(shape) - t.ndim
     if shape[axis] != t.shape[t.axis]:
         return None
     sizes = (*shape[:axis], -1, *shape[axis + 1 :])
-    return t._data.expand(sizes), t._scale.expand(sizes), axis
+    return t._parts.map(lambda part: part.expand(sizes)), axis
 
 
 @implements(
@@ -164,24 +158,19 @@ def _expand(op: Any, t: MXTensor, shape: torch.Size, *_: Any, **__: Any) -> Part
     aten.squeeze.dims,
     table=_WHOLE_BLOCK_RULES,
 )
-def _reshape(op: Any, t: MXTensor, shape: torch.Size, *_: Any) -> Parts | None:
+def _reshape(op: Any, t: MXTensor, shape: torch.Size, *_: Any) -> Placed | None:
     """Blocks stay whole if an axis has as many elements after it as the block axis had, and is that or whole blocks."""
     if shape == t.shape:
-        return aten.alias(t._data), aten.alias(t._scale), t.axis
+        return t._parts.map(aten.alias), t.axis
     after, was = math.prod(t.shape[t.axis + 1 :]), t.shape[t.axis]
     for axis, length in enumerate(shape):
         is_same = length == was and math.prod(shape[:axis]) == math.prod(t.shape[: t.axis])
         if math.prod(shape[axis + 1 :]) == after and (is_same or length % t.block_size == was % t.block_size == 0):
+            shapes = [(*shape[:axis], stored, *shape[axis + 1 :]) for stored in t._stored_lengths(length)]
             try:
-                data, scale = (
-                    part.view(*shape[:axis], stored, *shape[axis + 1 :])
-                    for part, stored in zip(
-                        (t._data, t._scale), stored_lengths(length, t.format, t.block_size), strict=True
-                    )
-                )
+                return t._parts.map(torch.Tensor.view, shapes), axis
             except (RuntimeError, ValueError):  # The parts are strided so that only a copy has this shape.
                 return None
-            return data, scale, axis
     return None
 
 

@@ -34,15 +34,11 @@ def _copy_into(op: Any, target: torch.Tensor, source: torch.Tensor, non_blocking
     if not (isinstance(source, MXTensor) and _same_blocks(source, target)):
         values = source.dequantize() if isinstance(source, MXTensor) else source
         source = cast_like(target, _in_dtype(values.to(target.device), target.dtype).expand(target.shape))
-    data, scale = source._data, source._scale
-    if (
-        data.untyped_storage() is target._data.untyped_storage()
-        or scale.untyped_storage() is target._scale.untyped_storage()
-    ):
-        # Otherwise torch might copy one part and refuse the other for overlapping.
-        data, scale = data.clone(), scale.clone()
-    op(target._data, data, non_blocking)
-    op(target._scale, scale, non_blocking)
+    parts = source._parts
+    if any(a.untyped_storage() is b.untyped_storage() for a, b in zip(parts, target._parts, strict=True)):
+        # Otherwise torch might copy one part and refuse another for overlapping.
+        parts = parts.map(torch.clone)
+    target._parts.map(lambda old, new: op(old, new, non_blocking), parts)
     return target
 
 
@@ -80,7 +76,7 @@ def _assign_data(target: MXTensor, source: torch.Tensor) -> None:
             )
         source = cast_like(target, source)
     target.data = source
-    target._data, target._scale, target._spec = source._data, source._scale, source._spec
+    target._hold(source._parts, source._spec)
 
 
 @implements(torch.Tensor.requires_grad_, table=SHORTCUTS)

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from ...common.messages import shown
-from ...numerics.formats import DENSE_DTYPES, as_format, stored_lengths
+from ...numerics.formats import DENSE_DTYPES, as_format
+from ...numerics.parts import stored_lengths
 from ...tensor.core import MXTensor
 from ...torch_internals import local_part
 from ...training.mixins import class_from

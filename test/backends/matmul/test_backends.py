@@ -1,4 +1,4 @@
-"""Every route computes the product of the dequantized operands."""
+"""Every route computes the matmul of the dequantized operands."""
 
 import oracle
 import pytest
@@ -9,6 +9,8 @@ from oracle import FLOAT_FORMATS, FORMATS
 
 from mx_tensor import Format, MXTensor, Rounding
 from mx_tensor.backends import linear
+from mx_tensor.numerics.parts import Parts
+from mx_tensor.numerics.settings import Settings
 
 
 @pytest.fixture(
@@ -130,7 +132,7 @@ def test_special_codes_alone_reach_the_output(fmt, code, value, route):
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 16, 64), (3, 0, 64), (3, 16, 0)])
-def test_empty_product_is_the_bias(m, n, k, route):
+def test_empty_matmul_is_the_bias(m, n, k, route):
     layer = quantized(torch.ones(n, k).half(), torch.ones(n).half(), route[0], activation="mxfp8", backend=route[1])
     assert layer(torch.ones(m, k, device=route[0]).half()).tolist() == [[1] * n] * m
 
@@ -210,8 +212,8 @@ def test_more_than_2_to_the_31_elements(backend, large):
     want = oracle.round_trip(x, "mxfp8_e4m3").double() @ oracle.round_trip(weight, "mxfp4").double().T
     # Only the last 16 rows of each operand hold anything.
     parts = [F.pad(part.cuda(), (0, 0, n - 16, 0)) for part in oracle.quantize(weight, "mxfp4")]
-    settings = Format.mxfp4, 32, Format.mxfp8_e4m3, Rounding.FLOOR, backend
-    got = linear.linear(F.pad(x.cuda(), (0, 0, m - 16, 0)), *parts, None, *settings)
+    settings = Settings(Format.mxfp4, 32, Format.mxfp8_e4m3, Rounding.FLOOR, backend)
+    got = linear.linear(F.pad(x.cuda(), (0, 0, m - 16, 0)), Parts(*parts), None, settings)
     oracle.assert_product(got[-16:-1, -16:], want[:-1])
     oracle.assert_product(got[-1:, -16:], want[-1:])
     assert not got[:-16].any()

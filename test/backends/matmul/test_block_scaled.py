@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from layers import check_layer
 
 from mx_tensor import Format, MXTensor, kernels, to_mx
-from mx_tensor.backends.hardware import hardware_of
+from mx_tensor.backends.common.hardware import hardware_of
 from mx_tensor.backends.matmul import block_scaled
-from mx_tensor.backends.matmul.support import Product
+from mx_tensor.backends.matmul.backend import Matmul
 from mx_tensor.backends.routing import choose_route
 from mx_tensor.kernels.common.arguments import Operand
+from mx_tensor.numerics.settings import Settings
 
 E4M3, E5M2, FP4 = "mxfp8_e4m3", "mxfp8_e5m2", "mxfp4"
 E8M0 = torch.float8_e8m0fnu
@@ -58,7 +59,7 @@ def test_torch_accepts_the_blackwell_call_on_meta_tensors(m, n, k, fmt, monkeypa
     monkeypatch.setattr(F, "scaled_mm", checked)
     a, b = (operand(to_mx(torch.empty(rows, k, device="meta"), fmt)) for rows in (m, n))
     bias = None if fmt == FP4 else torch.empty(n, device="meta").bfloat16()
-    out = block_scaled.torch_product(a, b, bias, torch.bfloat16, is_amd=False)
+    out = block_scaled.torch_matmul(a, b, bias, torch.bfloat16, is_amd=False)
     assert (out.shape, out.dtype) == ((m, n), torch.bfloat16)
     [(a, b, a_scale, b_scale)] = calls
     with pytest.raises(RuntimeError):
@@ -90,12 +91,12 @@ def documented_scaled_mm(is_amd):
 
 @pytest.mark.parametrize("is_amd", [False, True])
 @pytest.mark.parametrize("fmt", [E4M3, FP4])
-def test_the_call_means_the_product(fmt, is_amd, monkeypatch):
+def test_the_call_means_the_matmul(fmt, is_amd, monkeypatch):
     monkeypatch.setattr(F, "scaled_mm", documented_scaled_mm(is_amd))
     x = to_mx(torch.randn(150, 384) * 2.0 ** torch.randint(4, (150, 384)), fmt)
     weight, bias = to_mx(torch.randn(161, 384), fmt)[1:], 100 * torch.randn(160).bfloat16()
     bias = None if is_amd or fmt == FP4 else bias
-    got = block_scaled.torch_product(operand(x), operand(weight), bias, torch.bfloat16, is_amd)
+    got = block_scaled.torch_matmul(operand(x), operand(weight), bias, torch.bfloat16, is_amd)
     oracle.assert_product(got, exact(x) @ exact(weight).T + (0 if bias is None else bias))
     assert got.is_contiguous()
 
@@ -103,8 +104,8 @@ def test_the_call_means_the_product(fmt, is_amd, monkeypatch):
 @pytest.mark.parametrize(("activation", "fmt"), PAIRS)
 def test_the_kernel_takes_e8m0_scales_and_leaves_them_alone(activation, fmt, kernel_device):
     # On a GPU that cannot compile the kernel, this raises, and the test is skipped.
-    product = Product(20, 24, 256, torch.float16, Format(fmt), Format(activation))
-    choose_route(product, hardware_of(torch.empty(0, device=kernel_device).device), "dot_scaled")
+    matmul = Matmul(20, 24, 256, torch.float16, Settings(Format(fmt), 32, Format(activation), backend="dot_scaled"))
+    choose_route(matmul, hardware_of(torch.empty(0, device=kernel_device).device))
     x, weight = (to_mx(torch.randn(n, 256, device=kernel_device), f) for n, f in ((20, activation), (24, fmt)))
     a, b = operand(x), operand(weight)
     before = a.scale.view(torch.uint8).clone()
@@ -138,7 +139,7 @@ def test_dot_scaled_on_many_tiles(m, n, k, fmt, activation, dtype, kernel_device
 def layer_for(weight, backend):
     """A layer whose weight has these very bytes."""
     spec = weight._spec._replace(activation=weight.format.value, activation_rounding="rceil", backend=backend)
-    return lambda x: F.linear(x, weight._with(weight._data, weight._scale, spec))
+    return lambda x: F.linear(x, weight._with_spec(spec))
 
 
 @pytest.mark.parametrize(
@@ -148,7 +149,7 @@ def layer_for(weight, backend):
 @pytest.mark.subnormals
 def test_scale_bytes_0_and_255(fmt, backend, kernel_device):
     if backend == "scaled_mm" and fmt not in hardware_of(torch.device("cuda", 0)).architecture.torch_block_scaled:
-        pytest.skip("torch has no such product on this GPU")
+        pytest.skip("torch has no such matmul on this GPU")
     ones = torch.ones(160, 128)
     data, scale = oracle.quantize(ones, fmt)
     one = 2.0 ** (127 - int(scale[0, 0]))  # the element that stands for 1

@@ -1,22 +1,25 @@
 """The cast kernels against their twins in plain torch, with no tolerance."""
 
+from unittest import mock
+
 import oracle
 import pytest
 import torch
 from oracle import assert_identical
 
 from mx_tensor import Format, Rounding, kernels
-from mx_tensor.backends import casts
-from mx_tensor.backends.matmul import reference
+from mx_tensor.numerics import tiled
+from mx_tensor.numerics.parts import Parts, empty_parts
 
 
 def check(x, fmt, rounding, block_size=32):
-    data, scale = casts.empty_parts(x, fmt, block_size)
-    kernels.quantize.quantize(x, data.fill_(0xFF), scale.fill_(0xFF), fmt, rounding, block_size)
-    want_data, want_scale = reference.quantize(x.cpu().flatten(0, -2), fmt, rounding, block_size)
+    poisoned = empty_parts(x, fmt, block_size).map(lambda part: part.fill_(0xFF))
+    with mock.patch.object(kernels.quantize, "empty_parts", return_value=poisoned):
+        data, scale = kernels.quantize.quantize(x, fmt, rounding, block_size)
+    want_data, want_scale = tiled.quantize(x.cpu().flatten(0, -2), fmt, rounding, block_size)
     assert torch.equal(scale.cpu().flatten(0, -2), want_scale)
     assert torch.equal(data.cpu().flatten(0, -2), want_data)
-    return reference.dequantize(want_data, want_scale, fmt, x.shape[-1], x.dtype)
+    return tiled.dequantize(Parts(want_data, want_scale), fmt, x.shape[-1], x.dtype)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -27,15 +30,15 @@ def test_quantize_and_round_trip(fmt, dtype, kernel_device):
     # A rounding is only a constant in the kernel, so the slow interpreter tries them all in one dtype.
     for rounding in Rounding if x.is_cuda or dtype == torch.bfloat16 else [Rounding.RCEIL]:
         want = check(x, fmt, rounding)
-    assert_identical(kernels.activation_cast.stage(x[::3], fmt, rounding, 32), want[::3])
+    assert_identical(kernels.activation_cast.cast(x[::3], fmt, rounding, 32), want[::3])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("fmt", Format)
 def test_dequantize(fmt, dtype, kernel_device):
     data, scale = oracle.every_code_and_scale(fmt.value)
-    got = kernels.quantize.dequantize(data.to(kernel_device), scale.to(kernel_device), fmt, 256, dtype)
-    assert_identical(got, reference.dequantize(data, scale, fmt, 256, dtype))
+    got = kernels.quantize.dequantize(Parts(data.to(kernel_device), scale.to(kernel_device)), fmt, 256, dtype)
+    assert_identical(got, tiled.dequantize(Parts(data, scale), fmt, 256, dtype))
 
 
 @pytest.mark.parametrize("block_size", [16, 32, 128])
@@ -44,6 +47,6 @@ def test_ragged_shapes_in_both_directions(fmt, block_size, kernel_device):
     x = torch.randn(2, 35, 1031, device=kernel_device)
     check(x.mT, fmt, Rounding.RNE, block_size)
     want = check(x, fmt, Rounding.RNE, block_size)
-    data, scale = reference.quantize(x.flatten(0, 1), fmt, Rounding.RNE, block_size)
+    data, scale = tiled.quantize(x.flatten(0, 1), fmt, Rounding.RNE, block_size)
     at_odd_address = torch.nn.functional.pad(data, (1, 0))[:, 1:]
-    assert_identical(kernels.quantize.dequantize(at_odd_address, scale, fmt, 1031, x.dtype), want)
+    assert_identical(kernels.quantize.dequantize(Parts(at_odd_address, scale), fmt, 1031, x.dtype), want)

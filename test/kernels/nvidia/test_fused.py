@@ -9,6 +9,8 @@ from oracle import FORMATS
 from mx_tensor import Format, Rounding, kernels
 from mx_tensor.backends import linear
 from mx_tensor.kernels.common import heuristics
+from mx_tensor.numerics.parts import Parts
+from mx_tensor.numerics.settings import Settings
 
 DTYPES = [torch.bfloat16, torch.float16]
 GPU = pytest.mark.gpu
@@ -20,7 +22,7 @@ FORMAT_OF = {4: "mxfp4", 6: "mxfp6_e2m3", 8: "mxfp8_e4m3"}
 )
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("fmt", FORMATS)
-def test_ragged_product(fmt, dtype, m, backend, kernel_device):
+def test_ragged_matmul(fmt, dtype, m, backend, kernel_device):
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((m, 1100), (70, 1100), (70,)))
     check_layer(x, weight / 30, fmt, kernel_device, bias, backend=backend)
 
@@ -37,9 +39,9 @@ def test_every_code_at_every_scale_is_read_as_dequantize_reads_it(fmt, dtype, m,
     weight = oracle.dequantize(data, scale, fmt.value, dtype)
     # A one-hot row picks out one weight, exactly.
     columns = torch.arange(m) * 67 % 256
-    parts = data.to(kernel_device), scale.to(kernel_device)
+    parts = Parts(data.to(kernel_device), scale.to(kernel_device))
     x = torch.eye(256)[columns].to(kernel_device, dtype)
-    got = linear.linear(x, *parts, None, fmt, 32, None, Rounding.RNE, backend)
+    got = linear.linear(x, parts, None, Settings(fmt, backend=backend))
     torch.testing.assert_close(got.cpu(), weight.T[columns], rtol=0, atol=0, equal_nan=True)
 
 
@@ -47,10 +49,10 @@ def test_every_code_at_every_scale_is_read_as_dequantize_reads_it(fmt, dtype, m,
 def test_ocp_bytes_are_not_read_as_fnuz(fmt, largest, kernel_device):
     """As fnuz, 0x80 would be NaN and 0x7E a smaller number."""
     data = torch.tensor([[0x7E], [0x80]], dtype=torch.uint8, device=kernel_device).repeat(1, 32)
-    parts, x = (data, torch.full_like(data[:, :1], 127)), torch.eye(1, 32, device=kernel_device).half()
+    parts, x = Parts(data, torch.full_like(data[:, :1], 127)), torch.eye(1, 32, device=kernel_device).half()
     want = torch.tensor([[largest, -0.0]]).half()
-    oracle.assert_identical(kernels.quantize.dequantize(*parts, Format(fmt), 1, torch.float16).T, want)
-    oracle.assert_identical(kernels.portable.linear(x, *parts, None, Format(fmt), 32), want.abs())
+    oracle.assert_identical(kernels.quantize.dequantize(parts, Format(fmt), 1, torch.float16).T, want)
+    oracle.assert_identical(kernels.portable.linear(x, parts, None, Settings(Format(fmt))), want.abs())
 
 
 @pytest.mark.parametrize(
@@ -92,10 +94,11 @@ def check_fast_and_exact_loops(m, n, k, bits):
 @pytest.mark.parametrize(
     ("bits", "picked"), [(b, t) for b, table in heuristics.CANDIDATES.items() for t in table], ids=str
 )
-def test_every_tiling_of_many_rows(bits, picked, monkeypatch):
-    monkeypatch.setattr(kernels.fused, "prefers_few_rows", lambda *_: False)
+def test_every_tiling_of_the_gemm(bits, picked, monkeypatch):
+    monkeypatch.setattr(heuristics, "prefers_gemv", lambda *_: False)
+    monkeypatch.setattr(linear, "_dense_call", linear._dense_call.__wrapped__)
     for split, m, k in ((1, picked.m, 4096), (3, picked.m + 3, 4096), (2, picked.m - 1, 2870)):
-        force(monkeypatch, kernels.fused.many_rows, many_rows_tiles=picked._replace(split=split))
+        force(monkeypatch, kernels.gemm_sm90, gemm_tiles=picked._replace(split=split))
         check_fast_and_exact_loops(m, 1000, k, bits)
 
 
@@ -103,9 +106,9 @@ def test_every_tiling_of_many_rows(bits, picked, monkeypatch):
 @pytest.mark.parametrize("m", [2, 3, 8])
 @pytest.mark.parametrize(("k", "warps"), [(1024, 4), (2870, 4), (4096, 8)])
 @pytest.mark.parametrize("bits", FORMAT_OF)
-def test_every_tiling_of_few_rows(bits, k, warps, m):
-    assert heuristics.prefers_few_rows(m, 1000, k)
-    assert heuristics.few_rows_tiles(m, 1000, k, bits, 132).warps == warps
+def test_every_tiling_of_the_gemv(bits, k, warps, m):
+    assert heuristics.prefers_gemv(m, 1000, k)
+    assert heuristics.gemv_tiles(m, 1000, k, bits, 132).warps == warps
     check_fast_and_exact_loops(m, 1000, k, bits)
 
 
@@ -123,9 +126,9 @@ def test_random_shapes(seed):
 def test_a_new_row_count_or_layer_compiles_little():
     def variants():
         used = (
-            kernels.fused.many_rows._many_rows,
-            kernels.activation_cast._stage,
-            kernels.fused.many_rows.parts._add_parts,
+            kernels.gemm_sm90._gemm_sm90,
+            kernels.activation_cast._activation_cast,
+            kernels.gemm_sm90.split_k._split_k_reduce,
         )
         return sum(len(kernel.device_caches[0][0]) for kernel in used)
 
@@ -163,6 +166,6 @@ def test_strided_operands(fmt, m, backend, kernel_device):
     wide = torch.randn(m, 400, device=kernel_device).bfloat16()
     # An aligned launch comes first, and must not be reused for the misaligned one.
     for x in (wide[:, :192], wide[:, 1:193], wide[:, :384:2], wide[:1, :192].expand(m, -1)):
-        got = linear.linear(x, data, scale, bias, fmt, 32, activation, Rounding.FLOOR, backend)
+        got = linear.linear(x, Parts(data, scale), bias, Settings(fmt, 32, activation, Rounding.FLOOR, backend))
         inputs = x.cpu() if activation is None else oracle.round_trip(x.cpu(), activation.value)
         oracle.assert_product(got, inputs.double() @ oracle.dequantize(data, scale, fmt.value).T + bias.cpu())

@@ -7,6 +7,7 @@ from layers import check_layer, quantized
 from oracle import FLOAT_FORMATS
 
 from mx_tensor import Format, Rounding, kernels
+from mx_tensor.numerics.settings import Settings
 
 pytestmark = pytest.mark.hopper
 
@@ -14,7 +15,9 @@ pytestmark = pytest.mark.hopper
 def fold(x, data, scale, fmt, device, keep_packed=False):
     x, data, scale = (t.to(device) for t in (x, data, scale))
     shapes = (len(x), len(data), x.shape[1]), (x.stride(0), data.stride(0), scale.stride(0))
-    plan = kernels.fold.plan(x.device, x.dtype, *shapes, Format(fmt), 32, Format(fmt), Rounding.RCEIL, keep_packed)
+    plan = kernels.fold.plan(
+        x.device, x.dtype, *shapes, Settings(Format(fmt), 32, Format(fmt), Rounding.RCEIL), keep_packed
+    )
     scratch = plan(x, data, scale).cpu()
     return plan.folded._make(region and region.of(scratch) for region in plan.folded)
 
@@ -74,13 +77,13 @@ def test_a_survey_finds_what_a_fold_does(kernel_device):
     ],
     ids=str,
 )
-def test_packed_product(m, n, k, activation, dtype):
+def test_packed_matmul(m, n, k, activation, dtype):
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((m, k), (n, k), (n,)))
     check_layer(x, weight / 8, "mxfp4", "cuda", bias, activation, backend="triton_fp8")
 
 
 @pytest.mark.gpu
-def test_packed_product_reads_each_weight_exactly_at_each_depth():
+def test_packed_matmul_reads_each_weight_exactly_at_each_depth():
     weight = one_row_for_each_depth()
     layer = quantized(weight, None, "cuda", weight="mxfp4", activation="mxfp8", backend="triton_fp8")
     want = oracle.round_trip(weight, "mxfp4", "rceil").T.clone()
@@ -90,7 +93,7 @@ def test_packed_product_reads_each_weight_exactly_at_each_depth():
 
 
 @pytest.mark.gpu
-def test_packed_product_at_the_extremes():
+def test_packed_matmul_at_the_extremes():
     def run(weight, x):
         layer = quantized(weight.bfloat16(), None, "cuda", weight="mxfp4", activation="mxfp8", backend="triton_fp8")
         layer.weight.qdata[:, 45:] = 0xFF  # padding, which nothing depends on

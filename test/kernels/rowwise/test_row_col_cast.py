@@ -1,4 +1,4 @@
-"""The kernels that cast for training, and the product of what they give, against the oracle."""
+"""The kernels that cast for training, and the matmul of what they give, against the oracle."""
 
 import oracle
 import pytest

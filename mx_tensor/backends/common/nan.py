@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
-from .. import kernels
-from ..numerics.nan import INTEGERS, NAN_TESTS, NanTest, any_lane_is_nan
+from ... import kernels
+from ...numerics.nan import INTEGERS, NAN_TESTS, NanTest, any_lane_is_nan
 from .hardware import hardware_of
 
 # A CPU tile stays in cache between passes. Elsewhere a tile must be large enough to hide its launches.

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ..numerics.formats import Format
+from ...numerics.formats import Format
 from .architectures import KNOWN, Architecture, architecture_named
 
 
@@ -19,7 +19,7 @@ class Hardware:
     has_triton: bool = True
     interpreted: bool = False
     """The kernels run under Triton's interpreter: right, but too slow to pick unasked."""
-    processors: int = 132
+    sm_count: int = 132
     bandwidth: float = 4.8e12
     """Of the device's memory, in bytes a second. The defaults are an H200's."""
     only_portable_because: str | None = None
@@ -78,7 +78,7 @@ def _described(device: torch.device) -> Hardware:
         name=name,
         architecture=_architecture_of(device),
         has_triton=has_triton,
-        processors=properties.multi_processor_count,
+        sm_count=properties.multi_processor_count,
         bandwidth=bandwidth,
     )
 
@@ -89,6 +89,6 @@ def _architecture_of(device: torch.device) -> Architecture:
         return architecture_named(torch.cuda.get_device_properties(device).gcnArchName.split(":")[0])
     architecture = architecture_named("sm_{}{}".format(*torch.cuda.get_device_capability(device)))
     if Format.mxfp4 in architecture.torch_block_scaled and "-DUSE_MSLK" not in torch.__config__.show():
-        # On CUDA, torch's fp4 product comes from that library, which some builds leave out.
+        # On CUDA, torch's fp4 matmul comes from that library, which some builds leave out.
         return replace(architecture, torch_block_scaled=(Format.mxfp8_e4m3,))
     return architecture

@@ -6,7 +6,7 @@ from typing import Literal
 
 import torch
 
-from ..numerics.formats import Format
+from ...numerics.formats import Format
 
 
 @dataclass(frozen=True)
@@ -22,11 +22,11 @@ class Architecture:
     mma_sync: bool = False
     """It has the warp-wide instruction that `kernels.gemv_mma` is written for."""
     wgmma: bool = False
-    """It has the instruction that `kernels.gemm_sm90` and `kernels.gemm_fp4_fp8_sm90` are written for."""
+    """It has the instruction that the kernels named for sm90 are written for."""
     torch_row_scaled: tuple[torch.dtype, ...] = ()
-    """The output dtypes of torch's fp8 product with a scale for each row, where we fold scales to use it."""
+    """The output dtypes of torch's fp8 matmul with a scale for each row, where we fold scales to use it."""
     torch_block_scaled: tuple[Format, ...] = ()
-    """The formats, each times itself, of torch's block-scaled product."""
+    """The formats, each times itself, of torch's block-scaled matmul."""
 
     @property
     def is_amd(self) -> bool:
@@ -62,3 +62,7 @@ _OTHER_TRITON_TARGETS = re.compile(r"sm_(87|103|121)|gfx11(0[012]|5[01])")
 
 def architecture_named(name: str) -> Architecture:
     return KNOWN.get(name) or Architecture(name, triton=bool(_OTHER_TRITON_TARGETS.fullmatch(name)))
+
+
+def lacks(architecture: Architecture, what: str) -> str:
+    return f"{architecture.name} {'has no' if architecture.name in KNOWN else 'is not known to have'} {what}"

@@ -1,0 +1,35 @@
+"""Casts along the last axis of any tensor, by a kernel where there is one. The bits are the same either way."""
+
+import torch
+
+from ... import kernels
+from ...numerics import tiled
+from ...numerics.formats import Format
+from ...numerics.parts import Parts, empty_parts
+from ...numerics.rounding import Rounding
+from .hardware import hardware_of
+
+
+def _takes_kernel(device: torch.device, dtype: torch.dtype, fmt: Format) -> bool:
+    return hardware_of(device).prefers_kernels and kernels.why_none_for(dtype, fmt) is None
+
+
+def quantize(
+    x: torch.Tensor, fmt: Format, rounding: Rounding, block_size: int, seed: torch.Tensor | None = None
+) -> Parts:
+    """Contiguous parts. With a seed, elements are rounded at random."""
+    if x.numel() == 0:
+        return empty_parts(x, fmt, block_size)
+    if _takes_kernel(x.device, x.dtype, fmt):
+        return kernels.quantize.quantize(x, fmt, rounding, block_size, seed)
+    parts = tiled.quantize(x.reshape(-1, x.shape[-1]), fmt, rounding, block_size, seed)
+    return parts.map(lambda part: part.view(*x.shape[:-1], -1))
+
+
+def dequantize(parts: Parts, fmt: Format, length: int, dtype: torch.dtype) -> torch.Tensor:
+    """A contiguous tensor of the first `length` values of each row."""
+    data, shape = parts.data, (*parts.data.shape[:-1], length)
+    if data.numel() == 0:
+        return data.new_empty(shape, dtype=dtype)
+    decode = kernels.quantize.dequantize if _takes_kernel(data.device, dtype, fmt) else tiled.dequantize
+    return decode(parts.map(lambda part: part.reshape(-1, part.shape[-1])), fmt, length, dtype).view(shape)

@@ -1,0 +1,43 @@
+"""Dequantizes the whole weight with a kernel, for the vendor's matmul."""
+
+import torch
+
+from ... import kernels
+from ...kernels.common.heuristics import ceil_div
+from ...numerics.parts import Parts
+from ..common.hardware import Hardware
+from . import costs
+from .backend import Backend, Call, Matmul, why_not_on_tensor_cores
+from .fused import Fused
+from .scaled_mm import ScaledMM
+
+
+class Dequantize(Backend):
+    name = "dequantize"
+
+    def cost(self, matmul: Matmul, hardware: Hardware) -> float:
+        if not costs.is_timed(hardware):
+            return costs.DEQUANTIZE
+        m, n, k, inputs, weight_pass, work, waves = costs.terms_of(matmul, hardware)
+        cast = 0.81 + 1.32 * inputs if matmul.settings.activation else 0
+        wide_waves = ceil_div(ceil_div(m, 128) * ceil_div(n, 256), hardware.sm_count)
+        return 2.2 + cast + 0.96 * weight_pass + 1.91 * work + 1.62 * waves + 0.74 * wide_waves * k / 1024
+
+    def reason(self, matmul: Matmul, hardware: Hardware) -> str:
+        """With what keeps the backends that users expect from serving."""
+        if not costs.is_timed(hardware):
+            no_fused = why_not_on_tensor_cores(matmul)
+        else:
+            is_cheaper = Fused().cost(matmul, hardware) <= self.cost(matmul, hardware)
+            no_fused = Fused().why_not(matmul, hardware) if is_cheaper else None
+        no_fp8 = ScaledMM().why_not(matmul, hardware)
+        return no_fused or "with this many rows, decoding the weight once is cheapest" + (
+            f", and {no_fp8}" if no_fp8 else ""
+        )
+
+    def prepare(self, matmul: Matmul, hardware: Hardware) -> Call:
+        def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None) -> torch.Tensor:
+            dense = kernels.quantize.dequantize(weight, matmul.settings.weight, matmul.k, matmul.dtype)
+            return torch.nn.functional.linear(x, dense, bias)
+
+        return self.after_activation_cast(linear, matmul.settings)

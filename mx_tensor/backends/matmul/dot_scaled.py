@@ -1,0 +1,27 @@
+"""Triton's block-scaled matmul, for the pairs of formats and the shapes that torch's lacks."""
+
+import functools
+
+from ... import kernels
+from ..common.hardware import Hardware
+from . import block_scaled, costs
+from .backend import Backend, Call, Matmul
+from .scaled_mm import ScaledMM
+
+
+class DotScaled(Backend):
+    name = "dot_scaled"
+    is_tuned = True
+
+    def why_not(self, matmul: Matmul, hardware: Hardware) -> str | None:
+        return block_scaled.why_not(matmul, hardware.architecture)
+
+    def cost(self, matmul: Matmul, hardware: Hardware) -> float:
+        return costs.BLOCK_SCALED if hardware.architecture.block_scaled else costs.LAST_RESORT
+
+    def reason(self, matmul: Matmul, hardware: Hardware) -> str:
+        return f"{block_scaled.REASON}, but {ScaledMM().why_not(matmul, hardware)}"
+
+    def prepare(self, matmul: Matmul, hardware: Hardware) -> Call:
+        multiply = functools.partial(kernels.dot_scaled.multiply, k=matmul.k)
+        return functools.partial(block_scaled.linear, settings=matmul.settings, multiply=multiply)

@@ -1,0 +1,77 @@
+"""NVIDIA's tensor cores, on weights that are decoded to 16 bits in registers. Where those cannot run, `portable`."""
+
+import functools
+
+import torch
+
+from ... import kernels
+from ...kernels.common import heuristics
+from ...numerics.parts import Parts
+from ...torch_internals import grouped_mm
+from ..common import casts
+from ..common.hardware import Hardware
+from . import costs
+from .backend import Call, Matmul
+from .portable import Portable
+
+# From this many rows an expert, decoding each weight once beats the portable kernel.
+_ROWS_TO_DEQUANTIZE = 256
+
+
+class Fused(Portable):
+    name = "triton"
+    is_tuned = True
+
+    def why_not(self, matmul: Matmul, hardware: Hardware) -> str | None:
+        size = matmul.settings.block_size
+        return super().why_not(matmul, hardware) or (
+            None if size == 32 else f"the fused kernel takes blocks of 32, not {size}"
+        )
+
+    def cost(self, matmul: Matmul, hardware: Hardware) -> float:
+        if not costs.is_timed(hardware):
+            return costs.GEMV if _has_kernel(matmul, hardware) else costs.LAST_RESORT
+        m, n, k, inputs, _, work, _ = costs.terms_of(matmul, hardware)
+        problem = m, n, k, matmul.settings.weight.bits, hardware.sm_count
+        fused = heuristics.microseconds(heuristics.gemm_tiles(*problem), *problem)
+        # Decoding while multiplying draws more power than cuBLAS, so the clock falls with the amount of work.
+        return 0.97 * fused + 0.21 * work + (0.18 * inputs if matmul.settings.activation else 0)
+
+    def reason(self, matmul: Matmul, hardware: Hardware) -> str:
+        return "with this many rows, it is cheapest to decode the weight in registers"
+
+    def prepare(self, matmul: Matmul, hardware: Hardware) -> Call:
+        if not _has_kernel(matmul, hardware):
+            return super().prepare(matmul, hardware)
+        is_gemm = hardware.architecture.wgmma and not heuristics.prefers_gemv(*matmul[:3])
+        return functools.partial((kernels.gemm_sm90 if is_gemm else kernels.gemv_mma).linear, settings=matmul.settings)
+
+    def prepare_grouped(self, matmul: Matmul, hardware: Hardware, across_blocks: bool) -> Call:
+        portable = super().prepare_grouped(matmul, hardware, across_blocks)
+        if hardware.interpreted or not hardware.architecture.wgmma:
+            return portable
+        if not across_blocks:
+            return functools.partial(kernels.grouped_gemm_sm90.linear, settings=matmul.settings)
+
+        def multiply(x: torch.Tensor, weight: Parts, offsets: torch.Tensor | None) -> torch.Tensor:
+            if offsets is None or not _repays_dequantizing(x, len(offsets), matmul.k):
+                return portable(x, weight, offsets)
+            out = grouped_mm(x, casts.dequantize(weight, matmul.settings.weight, matmul.k, x.dtype), offsets)
+            # torch leaves these rows unwritten.
+            return out.masked_fill_(torch.arange(len(x), device=x.device)[:, None] >= offsets[-1], 0)
+
+        return multiply
+
+
+def _has_kernel(matmul: Matmul, hardware: Hardware) -> bool:
+    architecture = hardware.architecture
+    if hardware.interpreted or not architecture.mma_sync:
+        return False
+    converts_elements = architecture.fp8 == "ocp" or not matmul.settings.weight.storage_dtype.is_floating_point
+    return architecture.wgmma or (converts_elements and matmul.m <= heuristics.GEMV_TILE.m)
+
+
+def _repays_dequantizing(x: torch.Tensor, experts: int, length: int) -> bool:
+    """And whether torch's own matmul takes the operands, which on Hopper it multiplies without waiting."""
+    is_aligned = x.is_contiguous() and x.data_ptr() % 16 == x.shape[1] % 8 == length % 8 == 0
+    return is_aligned and x.dtype == torch.bfloat16 and experts < 1024 and len(x) >= _ROWS_TO_DEQUANTIZE * experts

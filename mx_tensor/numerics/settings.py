@@ -1,0 +1,25 @@
+"""What a matmul with a packed weight is asked to do, apart from its operands."""
+
+import functools
+from typing import NamedTuple
+
+from .formats import Format, as_format
+from .rounding import Rounding, as_rounding
+
+NamedSettings = tuple[str, int, str | None, str, str]
+"""Settings as custom ops take them, and as compiled graphs guard on them."""
+
+
+class Settings(NamedTuple):
+    weight: Format
+    block_size: int = 32
+    activation: Format | None = None
+    """The format that the input is cast to first, with `rounding`."""
+    rounding: Rounding = Rounding.FLOOR
+    backend: str = "auto"
+
+
+@functools.cache
+def resolve(weight: str, block_size: int, activation: str | None, rounding: str, backend: str) -> Settings:
+    cast = None if activation is None else as_format(activation), as_rounding(rounding)
+    return Settings(as_format(weight), block_size, *cast, backend)

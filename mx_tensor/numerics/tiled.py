@@ -1,0 +1,39 @@
+"""The cast and its inverse on a large matrix, a tile of rows at a time, so that temporaries stay small."""
+
+from collections.abc import Iterator
+
+import torch
+
+from . import cast
+from .formats import Format
+from .parts import Parts, empty_parts
+from .rounding import Rounding
+
+# A CPU tile stays in cache between passes. Elsewhere a tile must be large enough to hide its launches.
+_CPU_TILE_ELEMENTS = 1 << 19
+_GPU_TILE_ELEMENTS = 1 << 22
+
+
+def tile_rows(length: int, device: torch.device) -> int:
+    return max(1, (_CPU_TILE_ELEMENTS if device.type == "cpu" else _GPU_TILE_ELEMENTS) // max(length, 1))
+
+
+def row_tiles(rows: int, length: int, device: torch.device) -> Iterator[slice]:
+    step = tile_rows(length, device)
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def quantize(
+    x: torch.Tensor, fmt: Format, rounding: Rounding, block_size: int, seed: torch.Tensor | None = None
+) -> Parts:
+    parts = empty_parts(x, fmt, block_size)
+    for tile in row_tiles(len(x), x.shape[1], x.device):
+        parts.at(tile).map(torch.Tensor.copy_, cast.quantize(x[tile], fmt, rounding, block_size, seed, tile.start))
+    return parts
+
+
+def dequantize(parts: Parts, fmt: Format, length: int, dtype: torch.dtype) -> torch.Tensor:
+    out = parts.data.new_empty(len(parts.data), length, dtype=dtype)
+    for tile in row_tiles(len(out), length, out.device):
+        out[tile] = cast.dequantize(parts.at(tile), fmt, dtype)[:, :length]
+    return out
