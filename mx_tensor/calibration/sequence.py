@@ -57,10 +57,6 @@ class _Calibration:
     ) -> None:
         self.model, self.waiting, self.device, self.progress = model, set(targets), device, progress
         self._by_tensor = {id(t): target for target in targets for t in target.tensors}
-        self._by_user: dict[nn.Module, list[Target]] = defaultdict(list)
-        for target in targets:
-            for user, _ in target.users:
-                self._by_user[user].append(target)
         self.blocks = list(dict.fromkeys(blocks_of(model)))
         self.packed: dict[Target, MXTensor] = {}
         self.undersampled: list[Target] = []
@@ -125,10 +121,13 @@ class _Calibration:
             recording.advance(block, output, run.call(True))
         return True
 
-    def _stand_ins(self, module: nn.Module, device: torch.device | None) -> dict[int, torch.Tensor]:
+    def _held_by(self, module: nn.Module) -> list[Target]:
         held = (self._by_tensor.get(id(t)) for t in (*module.parameters(), *module.buffers()))
+        return list(dict.fromkeys(filter(None, held)))
+
+    def _stand_ins(self, module: nn.Module, device: torch.device | None) -> dict[int, torch.Tensor]:
         stand_ins: dict[int, torch.Tensor] = {}
-        for target in dict.fromkeys(filter(None, held)):
+        for target in self._held_by(module):
             if (packed := self.packed.get(target)) is not None:
                 # A forced backend was checked against the model's device, which this may not be.
                 routed = packed._with(packed._data, packed._scale, packed._spec._replace(backend="auto"))
@@ -147,7 +146,7 @@ class _Calibration:
             run.uses[target] += 1
 
         outputs = []
-        with tapped(module, self._waiting_in(module), listen):
+        with tapped(filter(self.waiting.__contains__, self._held_by(module)), listen):
             for run in runs:
                 outputs.append(run.call(False))
         groups: dict[Any, Group] = defaultdict(list)
@@ -155,10 +154,6 @@ class _Calibration:
             groups[tuple(seen), _empty_cast(target)._spec._replace(axis=0)].append(target)
         ordered, size = list(groups.values()), -(-len(groups) // _MOST_PASSES) or 1
         return [ordered[start : start + size] for start in range(0, len(ordered), size)], outputs
-
-    def _waiting_in(self, module: nn.Module) -> list[Target]:
-        inside = dict.fromkeys(target for part in module.modules() for target in self._by_user.get(part, ()))
-        return [target for target in inside if target in self.waiting]
 
     def _pass(self, module: nn.Module, runs: list[_Run], groups: list[Group]) -> None:
         moments = {}
@@ -190,7 +185,7 @@ def _inputs(module: nn.Module, run: _Run, targets: list[Target], quantized: bool
             raise _SeenEnough
 
     if unseen:
-        with contextlib.suppress(_SeenEnough), tapped(module, targets, listen):
+        with contextlib.suppress(_SeenEnough), tapped(targets, listen):
             run.call(quantized)
     return {target: torch.cat(parts) for target, parts in rows.items()}
 

@@ -9,7 +9,7 @@ from ..torch_internals import AttentionOutput, parameters_of
 from .attention import AttentionForward
 from .custom_forward import CustomForward, CustomTransposedForward, why_not_followed
 from .layer import AnyRecipe, Conv1DForward, LinearForward, TrainingLayer
-from .mixins import add_mixin, calls_forward_of_class, class_from, plain_class, remove_mixin
+from .mixins import Mixin, add_mixin, calls_forward_of_class, class_from, plain_class, remove_mixin
 from .qat import QATRecipe
 
 
@@ -17,33 +17,42 @@ def is_training(module: nn.Module) -> bool:
     return isinstance(module, TrainingLayer | AttentionForward)
 
 
-def _mixin_for(layer: nn.Module) -> type[TrainingLayer]:
-    forward, conv1d = plain_class(type(layer)).forward, class_from(layer, "transformers", "Conv1D")
-    if conv1d is not None:
-        return Conv1DForward if forward is conv1d.forward else CustomTransposedForward
-    return LinearForward if forward is nn.Linear.forward else CustomForward
+def linear_mixin(layer: nn.Module) -> type[Mixin]:
+    return LinearForward if _has_forward_of(layer, nn.Linear) else CustomForward
 
 
-def why_not_trainable(layer: nn.Module, attention: nn.Module | None) -> str | None:
-    """`attention` is the module that multiplies by the layer's weight, if it is one's projection."""
-    if not calls_forward_of_class(layer if attention is None else attention):
+def conv1d_mixin(layer: nn.Module) -> type[Mixin]:
+    is_plain = _has_forward_of(layer, class_from(layer, "transformers", "Conv1D"))
+    return Conv1DForward if is_plain else CustomTransposedForward
+
+
+def attention_mixin(layer: nn.Module) -> type[Mixin]:
+    return AttentionForward
+
+
+def _has_forward_of(module: nn.Module, cls: Any) -> bool:
+    return plain_class(type(module)).forward is cls.forward
+
+
+def why_not_trainable(layer: nn.Module, caller: nn.Module, mixin: type[Mixin]) -> str | None:
+    """`caller` is the module that multiplies by the layer's weight: itself, or its attention."""
+    if not calls_forward_of_class(caller):
         return "a hook has replaced its forward"
-    if attention is not None:
-        has_own_forward = plain_class(type(attention)).forward is not nn.MultiheadAttention.forward
-        return "its attention has a forward of its own" if has_own_forward else None
+    if isinstance(caller, nn.MultiheadAttention):
+        return None if _has_forward_of(caller, nn.MultiheadAttention) else "its attention has a custom forward"
     if isinstance(layer, AttentionOutput):
         return "its attention multiplies by its weight; pass that too"
-    return why_not_followed(layer) if issubclass(_mixin_for(layer), CustomForward) else None
+    return why_not_followed(layer) if issubclass(mixin, CustomForward) else None
 
 
-def start_training(layer: nn.Module, attribute: str, recipe: AnyRecipe, attention: nn.Module | None) -> None:
-    if attention is not None:
-        add_mixin(attention, AttentionForward)
+def start_training(layer: nn.Module, attribute: str, caller: nn.Module, mixin: type[Mixin], recipe: AnyRecipe) -> None:
+    if isinstance(caller, nn.MultiheadAttention):
+        add_mixin(caller, AttentionForward)
         # A new dict, since a shallow copy of the module would share the old one.
-        recipes = vars(attention).get("mx_projection_recipes", {}) | ({attribute: recipe} if layer is attention else {})
-        vars(attention)["mx_projection_recipes"] = recipes
-    if layer is not attention:
-        add_mixin(layer, _mixin_for(layer))
+        recipes = vars(caller).get("mx_projection_recipes", {}) | ({attribute: recipe} if layer is caller else {})
+        vars(caller)["mx_projection_recipes"] = recipes
+    if mixin is not AttentionForward:
+        add_mixin(layer, mixin)
         _forget_recipes(layer)
         vars(layer)["mx_qat_recipe" if isinstance(recipe, QATRecipe) else "mx_recipe"] = recipe
 

@@ -1,7 +1,7 @@
 """Where the bytes of a whole model are, once some of its weights are packed."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -9,9 +9,9 @@ from torch import nn
 from ..tensor.core import MXTensor
 from ..torch_internals import local_part, parameters_of
 from .layers.experts import is_unknown_experts
-from .layers.holders import Holder, holders_by_tensor, layers_of, memory_span
-from .layers.selection import Candidate
+from .layers.holders import Holder, holders_by_tensor, layers_of, overlaps
 from .report import DenseReport, LayerReport, QuantizeReport
+from .selection import Candidate
 from .weights import stored_bytes
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -22,10 +22,14 @@ def report_on(model: nn.Module, candidates: list[Candidate], reports: Mapping[st
     own: dict[tuple[nn.Module, str], LayerReport] = {}
     for candidate in candidates:
         first = candidate.layers[0]
-        for holder in candidate.holders or _sources_of(first):
-            own[holder.module, holder.attribute] = reports[first.full_name]
+        places = [(holder.module, holder.attribute) for holder in candidate.holders]
+        if not places and (source := first.parametrization) is not None:
+            places = [(source, name) for name, _ in source.named_parameters(recurse=False)]
+        own |= dict.fromkeys(places, reports[first.full_name])
     groups = holders_by_tensor(model)
-    views, before, packed = _views_of_others(groups), 0, 0
+    # Other tensors may lie in the gaps of one that has any.
+    views = {key for key, _, is_within in overlaps(groups, lambda t, span: stored_bytes(t) >= span) if is_within}
+    before = packed = 0
     dense: dict[tuple[str, str], dict[str, int]] = defaultdict(dict)
     for key, holders in groups.items():
         size = 0 if key in views else _bytes_of(holders[0].tensor)
@@ -44,14 +48,6 @@ def report_on(model: nn.Module, candidates: list[Candidate], reports: Mapping[st
         model_bytes_before=before,
         model_bytes_after=packed + sum(part.bytes for part in rest),
     )
-
-
-def _sources_of(layer: Holder) -> list[Holder]:
-    """What a parametrized weight is computed from."""
-    if not nn.utils.parametrize.is_parametrized(layer.module, layer.attribute):
-        return []
-    owner = layer.module.get_submodule(f"parametrizations.{layer.attribute}")
-    return [Holder("", owner, name) for name, _ in owner.named_parameters(recurse=False)]
 
 
 def _why_dense(holders: list[Holder], layer: LayerReport | None) -> tuple[str, str]:
@@ -81,16 +77,3 @@ def _bytes_of(t: torch.Tensor) -> int:
     if local is not t and isinstance(local, MXTensor) and local.numel():
         return stored_bytes(local) * t.numel() // local.numel()
     return stored_bytes(t)
-
-
-def _views_of_others(groups: dict[Hashable, list[Holder]]) -> set[Hashable]:
-    """The tensors that lie within another, as a transposed tie does."""
-    spans = [(span, key) for key, holders in groups.items() if (span := memory_span(holders[0].tensor))]
-    views, reach = set(), ("", 0)
-    for (device, start, end), key in sorted(spans, key=lambda item: (*item[0][:2], -item[0][2])):
-        t = groups[key][0].tensor
-        if (device, end) <= reach:
-            views.add(key)
-        elif stored_bytes(t) >= end - start:  # Other tensors may lie in the gaps of one that has any.
-            reach = device, end
-    return views

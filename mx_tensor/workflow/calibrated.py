@@ -9,14 +9,15 @@ import torch
 from torch import nn
 
 from ..calibration.batches import as_batches
-from ..calibration.hooks import Target
+from ..calibration.hooks import Target, User
 from ..calibration.sequence import calibrate
 from ..common.messages import printable, shown, some_of
 from ..common.progress import progress
 from ..tensor.core import MXTensor
 from .config import MXInferenceConfig
 from .layers.holders import block_axis
-from .layers.selection import Candidate
+from .layers.kinds import kind_of
+from .selection import Candidate
 from .studying import study
 from .weights import cast_weight, peak_of
 
@@ -58,16 +59,13 @@ def calibrated_weights(
 
 
 def target_of(candidate: Candidate, config: MXInferenceConfig) -> Target:
-    """One without users if the weight is also looked up, which needs its values kept and not its products.
-
-    Experts have none either: each sees too few of the sample's tokens to estimate the moments of its inputs.
-    """
+    """One without users unless every layer that shares the weight can be calibrated."""
     first, axis = candidate.layers[0], block_axis(candidate.layers[0])
-    is_looked_up = any(isinstance(layer.module, nn.Embedding) for layer in candidate.layers)
-    users = [] if is_looked_up or first.is_experts else [(layer.module, layer.attribute) for layer in candidate.layers]
+    ways = [(layer, kind.inputs) for layer in candidate.layers if (kind := kind_of(layer.caller))]
+    users = [User(layer.caller, layer.attribute, inputs) for layer, inputs in ways if inputs]
     tensors = [holder.tensor for holder in candidate.holders]
     cast = functools.partial(cast_weight, axis=axis, config=config)
-    return Target(printable(first.name), tensors, axis, cast, users)
+    return Target(printable(first.name), tensors, axis, cast, users if len(users) == len(ways) else [])
 
 
 def check_has_data(candidates: list[Candidate]) -> None:

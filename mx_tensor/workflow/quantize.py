@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
 
 from ..backends.hardware import hardware_of
 from ..backends.matmul.support import Product
@@ -19,14 +18,14 @@ from ..numerics.formats import as_format
 from ..tensor.core import MXTensor
 from .accounting import report_on
 from .calibrated import calibrated_weights
-from .config import MXInferenceConfig, MXQATConfig
+from .config import Config, MXInferenceConfig, MXQATConfig
 from .layers.experts import is_unknown_experts
-from .layers.holders import block_axis
-from .layers.patterns import Configs, Matcher, Patterns, as_patterns
-from .layers.selection import NOT_CHOSEN, UNPACK_FIRST, Candidate, FilterFn, select
+from .layers.holders import Layer, block_axis
 from .originals import after_weights_change
+from .patterns import Configs, Matcher, Patterns, as_patterns
 from .replacement import Replacement
 from .report import LayerReport, QuantizeReport
+from .selection import NOT_CHOSEN, UNPACK_FIRST, Candidate, FilterFn, select
 from .training import switches_for, warn_if_nothing_trains
 from .weights import cast_weight, sqnr_db, stored_bytes
 
@@ -145,7 +144,7 @@ def _check_backend_serves(candidate: Candidate, config: MXInferenceConfig | MXQA
     k = weight.shape[block_axis(layer)]
     n = weight.shape[-2 if block_axis(layer) == weight.ndim - 1 else -1]
     activation = None if config.activation is None else as_format(config.activation)
-    biases = (getattr(user.module, name, None) for user in candidate.layers for name in ("bias", "in_proj_bias"))
+    biases = (getattr(user.module, user.kind.bias, None) for user in candidate.layers)
     has_bias = any(bias is not None for bias in biases)
     product = Product(1, n, k, weight.dtype, as_format(config.weight), activation, config.block_size, has_bias)
     try:
@@ -165,7 +164,7 @@ def _rehearse(
             packed = kept.get(name)
             if packed is None and isinstance(outcome, MXInferenceConfig):
                 packed = _cast(candidate, outcome)
-            first = _report(candidate, packed)
+            first = _report(candidate.layers[0], outcome, packed)
         except Exception as error:
             _annotate(error, candidate, "The model is unchanged")
             raise
@@ -186,20 +185,17 @@ def _cast(candidate: Candidate, config: MXInferenceConfig) -> MXTensor:
     return cast_weight(candidate.layers[0].tensor, block_axis(candidate.layers[0]), config)
 
 
-def _report(candidate: Candidate, packed: MXTensor | None) -> LayerReport:
-    name, module, attribute = candidate.layers[0].name, *candidate.layers[0][1:]
+def _report(layer: Layer, outcome: Config | str, packed: MXTensor | None) -> LayerReport:
     weight: Any
-    if parametrize.is_parametrized(module, attribute):
+    if layer.parametrization is not None:
         # Computing the weight could change the module, as spectral_norm does.
-        weight = max(module.get_submodule(f"parametrizations.{attribute}").parameters(), key=torch.numel, default=None)
+        weight = max(layer.parametrization.parameters(), key=torch.numel, default=None)
     else:
-        weight = getattr(module, attribute, None)
+        weight = getattr(layer.module, layer.attribute, None)
     shape = () if weight is None or nn.parameter.is_lazy(weight) else tuple(weight.shape)
     before = stored_bytes(weight) if shape else 0
+    report = LayerReport(name=layer.name, shape=shape, bytes_before=before, bytes_after=before)
     if packed is None:
-        reason = candidate.outcome if isinstance(candidate.outcome, str) else None
-        return LayerReport(name=name, shape=shape, bytes_before=before, bytes_after=before, skipped=reason)
-    after, sqnr = stored_bytes(packed), None if weight.is_meta else sqnr_db(weight, packed)
-    return LayerReport(
-        name=name, shape=shape, bytes_before=before, bytes_after=after, format=packed.format.value, sqnr_db=sqnr
-    )
+        return dataclasses.replace(report, skipped=outcome if isinstance(outcome, str) else None)
+    sqnr = None if weight.is_meta else sqnr_db(weight, packed)
+    return dataclasses.replace(report, bytes_after=stored_bytes(packed), format=packed.format.value, sqnr_db=sqnr)

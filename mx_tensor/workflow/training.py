@@ -9,16 +9,15 @@ from torch import nn
 from ..training.switching import start_training, why_not_trainable
 from .config import MXQATConfig, MXTrainingConfig
 from .layers.adapters import adapter_modules
-from .layers.holders import Holder
+from .layers.holders import Layer
 from .layers.quirks import bypassed_layers
-from .layers.selection import Candidate
 from .report import LayerReport
+from .selection import Candidate
 
 
 class Switch(NamedTuple):
-    layer: Holder
+    layer: Layer
     config: MXTrainingConfig | MXQATConfig
-    attention: nn.Module | None
     skipped: str | None
 
     def reported(self, report: LayerReport) -> LayerReport:
@@ -28,29 +27,24 @@ class Switch(NamedTuple):
         return dataclasses.replace(report, format=self.config._recipe.weight.format, prepared_for=kind)
 
     def apply(self) -> None:
-        if self.skipped is None:
-            start_training(self.layer.module, self.layer.attribute, self.config._recipe, self.attention)
+        layer = self.layer
+        if self.skipped is None and callable(mixin_for := layer.kind.mixin):
+            start_training(layer.module, layer.attribute, layer.caller, mixin_for(layer.module), self.config._recipe)
 
 
 def switches_for(model: nn.Module, candidates: list[Candidate]) -> list[Switch]:
     """One for each layer whose weight has such a config. Changes nothing."""
-    attentions: dict[nn.Module, nn.Module] = {
-        part: module
-        for module in model.modules()
-        if isinstance(module, nn.MultiheadAttention)
-        for part in (module, module.out_proj)
-    }
-    switches, bypassed = [], bypassed_layers(model)
-    for candidate in candidates:
-        if isinstance(config := candidate.outcome, MXTrainingConfig | MXQATConfig):
-            for layer in candidate.layers:
-                attention = attentions.get(layer.module)
-                if isinstance(layer.module, nn.Embedding) and isinstance(config, MXTrainingConfig):
-                    reason: str | None = "an embedding has no product"
-                else:
-                    reason = bypassed.get(layer.module) or why_not_trainable(layer.module, attention)
-                switches.append(Switch(layer, config, attention, reason))
-    return switches
+    bypassed = bypassed_layers(model)
+
+    def why_not(layer: Layer, config: MXTrainingConfig | MXQATConfig) -> str | None:
+        if isinstance(mixin_for := layer.kind.mixin, str):
+            return mixin_for
+        if layer.kind.is_lookup and isinstance(config, MXTrainingConfig):
+            return "an embedding has no matmul"
+        return bypassed.get(layer.module) or why_not_trainable(layer.module, layer.caller, mixin_for(layer.module))
+
+    chosen = [(c.layers, c.outcome) for c in candidates if isinstance(c.outcome, MXTrainingConfig | MXQATConfig)]
+    return [Switch(layer, config, why_not(layer, config)) for layers, config in chosen for layer in layers]
 
 
 def warn_if_nothing_trains(model: nn.Module, switches: list[Switch]) -> None:

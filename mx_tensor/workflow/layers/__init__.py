@@ -1,1 +1,1 @@
-"""Finding a model's layers, and choosing which to convert."""
+"""Finding a model's layers, and what is special about some of them."""

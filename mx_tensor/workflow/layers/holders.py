@@ -1,20 +1,21 @@
-"""The layers that can be quantized, and where a model keeps their weights."""
+"""Where a model keeps its tensors, which of them are the weights of layers, and which share memory."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 from ...tensor.core import MXTensor
 from ...tensor.geometry import extent
-from ...torch_internals import buffers_of, has_joined_projections, parameters_of
-from ...training.mixins import class_from
-from .experts import expert_weights
+from ...torch_internals import buffers_of, parameters_of
+from .kinds import Kind, kind_of
 
 
-class Holder(NamedTuple):
+@dataclass(frozen=True)
+class Holder:
     """A parameter or a buffer of a module. It holds no reference to the tensor, which must be freed once replaced."""
 
     module_name: str
@@ -33,11 +34,6 @@ class Holder(NamedTuple):
         return f"{self.module_name}.{self.attribute}".lstrip(".")
 
     @property
-    def is_experts(self) -> bool:
-        """Whether it is a stack of matrices, one for each expert."""
-        return self.attribute in expert_weights(self.module)
-
-    @property
     def tensor(self) -> Any:
         """None if the module computes it."""
         # A scripted module's tables are not dicts.
@@ -52,27 +48,36 @@ class Holder(NamedTuple):
         return buffers_of(self.module) if self.attribute in buffers_of(self.module) else parameters_of(self.module)
 
 
-def layers_of(model: nn.Module) -> Iterator[Holder]:
+@dataclass(frozen=True)
+class Layer(Holder):
+    """The holder of a weight that can be quantized."""
+
+    kind: Kind
+    caller: nn.Module
+    """The module whose forward uses the weight: its own, unless another has it `inlined`."""
+
+    @property
+    def is_experts(self) -> bool:
+        return self.kind.ndim == 3
+
+    @property
+    def parametrization(self) -> nn.Module | None:
+        """Holds what a parametrized weight is computed from."""
+        is_computed = nn.utils.parametrize.is_parametrized(self.module, self.attribute)
+        return self.module.get_submodule(f"parametrizations.{self.attribute}") if is_computed else None
+
+
+def layers_of(model: nn.Module) -> Iterator[Layer]:
     """In the model's order. A shared module comes once for each of its names."""
+    kinds = {module: kind for module in model.modules() if (kind := kind_of(module))}
+    callers = {part: module for module, kind in kinds.items() for part in kind.inlined(module)}
     for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.MultiheadAttention):
-            for projection in ("in",) if has_joined_projections(module) else "qkv":
-                yield Holder(name, module, f"{projection}_proj_weight")
-        elif isinstance(module, nn.Linear | nn.Embedding) or _is_conv1d(module):
-            yield Holder(name, module, "weight")
-        else:
-            yield from (Holder(name, module, attribute) for attribute in expert_weights(module))
+        if kind := kinds.get(module):
+            yield from (Layer(name, module, each, kind, callers.get(module, module)) for each in kind.weights(module))
 
 
-def block_axis(layer: Holder) -> int:
-    """The axis of its weight that a layer sums along, or looks up whole."""
-    if layer.is_experts:
-        return 1 if layer.module.is_transposed else 2
-    return 0 if _is_conv1d(layer.module) else 1
-
-
-def _is_conv1d(module: nn.Module) -> bool:
-    return class_from(module, "transformers", "Conv1D") is not None
+def block_axis(layer: Layer) -> int:
+    return layer.kind.axis(layer.module)
 
 
 def holders_of(model: nn.Module, remove_duplicate: bool) -> Iterator[Holder]:
@@ -93,12 +98,12 @@ def holders_by_tensor(model: nn.Module) -> dict[Hashable, list[Holder]]:
 
 def identity(t: torch.Tensor) -> Hashable:
     """Equal for tied tensors: the same object, or objects on the same memory, as after `a.data = b.data`."""
-    if memory_span(t) is None:
+    if _memory_span(t) is None:
         return id(t)
     return t.device, t.data_ptr(), t.dtype, t.shape, t.stride(), t._spec if isinstance(t, MXTensor) else None
 
 
-def memory_span(t: torch.Tensor) -> tuple[str, int, int] | None:
+def _memory_span(t: torch.Tensor) -> tuple[str, int, int] | None:
     """The device, and the first and last address but one, of a tensor that has memory which we can see."""
     if type(t) not in (torch.Tensor, nn.Parameter, MXTensor) or t.layout != torch.strided or t.is_nested:
         return None
@@ -108,16 +113,18 @@ def memory_span(t: torch.Tensor) -> tuple[str, int, int] | None:
     return str(t.device), stored.data_ptr(), stored.data_ptr() + extent(stored) * stored.itemsize
 
 
-def partly_shared(groups: dict[Hashable, list[Holder]]) -> dict[Hashable, Holder]:
-    """For each tensor whose memory overlaps that of a different one, as with a transposed tie, that other one."""
-    spans = [(span, key) for key, holders in groups.items() if (span := memory_span(holders[0].tensor))]
-    found: dict[Hashable, Holder] = {}
+def overlaps(
+    groups: dict[Hashable, list[Holder]], counts: Callable[[torch.Tensor, int], bool] = lambda t, span: True
+) -> Iterator[tuple[Hashable, Hashable, bool]]:
+    """Each tensor that starts within another, as a transposed tie does; that other; and whether it ends within it too.
+
+    The other is one that `counts`, given the bytes that it spans.
+    """
+    spans = [(span, key) for key, holders in groups.items() if (span := _memory_span(holders[0].tensor))]
     reach: tuple[str, int] = ("", 0)
     furthest: Hashable = None
-    for (device, start, end), key in sorted(spans, key=lambda item: item[0]):
-        if device == reach[0] and start < reach[1]:
-            found[key] = groups[furthest][0]
-            found.setdefault(furthest, groups[key][0])
-        if (device, end) > reach:
+    for (device, start, end), key in sorted(spans, key=lambda item: (*item[0][:2], -item[0][2])):
+        if (device, start) < reach:
+            yield key, furthest, (device, end) <= reach
+        if (device, end) > reach and counts(groups[key][0].tensor, end - start):
             reach, furthest = (device, end), key
-    return found

@@ -60,7 +60,7 @@ class Effects:
             stand_ins |= dict.fromkeys(map(id, target.tensors), weight)
         # Backward too, since a checkpointed block runs again in it.
         with holding(self._model, stand_ins):
-            with tapped(self._model, self._variants, listen):
+            with tapped(self._variants, listen):
                 output = batch.run(self._model)
             self._probe(output, batch, seed).backward()
         for target, rows in inputs.items():

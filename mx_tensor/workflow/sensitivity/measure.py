@@ -13,7 +13,7 @@ from ...common.progress import progress
 from ...numerics.formats import FormatLike, as_format
 from ..calibrated import check_has_data, target_of
 from ..config import MXInferenceConfig
-from ..layers.selection import FilterFn, select
+from ..selection import FilterFn, select
 from ..studying import study
 from ..weights import stored_bytes
 from .effects import Effects

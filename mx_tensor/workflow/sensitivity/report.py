@@ -9,7 +9,7 @@ from typing import Any
 
 from ...common.messages import shown
 from ..config import MXInferenceConfig
-from ..layers.patterns import pattern_for
+from ..patterns import pattern_for
 from ..report import table
 
 _NAMED_IN_PLOT = 8

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from fnmatch import translate
 
-from ...torch_internals import COMPILED_CHILD
-from ..config import Config
+from ..torch_internals import COMPILED_CHILD
+from .config import Config
 
 Configs = Config | Mapping[str, Config | None]
 Patterns = dict[str, Config | None]

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from ...common.messages import shown
-from ...numerics.formats import DENSE_DTYPES, as_format, stored_lengths
-from ...tensor.core import MXTensor
-from ...torch_internals import local_part
-from ...training.mixins import class_from
-from ...training.switching import is_training
-from ..config import Config, MXInferenceConfig, MXTrainingConfig
-from ..weights import is_finite
-from .adapters import adapter_modules, without_adapters
-from .holders import Holder, block_axis, holders_by_tensor, identity, layers_of, partly_shared
+from ..common.messages import shown
+from ..numerics.formats import DENSE_DTYPES, as_format, stored_lengths
+from ..tensor.core import MXTensor
+from ..torch_internals import local_part
+from ..training.mixins import class_from
+from ..training.switching import is_training
+from .config import Config, MXInferenceConfig, MXTrainingConfig
+from .layers.adapters import adapter_modules, without_adapters
+from .layers.holders import Holder, Layer, block_axis, holders_by_tensor, identity, layers_of, overlaps
+from .layers.quirks import rewritten_layers
+from .layers.routers import router_modules
 from .patterns import Matcher, Patterns
-from .quirks import rewritten_layers
-from .routers import router_modules
+from .weights import is_finite
 
 FilterFn = Callable[[nn.Module, str], bool]
 NOT_CHOSEN = "not chosen by filter_fn"
@@ -30,7 +30,7 @@ UNPACK_FIRST = "; call dequantize_ first"
 class Candidate:
     """One weight."""
 
-    layers: list[Holder]
+    layers: list[Layer]
     """The supported layers that use it."""
     holders: list[Holder]
     """Every place that holds it, so that ties survive."""
@@ -47,7 +47,9 @@ def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> 
     holders, users = holders_by_tensor(model), defaultdict(list)
     for layer in layers_of(model):
         users[(id(layer.module), layer.attribute) if layer.tensor is None else identity(layer.tensor)].append(layer)
-    heads, overlaps, adapters = _output_heads(model), partly_shared(holders), adapter_modules(model)
+    pairs = [pair for key, other, _ in overlaps(holders) for pair in ((key, other), (other, key))]
+    sharers = {key: holders[other][0] for key, other in reversed(pairs)}
+    heads, adapters = _output_heads(model), adapter_modules(model)
     routers, rewritten = router_modules(model), rewritten_layers(model)
     matcher = Matcher(patterns, (layer.name for layers in users.values() for layer in layers))
     candidates = []
@@ -65,7 +67,7 @@ def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> 
             outcome, pattern = "part of an adapter", None
         elif not asked_for and (reason := _why_not_by_default(layers, heads, routers)):
             outcome, pattern = reason, None
-        elif reason := _why_impossible(layers, places, config, overlaps.get(key)):
+        elif reason := _why_impossible(layers, places, config, sharers.get(key)):
             outcome = reason
         elif not isinstance(config, MXTrainingConfig) and (
             found := [h.module for h in places if h.module in rewritten]
@@ -79,7 +81,7 @@ def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> 
     return candidates
 
 
-def _deciding_pattern(layers: list[Holder], patterns: Patterns, matcher: Matcher) -> str | None:
+def _deciding_pattern(layers: list[Layer], patterns: Patterns, matcher: Matcher) -> str | None:
     """The first match; but if one of several tied layers is excluded by its very name, they all are."""
     firsts = [(found[0], layer) for layer in layers if (found := matcher.matching(layer.name))]
     excluded = [p for p, layer in firsts if patterns[p] is None and matcher.is_exact(p, layer.name)]
@@ -93,17 +95,17 @@ def _output_heads(model: nn.Module) -> set[int]:
     return {id(without_adapters(head)) for head in heads + [getter() for getter in getters if callable(getter)]}
 
 
-def _why_not_by_default(layers: list[Holder], heads: set[int], routers: set[nn.Module]) -> str | None:
+def _why_not_by_default(layers: list[Layer], heads: set[int], routers: set[nn.Module]) -> str | None:
     modules = {layer.module for layer in layers}
     if modules & routers:
         return "a router"
-    if any(isinstance(module, nn.Embedding) for module in modules):
+    if any(layer.kind.is_lookup for layer in layers):
         return "an embedding" if len(modules) == 1 else "a tied embedding"
     return "the output head" if any(id(module) in heads for module in modules) else None
 
 
-def _why_impossible(layers: list[Holder], holders: list[Holder], config: Config, overlap: Holder | None) -> str | None:
-    weight, packs = layers[0].tensor, isinstance(config, MXInferenceConfig)
+def _why_impossible(layers: list[Layer], holders: list[Holder], config: Config, overlap: Holder | None) -> str | None:
+    weight, kind, packs = layers[0].tensor, layers[0].kind, isinstance(config, MXInferenceConfig)
     is_sharded = class_from(weight, "torch", "DTensor") is not None
     if weight is None:
         return "its weight is computed, not a parameter; remove the parametrization first"
@@ -111,13 +113,13 @@ def _why_impossible(layers: list[Holder], holders: list[Holder], config: Config,
         if not isinstance(config, MXInferenceConfig):
             return f"already {packed.format}, and so frozen{UNPACK_FIRST} to train it"
         return _already(packed, config)
-    if layers[0].is_experts and not packs:
-        return "experts have no MX training or QAT, and train in high precision"
+    if isinstance(kind.mixin, str) and not packs:
+        return kind.mixin
     if nn.parameter.is_lazy(weight):
         return "not initialised yet; run the model once first"
     is_known = type(weight) in (nn.Parameter, torch.Tensor)
     is_known |= not packs and (is_sharded or is_training(layers[0].module))
-    if not is_known or weight.layout != torch.strided or weight.ndim != (3 if layers[0].is_experts else 2):
+    if not is_known or weight.layout != torch.strided or weight.ndim != kind.ndim:
         return f"its weight is a {weight.ndim}-d {weight.layout} {type(weight).__name__}, not a plain matrix"
     if weight.dtype not in DENSE_DTYPES:
         return f"its weight is {weight.dtype}"
@@ -153,6 +155,6 @@ def _already(packed: MXTensor, config: MXInferenceConfig) -> str:
     return f"already {packed.format}" + (f" with {others}{UNPACK_FIRST} to change its config" if others else "")
 
 
-def _shrinks(layer: Holder, config: Config) -> bool:
+def _shrinks(layer: Layer, config: Config) -> bool:
     length = layer.tensor.shape[block_axis(layer)]
     return sum(stored_lengths(length, as_format(config.weight), config.block_size)) < length * layer.tensor.itemsize
