@@ -22,7 +22,7 @@ from ...numerics.formats import DENSE_DTYPES
 from ...tensor.convert import cast_like
 from ...tensor.core import MXTensor
 from ...workflow.layers.holders import layers_of
-from ...workflow.layers.patterns import Configs
+from ...workflow.patterns import Configs
 from ...workflow.quantize import quantize_
 from ...workflow.weights import is_finite
 from .completeness import check_complete

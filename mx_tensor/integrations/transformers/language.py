@@ -13,7 +13,7 @@ from ...checkpoint.reading import Checkpoint
 from ...common.progress import progress
 from ...common.text import Text
 from ...tensor.core import MXTensor
-from ...workflow.layers.patterns import Configs
+from ...workflow.patterns import Configs
 from ...workflow.quantize import quantize_
 from .internals import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from .pretrained import class_and_config, from_pretrained

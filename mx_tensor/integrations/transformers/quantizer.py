@@ -14,9 +14,9 @@ from ...checkpoint.writing import flattened
 from ...numerics.formats import FormatLike, as_format
 from ...workflow.config import MXInferenceConfig
 from ...workflow.layers.holders import block_axis, layers_of
-from ...workflow.layers.patterns import Configs, as_patterns
-from ...workflow.layers.selection import select
+from ...workflow.patterns import Configs, as_patterns
 from ...workflow.quantize import quantize_
+from ...workflow.selection import select
 from ...workflow.weights import cast_weight, is_finite
 from .. import methods
 from ..methods import any_packed, has_packed
