@@ -11,13 +11,8 @@ from pathlib import Path
 
 MOST_BYTES = 2**30
 _PIECE_BYTES = 2**16
-# UTF-32's little-endian mark starts with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+# Any bytes are valid in some legacy code page, so a guess among those could misread a file in silence.
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _NOT_TEXT = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Word", b"%PDF-": "PDF", b"PAR1": "Parquet", b"{\\rtf": "RTF"}
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _FIRST_RECORD = re.compile(r'(?:[\s\[,]|\{\})*(?=\{\s*"[^"\n]*"\s*:)|\s*\[[\s\[]*(?=")')
@@ -54,6 +49,7 @@ class Text:
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
+    """The whole of a `Text`."""
     return Text(path).start(sys.maxsize)
 
 
@@ -69,12 +65,17 @@ def _bytes_of(path: str | os.PathLike[str]) -> Iterator[bytes]:
 
 
 def _decoded(path: str | os.PathLike[str]) -> Iterator[str]:
+    import chardet
+
     newlines, total = io.IncrementalNewlineDecoder(None, translate=True), 0
     for data in _bytes_of(path):
         if not total:
             if kind := next((kind for start, kind in _NOT_TEXT.items() if data.startswith(start)), None):
                 raise ValueError(f"{path} is a {kind} file; save its text as UTF-8")
-            decoder = codecs.getincrementaldecoder(_encoding_of(data))()
+            # It names no encoding for what looks like a binary file, as a text that starts with "GIF89a" does.
+            guess = chardet.detect(data, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
+            encoding = guess["encoding"] or "utf-8"
+            decoder = codecs.getincrementaldecoder(encoding)()
         if (total := total + len(data)) > MOST_BYTES:
             raise ValueError(f"over 1 GiB of {path} would be used; ask for less of it")
         try:
@@ -84,6 +85,9 @@ def _decoded(path: str | os.PathLike[str]) -> Iterator[str]:
             raise ValueError(f"{path} is not UTF-8 or UTF-16 ({error.reason} at byte {at}); save it as UTF-8") from None
         if "\0" in text:
             raise ValueError(f"{path} is not text: it has NUL characters; save it as UTF-8")
+        # U+0A00 is no character, but a line feed with its bytes swapped.
+        if "\u0a00" in text and encoding.lower() in ("utf-16-le", "utf-16-be"):
+            raise ValueError(f"{path} is UTF-16 with no mark, and its byte order is unclear; save it as UTF-8")
         # Files that were joined have a mark at the start of each.
         yield newlines.decode(text.replace("\ufeff", ""), final=not data)
 
@@ -100,13 +104,3 @@ def _is_records(start: str, is_whole: bool) -> bool:
     except RecursionError:
         return True
     return re.compile(r'[\s,\]]*($|[{\["])').match(start, end) is not None
-
-
-def _encoding_of(data: bytes) -> str:
-    if marked := next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), None):
-        return marked
-    # In UTF-16 without a mark, spaces and Latin letters have a zero for their high byte.
-    even, odd = (data[start::2].count(0) for start in (0, 1))
-    if len(data) % 2 == 0 and max(even, odd) > max(4 * min(even, odd), len(data) / 50):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"

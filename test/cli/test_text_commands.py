@@ -81,6 +81,34 @@ def test_characters_and_line_endings_may_straddle_the_pieces_that_are_read(encod
     assert read_text(tmp_path / "text") == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize(
+    "text", ["a", "é", "GIF89a is old.", "\x1b[31mred\x1b[0m\n", "天下大势。" * 9000], ids=lambda t: t[:3]
+)
+def test_tiny_odd_and_joined_files_are_read(text, encoding, tmp_path):
+    for copies in (1, 2):
+        (tmp_path / "text").write_bytes(text.encode(encoding) * copies)
+        assert read_text(tmp_path / "text") == text * copies
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("天下大势", "gbk"),
+        ("吾輩は猫である", "shift_jis"),
+        ("Это текст.", "cp1251"),
+        ("\x1b[31mred\x1b[0m log\n" * 9, "utf-16-le"),
+    ],
+    ids=["gbk", "shift_jis", "cp1251", "unmarked"],
+)
+def test_a_file_is_read_rightly_or_refused(text, encoding, tmp_path):
+    (tmp_path / "text").write_bytes(text.encode(encoding))
+    try:
+        assert read_text(tmp_path / "text") == text
+    except ValueError as error:
+        assert str(error).endswith("save it as UTF-8")
+
+
 def test_only_what_is_used_is_read(source, tmp_path, capsys):
     words = " ".join(WORDS).encode() + b"\n"
     with open(path := tmp_path / "long.txt", "wb") as file:
