@@ -6,6 +6,7 @@ import torch
 import wrapt as _wrapt
 
 from . import old_names as _old_names
+from .backends.routing import Route
 from .checkpoint.modules import load, save
 from .distributed.configure import configure_fsdp_
 from .integrations import install as _install
@@ -24,16 +25,24 @@ from .workflow import originals as _originals
 from .workflow.config import MXInferenceConfig, MXQATConfig, MXTrainingConfig
 from .workflow.dequantize import dequantize_
 from .workflow.quantize import quantize_
+from .workflow.report import DenseReport, LayerReport, QuantizeReport
 from .workflow.sensitivity.measure import sensitivity
+from .workflow.sensitivity.report import LayerSensitivity, SensitivityReport
 
 __version__ = "0.1.0"
 __all__ = [
+    "DenseReport",
     "Format",
+    "LayerReport",
+    "LayerSensitivity",
     "MXInferenceConfig",
     "MXQATConfig",
     "MXTensor",
     "MXTrainingConfig",
+    "QuantizeReport",
     "Rounding",
+    "Route",
+    "SensitivityReport",
     "as_bytes",
     "configure_fsdp_",
     "dequantize_",

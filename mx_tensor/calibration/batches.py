@@ -16,8 +16,6 @@ from .trees import entries_of, map_tensors, tensors_in
 MOST_BATCHES = 65536
 _TAKEN_ONE_BY_ONE = 1024
 _WHAT = "a tensor, a tuple or a dict of the model's inputs"
-
-
 _READS_THE_ENCODER = re.compile(r"(cross|encoder_attn|EncDec).*\.(k|v|key|value)(_proj)?$")
 
 

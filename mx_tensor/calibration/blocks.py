@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..torch_internals import version_of
 from .batches import Batch
 from .trees import Structure, flatten, tensors_in
 
@@ -104,7 +105,7 @@ class Recording:
 
 def _version(t: torch.Tensor) -> int:
     """Inference tensors count no writes. If one is written between blocks, the replay is found to disagree."""
-    return 0 if t.is_inference() else t._version
+    return 0 if t.is_inference() else version_of(t)
 
 
 def _links(block: nn.Module, output: Any) -> dict[Link, torch.Tensor]:

@@ -13,7 +13,7 @@ from ..numerics.formats import Format
 from ..numerics.packing import pack
 from ..numerics.rounding import Rounding
 from ..numerics.scales import choose_scales, scale_values
-from .hessian import Moments
+from .hessian import Hessian
 
 # Damping, as a share of the Hessian's mean diagonal, is this plus half the inputs' width over the number of tokens.
 _LEAST_DAMPING = 0.05
@@ -22,16 +22,13 @@ _DRIFT_DAMPING_FACTOR = 8
 _RUN = 64
 
 
-def compensate(
-    weight: torch.Tensor, moments: Moments, fmt: Format, block_size: int
-) -> tuple[torch.Tensor, torch.Tensor]:
+def gptq(weight: torch.Tensor, hessian: Hessian, fmt: Format, block_size: int) -> tuple[torch.Tensor, torch.Tensor]:
     """The packed elements and scale bytes of a float32 [N, K] weight whose inputs are not all zero."""
-    unit, damping = moments.hessian.diagonal().mean(), _LEAST_DAMPING + weight.shape[1] / (2 * moments.tokens)
-    wanted = weight.t() + _solved(
-        moments.hessian / unit, _DRIFT_DAMPING_FACTOR * damping, moments.drift / unit @ weight.t()
-    )
-    order = moments.hessian.diagonal().argsort(descending=True, stable=True)
-    hessian, upper = _factored((moments.hessian / unit)[order][:, order], damping)
+    unit, damping = hessian.matrix.diagonal().mean(), _LEAST_DAMPING + weight.shape[1] / (2 * hessian.tokens)
+    drift = hessian.drift / unit @ weight.t()
+    wanted = weight.t() + _solved(hessian.matrix / unit, _DRIFT_DAMPING_FACTOR * damping, drift)
+    order = hessian.matrix.diagonal().argsort(descending=True, stable=True)
+    damped, upper = _factored((hessian.matrix / unit)[order][:, order], damping)
 
     costs = torch.empty_like(upper[0]).index_copy_(0, order, upper.diagonal().square())
     scale = _search_scales(wanted.t(), costs, fmt, block_size)
@@ -39,7 +36,7 @@ def compensate(
     column_steps = [steps[block] for block in (order // block_size).tolist()]
     wanted = wanted[order]
     rounded = _round_in_turn(wanted, upper / upper.diagonal(), column_steps, fmt)
-    _reconsider(rounded, wanted, hessian, column_steps, fmt)
+    _reconsider(rounded, wanted, damped, column_steps, fmt)
 
     values = F.pad(torch.empty_like(rounded).index_copy_(0, order, rounded).t(), (0, -len(order) % block_size))
     elements = values.contiguous().unflatten(1, (-1, block_size)) / scale_values(scale)[..., None]

@@ -1,4 +1,4 @@
-"""What calibration keeps of a layer's inputs."""
+"""The Hessian of a layer's squared error, which is all that GPTQ needs of its inputs."""
 
 import torch
 
@@ -6,25 +6,25 @@ import torch
 _MOST_TIMES_THE_MEDIAN = 2
 
 
-class Moments:
+class Hessian:
     """Sums over tokens, where x is an input in the quantized model and e what it lacks of the unquantized model's."""
 
     def __init__(self, width: int, device: torch.device) -> None:
-        self.hessian = torch.zeros(width, width, dtype=torch.float32, device=device)
+        self.matrix = torch.zeros(width, width, dtype=torch.float32, device=device)
         """Of x x^T."""
-        self.drift = torch.zeros_like(self.hessian)
+        self.drift = torch.zeros_like(self.matrix)
         """Of x e^T."""
         self.tokens = 0
 
     def add(self, x: torch.Tensor, exact: torch.Tensor | None) -> None:
         """`exact` may hold other tokens than `x` does, or none, if the two models routed them differently."""
-        x = x.to(self.hessian)
+        x = x.to(self.matrix)
         sizes = x.norm(dim=1, keepdim=True)
         limit = _MOST_TIMES_THE_MEDIAN * sizes.where(sizes > 0, torch.nan).nanmedian()
         shares = torch.where(sizes > limit, limit / sizes, 1)
         x = x * shares
         self.tokens += len(x)
-        self.hessian.addmm_(x.t(), x)
+        self.matrix.addmm_(x.t(), x)
         if exact is not None and exact.shape == x.shape:
             exact = exact.to(x) * shares
             error = exact - x

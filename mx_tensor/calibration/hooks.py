@@ -1,4 +1,4 @@
-"""The weights to study, and watching what they are multiplied by."""
+"""The weights to study, and the hooks that capture what they are multiplied by."""
 
 import contextlib
 import inspect
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..tensor.core import MXTensor
-from .overrides import holding
+from .overrides import overriding
 
 Inputs = Callable[[Any, str, tuple[Any, ...], dict[str, Any]], list[Any]]
 """From a module, a weight's attribute and the arguments of a call, to what that weight is multiplied by."""
@@ -32,17 +32,21 @@ class Target:
     tensors: list[torch.Tensor]
     """The weight, as each module that shares it holds it."""
     axis: int
-    """The one that its products sum."""
+    """The one that its matmuls sum along."""
     cast: Callable[[torch.Tensor], MXTensor]
     """Plain rounding, to the format that is wanted."""
     users: list[User]
+
+    def empty_cast(self) -> MXTensor:
+        """Has the settings and the size of the result, and no data."""
+        return self.cast(torch.empty_like(self.tensors[0], device="meta"))
 
     def matrix(self, weight: torch.Tensor, device: torch.device) -> torch.Tensor:
         """[N, K], in float32. Stacked experts follow one another along N."""
         return weight.detach().movedim(self.axis, -1).flatten(0, -2).to(device).float()
 
 
-def tapped(targets: Iterable[Target], listen: Callable[[Target, torch.Tensor], None]) -> contextlib.ExitStack:
+def hooked(targets: Iterable[Target], listen: Callable[[Target, torch.Tensor], None]) -> contextlib.ExitStack:
     """Gives `listen` each input of these weights, before it is used."""
     hooks = contextlib.ExitStack()
     for target in targets:
@@ -68,7 +72,7 @@ def attention_inputs(module: Any, attribute: str, args: tuple[Any, ...], kwargs:
     # The output projection meets what attention gives if that projection does nothing.
     weight, bias = module.out_proj.weight, module.out_proj.bias
     identity = {id(weight): torch.eye(len(weight), dtype=weight.dtype, device=weight.device)}
-    with holding(module, identity | ({} if bias is None else {id(bias): torch.zeros_like(bias)})):
+    with overriding(module, identity | ({} if bias is None else {id(bias): torch.zeros_like(bias)})):
         return [module.forward(*args, **kwargs)[0]]
 
 

@@ -1,59 +1,93 @@
-"""Changes to a model that last only while it is studied. No tensor of the model is ever written.
+"""Overrides of a model's tensors and settings, which last only while it is studied. No tensor is ever written.
 
 Those that a signal may cut short are exit stacks. A generator would undo its change whenever it was collected, which
-may be long after a snapshot has put everything back.
+may be long after `restoring` has put everything back.
 """
 
 import contextlib
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..torch_internals import buffers_of, parameters_of
+from ..torch_internals import buffers_of, parameters_of, remove_forward_hooks, version_of
 from .trees import map_tensors, tensors_in
 
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Without dropout, a key-value cache, the compiler, or torch's fused attention, which hides its layers."""
-    modes = {module: module.training for module in model.modules()}
-    configs = (getattr(module, "config", None) for module in modes)
-    caching = {id(config): config for config in configs if getattr(config, "use_cache", None) is True}
-    is_fused = torch.backends.mha.get_fastpath_enabled()
-    try:
+    with contextlib.ExitStack() as undo:
+        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        _set(modes, "training", False)
-        _set(caching.values(), "use_cache", False)
+        for module in model.modules():
+            undo.callback(setattr, module, "training", module.training)
+            module.training = False
+            config: Any = getattr(module, "config", None)
+            if getattr(config, "use_cache", None) is True:
+                undo.callback(setattr, config, "use_cache", True)
+                config.use_cache = False
         with torch.compiler.set_stance("force_eager"):
             yield
+
+
+@contextlib.contextmanager
+def restoring(model: nn.Module, written: Iterable[torch.Tensor], flags: tuple[str, ...]) -> Iterator[None]:
+    """The model gets copies of `written`, which it may write to as it runs. Signals must be deferred.
+
+    Hooks and attributes that the model gives itself are its own affair, and stay, but for those named in `flags`.
+    """
+    attributes, places = {module: dict(vars(module)) for module in model.modules()}, _places_in(model)
+    copies = {id(t): _copy(t) for t in written if not nn.parameter.is_lazy(t)}
+    versions = {key: version_of(twin) for key, twin in copies.items()}
+    try:
+        for _, table, key, t in places:
+            table[key] = copies.get(id(t), t)
+        yield
     finally:
-        torch.backends.mha.set_fastpath_enabled(is_fused)
-        _set([module for module, was_training in modes.items() if was_training], "training", True)
-        _set(caching.values(), "use_cache", True)
+        for module, table, key, t in places:
+            # A scripted module's tables are not dicts.
+            now = table[key] if key in table else None  # noqa: SIM401
+            if now is not copies.get(id(t), t) or (id(t) in copies and version_of(now) != versions[id(t)]):
+                # Attributes describe tensors, as a cached length does a table of positions.
+                vars(module).update(attributes[module])
+            table[key] = t
+        for module, kept in attributes.items():
+            vars(module).update({flag: kept[flag] for flag in flags if flag in kept})
+            # A handle is lost if a signal lands just after its hook is registered.
+            remove_forward_hooks(module, _is_our_hook)
 
 
-def _set(owners: Iterable[Any], attribute: str, value: bool) -> None:
-    for owner in owners:
-        setattr(owner, attribute, value)
+def _copy(t: torch.Tensor) -> torch.Tensor:
+    twin = t.detach().clone()
+    return nn.Parameter(twin, requires_grad=False) if isinstance(t, nn.Parameter) else twin
 
 
-def holding(module: nn.Module, stand_ins: Mapping[int, torch.Tensor]) -> contextlib.ExitStack:
+def _is_our_hook(hook: Any) -> bool:
+    """All that calibration and sensitivity put on modules are functions of this package."""
+    return str(getattr(hook, "__module__", "")).startswith(f"{__package__}.")
+
+
+def _places_in(model: nn.Module) -> list[tuple[nn.Module, Any, str, torch.Tensor | None]]:
+    """Each parameter and buffer, after its module, its table there and its key."""
+    tables = [(module, table) for module in model.modules() for table in (parameters_of(module), buffers_of(module))]
+    return [(module, table, key, t) for module, table in tables for key, t in table.items()]
+
+
+def overriding(module: nn.Module, stand_ins: Mapping[int, torch.Tensor]) -> contextlib.ExitStack:
     """Puts each stand-in in the place of the parameter or buffer whose id is its key."""
-    tables: list[Any] = [table for part in module.modules() for table in (parameters_of(part), buffers_of(part))]
-    places = [(table, key, t) for table in tables for key, t in table.items() if id(t) in stand_ins]
     undo = contextlib.ExitStack()
-    for table, key, t in places:
-        undo.callback(table.__setitem__, key, t)
-        table[key] = stand_ins[id(t)]
+    for _, table, key, t in _places_in(module):
+        if id(t) in stand_ins:
+            undo.callback(table.__setitem__, key, t)
+            table[key] = stand_ins[id(t)]
     return undo
 
 
 def copies_on(module: nn.Module, device: torch.device | None) -> dict[int, torch.Tensor]:
     """Stand-ins for the tensors that are elsewhere."""
-    tensors = itertools.chain(module.parameters(), module.buffers())
+    tensors = (*module.parameters(), *module.buffers())
     return {} if device is None else {id(t): t.detach().to(device) for t in tensors if t.device != device}
 
 
@@ -72,7 +106,7 @@ def visiting(blocks: Iterable[nn.Module], device: torch.device | None) -> contex
 
     def arrive(block: nn.Module, args: Any, kwargs: Any) -> Any:
         homes.append(device_of((args, kwargs)))
-        visit.enter_context(holding(block, copies_on(block, device)))
+        visit.enter_context(overriding(block, copies_on(block, device)))
         return moved((args, kwargs), device)
 
     def leave(block: nn.Module, args: Any, output: Any) -> Any:

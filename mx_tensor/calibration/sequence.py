@@ -1,27 +1,29 @@
 """Calibrates a model's weights in the order in which it uses them, each on the outputs of those already rounded."""
 
 import contextlib
+import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from ..common.messages import shown
+from ..common.progress import progress
 from ..tensor.convert import to_mx
 from ..tensor.core import MXTensor
 from ..torch_internals import without_autocast
 from .batches import Batch
 from .blocks import Recording, blocks_of
-from .gptq import compensate
-from .hessian import Moments
-from .hooks import Target, tapped
-from .overrides import copies_on, device_of, holding, moved, visiting
+from .gptq import gptq
+from .hessian import Hessian
+from .hooks import Target, hooked
+from .overrides import copies_on, device_of, moved, overriding, visiting
 
 # Each pass runs a block again. One with more inputs than this has several of them studied in a pass.
 _MOST_PASSES = 8
 
-Progress = Callable[[Sequence[Any], str, str], Iterable[Any]]
 Group = list[Target]
 """Weights with the same inputs, as attention's three projections have."""
 
@@ -39,74 +41,57 @@ class _SeenEnough(BaseException):
     """Ends a run early. A model's own `except Exception` must not catch it."""
 
 
-def calibrate(
-    model: nn.Module, targets: list[Target], batches: list[Batch], device: torch.device | None, progress: Progress
-) -> tuple[dict[Target, MXTensor], list[Target]]:
-    """The packed weights, for those that a batch reaches with something but zeros, and which of them met fewer tokens
-    than they have inputs. The model must be `evaluating`.
-    """
-    calibration = _Calibration(model, targets, device, progress)
-    calibration.by_blocks(batches)
-    calibration.the_rest(batches)
-    return calibration.packed, calibration.undersampled
-
-
-class _Calibration:
-    def __init__(
-        self, model: nn.Module, targets: list[Target], device: torch.device | None, progress: Progress
-    ) -> None:
-        self.model, self.waiting, self.device, self.progress = model, set(targets), device, progress
+class Calibration:
+    def __init__(self, model: nn.Module, targets: list[Target], device: torch.device | None) -> None:
+        self.model, self.waiting, self.device = model, set(targets), device
         self._by_tensor = {id(t): target for target in targets for t in target.tensors}
         self.blocks = list(dict.fromkeys(blocks_of(model)))
         self.packed: dict[Target, MXTensor] = {}
+        """For the targets that a batch reaches with something but zeros."""
         self.undersampled: list[Target] = []
+        """Those of them that met fewer tokens than they have inputs."""
 
-    def by_blocks(self, batches: list[Batch]) -> None:
+    def run(self, batches: list[Batch]) -> None:
+        """The model must be `evaluating`."""
+        self._by_blocks(batches)
+        if self.waiting:
+            runs = [_Run(batch, functools.partial(self._run_model, batch), Counter()) for batch in batches]
+            for groups in progress(self._trace(self.model, runs)[0], "calibrating", "pass"):
+                self._pass(runs, groups)
+
+    def _by_blocks(self, batches: list[Batch]) -> None:
         """Stops at the first block that cannot run alone."""
         recordings = [Recording(batch) for batch in batches] if self.blocks else []
-        for recording in self.progress(recordings, "recording", "batch"):
+        for recording in progress(recordings, "recording", "batch"):
             with visiting(self.blocks, self.device), recording.listening(self.blocks):
                 recording.batch.run(self.model)
             if recording.repeats:
                 return
         order = list(dict.fromkeys(block for recording in recordings for block in recording.calls))
-        for block in self.progress(order, "calibrating", "block"):
+        for block in progress(order, "calibrating", "block"):
             if not self.waiting or not self._block(block, [r for r in recordings if block in r.calls]):
                 return
 
-    def the_rest(self, batches: list[Batch]) -> None:
-        """Runs the whole model, for the weights that no block has served."""
-
-        def run_of(batch: Batch) -> _Run:
-            def call(quantized: bool) -> Any:
-                stand_ins = self._stand_ins(self.model, None) if quantized else {}
-                with holding(self.model, stand_ins), visiting(self.blocks, self.device):
-                    batch.run(self.model)
-
-            return _Run(batch, call, Counter())
-
-        if self.waiting:
-            runs = list(map(run_of, batches))
-            for groups in self.progress(self._trace(self.model, runs)[0], "calibrating", "pass"):
-                self._pass(self.model, runs, groups)
+    def _run_model(self, batch: Batch, quantized: bool) -> None:
+        """For the weights that no block has served."""
+        stand_ins = self._stand_ins(self.model, None) if quantized else {}
+        with overriding(self.model, stand_ins), visiting(self.blocks, self.device):
+            batch.run(self.model)
 
     def _block(self, block: nn.Module, recordings: list[Recording]) -> bool:
         if not all(recording.is_ready_for(block) for recording in recordings):
             return False
         copies = copies_on(block, self.device)
 
-        def run_of(recording: Recording) -> _Run:
-            def call(quantized: bool) -> Any:
-                arguments = recording.arguments(block, quantized)
-                # Copied, since a block may write to its input.
-                args, kwargs = moved(arguments, self.device, copy=True)
-                with holding(block, copies | self._stand_ins(block, self.device) if quantized else copies):
-                    output = block(*args, **kwargs)
-                return output if self.device is None else moved(output, device_of(arguments))
+        def call(recording: Recording, quantized: bool) -> Any:
+            arguments = recording.arguments(block, quantized)
+            # Copied, since a block may write to its input.
+            args, kwargs = moved(arguments, self.device, copy=True)
+            with overriding(block, copies | self._stand_ins(block, self.device) if quantized else copies):
+                output = block(*args, **kwargs)
+            return output if self.device is None else moved(output, device_of(arguments))
 
-            return _Run(recording.batch, call, Counter())
-
-        runs = list(map(run_of, recordings))
+        runs = [_Run(recording.batch, functools.partial(call, recording), Counter()) for recording in recordings]
         try:
             passes, outputs = self._trace(block, runs)
         except torch.OutOfMemoryError:
@@ -116,7 +101,7 @@ class _Calibration:
         if not all(recording.agrees(block, output) for recording, output in zip(recordings, outputs, strict=True)):
             return False
         for groups in passes:
-            self._pass(block, runs, groups)
+            self._pass(runs, groups)
         for recording, run, output in zip(recordings, runs, outputs, strict=True):
             recording.advance(block, output, run.call(True))
         return True
@@ -146,34 +131,31 @@ class _Calibration:
             run.uses[target] += 1
 
         outputs = []
-        with tapped(filter(self.waiting.__contains__, self._held_by(module)), listen):
+        with hooked([target for target in self._held_by(module) if target in self.waiting], listen):
             for run in runs:
                 outputs.append(run.call(False))
         groups: dict[Any, Group] = defaultdict(list)
         for target, seen in inputs.items():
-            groups[tuple(seen), _empty_cast(target)._spec._replace(axis=0)].append(target)
+            groups[tuple(seen), target.empty_cast()._spec._replace(axis=0)].append(target)
         ordered, size = list(groups.values()), -(-len(groups) // _MOST_PASSES) or 1
         return [ordered[start : start + size] for start in range(0, len(ordered), size)], outputs
 
-    def _pass(self, module: nn.Module, runs: list[_Run], groups: list[Group]) -> None:
-        moments = {}
-        for first, *_ in groups:
-            weight = first.tensors[0]
-            moments[first] = Moments(weight.shape[first.axis], self.device or weight.device)
+    def _pass(self, runs: list[_Run], groups: list[Group]) -> None:
+        hessians = {t: Hessian(t.tensors[0].shape[t.axis], self.device or t.tensors[0].device) for t, *_ in groups}
         for run in runs:
-            exact, quantized = (_inputs(module, run, list(moments), kind) for kind in (False, True))
+            exact, quantized = (_inputs(run, list(hessians), kind) for kind in (False, True))
             with without_autocast():
                 for target, rows in quantized.items():
-                    moments[target].add(_as_multiplied(rows, target), exact.get(target))
+                    hessians[target].add(_as_multiplied(rows, target), exact.get(target))
         with without_autocast():
             for group in groups:
-                sums = moments.pop(group[0])
-                self.packed |= _round(group, sums)
-                self.undersampled += group if 0 < sums.tokens < len(sums.hessian) else []
+                hessian = hessians.pop(group[0])
+                self.packed |= (packed := _round(group, hessian))
+                self.undersampled += packed if hessian.tokens < len(hessian.matrix) else []
                 self.waiting.difference_update(group)
 
 
-def _inputs(module: nn.Module, run: _Run, targets: list[Target], quantized: bool) -> dict[Target, torch.Tensor]:
+def _inputs(run: _Run, targets: list[Target], quantized: bool) -> dict[Target, torch.Tensor]:
     rows: dict[Target, list[torch.Tensor]] = defaultdict(list)
     unseen = {target for target in targets if run.uses[target]}
 
@@ -185,37 +167,32 @@ def _inputs(module: nn.Module, run: _Run, targets: list[Target], quantized: bool
             raise _SeenEnough
 
     if unseen:
-        with contextlib.suppress(_SeenEnough), tapped(targets, listen):
+        with contextlib.suppress(_SeenEnough), hooked(targets, listen):
             run.call(quantized)
     return {target: torch.cat(parts) for target, parts in rows.items()}
 
 
-def _empty_cast(target: Target) -> MXTensor:
-    """Has the settings of the result, and no data."""
-    return target.cast(torch.empty_like(target.tensors[0], device="meta"))
-
-
 def _as_multiplied(rows: torch.Tensor, target: Target) -> torch.Tensor:
-    spec = _empty_cast(target)._spec
+    spec = target.empty_cast()._spec
     if spec.activation is None:
         return rows
     return to_mx(rows, spec.activation, spec.activation_rounding, block_size=spec.block_size).dequantize()
 
 
-def _round(group: Group, moments: Moments) -> dict[Target, MXTensor]:
-    if not (moments.hessian.isfinite().all() and moments.drift.isfinite().all()):
+def _round(group: Group, hessian: Hessian) -> dict[Target, MXTensor]:
+    if not (hessian.matrix.isfinite().all() and hessian.drift.isfinite().all()):
         raise ValueError(
-            f"the inputs of layer {group[0].name or '(the model)'} hold NaN or Inf, or are too large to square; "
+            f"the inputs of layer {shown(group[0].name)} hold NaN or Inf, or are too large to square; "
             "check the batches, and that the model runs on them in its dtype"
         )
-    if not moments.hessian.diagonal().mean() > 0:
+    if not hessian.matrix.diagonal().mean() > 0:
         return {}
-    weights = [target.matrix(target.tensors[0], moments.hessian.device) for target in group]
-    like = _empty_cast(group[0])
-    parts = compensate(torch.cat(weights), moments, like.format, like.block_size)
+    weights = [target.matrix(target.tensors[0], hessian.matrix.device) for target in group]
+    like = group[0].empty_cast()
+    parts = gptq(torch.cat(weights), hessian, like.format, like.block_size)
     packed = {}
     for target, *own in zip(group, *(part.split(list(map(len, weights))) for part in parts), strict=True):
-        like, home = _empty_cast(target), target.tensors[0].device
+        like, home = target.empty_cast(), target.tensors[0].device
         data, scale = (part.to(home, copy=True).movedim(1, target.axis) for part in own)
         packed[target] = MXTensor(data, scale, like._spec, like.dtype, like.shape)
     return packed

@@ -47,20 +47,11 @@ class Gate:
             signal.signal(number, handler)
             signal.raise_signal(number)
 
-    def _install(self) -> None:
-        for number in self._handlers:
-            signal.signal(number, self._receive)
-
     def _remove(self) -> None:
         for number in self._handlers:
             # A handler may have put another in its place.
             if signal.getsignal(number) == self._receive:
                 signal.signal(number, self._handlers[number])
-
-    def _release(self) -> None:
-        with contextlib.ExitStack() as signals:
-            for number in self._held:
-                signals.callback(signal.raise_signal, number)
 
 
 @contextlib.contextmanager
@@ -69,11 +60,14 @@ def interrupts_deferred() -> Iterator[Gate]:
     gate = Gate()
     try:
         try:
-            gate._install()
+            for number in gate._handlers:
+                signal.signal(number, gate._receive)
             yield gate
         finally:
             gate._remove()
     finally:
         # Again, since the first handler to be put back may have raised before the second was.
         gate._remove()
-        gate._release()
+        with contextlib.ExitStack() as signals:
+            for number in gate._held:
+                signals.callback(signal.raise_signal, number)

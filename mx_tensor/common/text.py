@@ -72,9 +72,8 @@ def _decoded(path: str | os.PathLike[str]) -> Iterator[str]:
         if not total:
             if kind := next((kind for start, kind in _NOT_TEXT.items() if data.startswith(start)), None):
                 raise ValueError(f"{path} is a {kind} file; save its text as UTF-8")
-            # It names no encoding for what looks like a binary file, as a text that starts with "GIF89a" does.
-            guess = chardet.detect(data, include_encodings=_ENCODINGS, no_match_encoding="utf-8")
-            encoding = guess["encoding"] or "utf-8"
+            # It names no encoding for a damaged text, nor for one that starts as a binary file does, with "GIF89a".
+            encoding = chardet.detect(data, include_encodings=_ENCODINGS, no_match_encoding=None)["encoding"] or "utf-8"
             decoder = codecs.getincrementaldecoder(encoding)()
         if (total := total + len(data)) > MOST_BYTES:
             raise ValueError(f"over 1 GiB of {path} would be used; ask for less of it")

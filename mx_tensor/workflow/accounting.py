@@ -59,7 +59,7 @@ def _why_dense(holders: list[Holder], layer: LayerReport | None) -> tuple[str, s
     if holder.tensor.ndim < 2:
         return "biases, norms and other vectors", "not matrices"
     if isinstance(holder.module, _CONVOLUTIONS):
-        return "convolutions", "no MX product for them"
+        return "convolutions", "no MX matmul for them"
     kind = f"{type(holder.module).__name__}.{'*' if holder.attribute.isdigit() else holder.attribute}"
     if is_unknown_experts(holder.module):
         return kind, "experts in an unknown layout"

@@ -1,8 +1,8 @@
-"""quantize_ with `calibration`: makes the packed weights, and changes nothing."""
+"""Running a model on sample inputs, to calibrate or study its weights, and leaving no trace of it."""
 
 import functools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,18 +10,19 @@ from torch import nn
 
 from ..calibration.batches import as_batches
 from ..calibration.hooks import Target, User
-from ..calibration.sequence import calibrate
+from ..calibration.overrides import evaluating, restoring
+from ..calibration.sequence import Calibration
+from ..common.interrupts import interrupts_deferred
 from ..common.messages import printable, shown, some_of
-from ..common.progress import progress
 from ..tensor.core import MXTensor
 from .config import MXInferenceConfig
 from .layers.holders import block_axis
 from .layers.kinds import kind_of
+from .layers.quirks import REWRITING_FLAGS, rewritten_layers
 from .selection import Candidate
-from .studying import study
 from .weights import cast_weight, peak_of
 
-# Compensation works in float32, and needs room there for sums of products.
+# GPTQ works in float32, and needs room there for the sums of its matmuls.
 _LARGEST_CALIBRATED = 2.0**64
 
 
@@ -36,31 +37,34 @@ def calibrated_weights(
         if device is not None:
             raise TypeError("calibration_device has no effect without calibration; give batches, or leave it out")
         return None
-    check_has_data([candidate for candidate, _ in chosen])
+    names = {target_of(candidate, config): candidate.layers[0].full_name for candidate, config in chosen}
     batches, place = as_batches(model, given, "calibration"), None if device is None else usable_device(device)
     if not chosen:
         cure = "to calibrate a packed model, start from its original weights"
         warnings.warn(f"calibration has no effect: no weight is being packed; {cure}", stacklevel=3)
-    names = {target_of(candidate, config): candidate.layers[0].full_name for candidate, config in chosen}
     targets = [target for target in names if target.users and peak_of(target.tensors[0]) < _LARGEST_CALIBRATED]
-    work = functools.partial(calibrate, model, targets, batches, place, progress)
+    calibration = Calibration(model, targets, place)
     try:
-        packed, undersampled = study(model, targets, work, with_gradients=False) if targets else ({}, [])
+        if targets:
+            study(model, targets, lambda: calibration.run(batches), with_gradients=False)
     except Exception as error:
         error.args = (f"{error}\nquantize_ failed during calibration. The model is unchanged.",)
         raise
-    if missed := [target.name for target in targets if target not in packed]:
+    if missed := [target.name for target in targets if target not in calibration.packed]:
         cause = "no calibration batch called them with anything but zeros"
         warnings.warn(f"these layers are plainly rounded, since {cause}: {some_of(missed)}", stacklevel=3)
-    if few := [target.name for target in undersampled if target in packed]:
+    if few := [target.name for target in calibration.undersampled]:
         cause = "they met fewer tokens than they have inputs; give more batches"
         warnings.warn(f"calibration does little for {some_of(few)}: {cause}", stacklevel=3)
-    return {names[target]: weight for target, weight in packed.items()}
+    return {names[target]: weight for target, weight in calibration.packed.items()}
 
 
 def target_of(candidate: Candidate, config: MXInferenceConfig) -> Target:
     """One without users unless every layer that shares the weight can be calibrated."""
     first, axis = candidate.layers[0], block_axis(candidate.layers[0])
+    if first.tensor.is_meta:
+        name = shown(first.full_name)
+        raise ValueError(f"{name} is on the meta device, so the model cannot run; load its weights first")
     ways = [(layer, kind.inputs) for layer in candidate.layers if (kind := kind_of(layer.caller))]
     users = [User(layer.caller, layer.attribute, inputs) for layer, inputs in ways if inputs]
     tensors = [holder.tensor for holder in candidate.holders]
@@ -68,10 +72,19 @@ def target_of(candidate: Candidate, config: MXInferenceConfig) -> Target:
     return Target(printable(first.name), tensors, axis, cast, users if len(users) == len(ways) else [])
 
 
-def check_has_data(candidates: list[Candidate]) -> None:
-    if empty := [candidate.layers[0] for candidate in candidates if candidate.layers[0].tensor.is_meta]:
-        name = shown(empty[0].full_name)
-        raise ValueError(f"{name} is on the meta device, so the model cannot run; load its weights first")
+def study(model: nn.Module, targets: Iterable[Target], work: Callable[[], None], with_gradients: bool) -> None:
+    """Ctrl-C ends `work` at once, but cannot land in what comes before it or after."""
+    studied = {id(t) for target in targets for t in target.tensors}
+    rewritten = (p for layer in rewritten_layers(model) for p in layer.parameters())
+    written = [t for t in (*model.buffers(), *rewritten) if id(t) not in studied]
+    with (
+        interrupts_deferred() as gate,
+        torch.inference_mode(False),
+        torch.set_grad_enabled(with_gradients),
+        restoring(model, written, REWRITING_FLAGS),
+        evaluating(model),
+    ):
+        gate.interruptible(work)
 
 
 def usable_device(device: torch.device | str | int) -> torch.device:

@@ -14,12 +14,9 @@ from ..training.recipe import OPERANDS, PRODUCTS, Cast, Recipe
 class _InferenceFields:
     weight: FormatLike = "mxfp8"
     activation: FormatLike | None = None
-    """None leaves activations in the model's dtype."""
     rounding: Rounding | str | None = None
-    """For weights and activations alike. None gives each its format's best."""
     block_size: int = 32
     backend: str = "auto"
-    """The name of a route in docs/routes.md forces it, or raises if it cannot serve."""
 
     def __post_init__(self) -> None:
         # Normalised, so that configs that mean the same are equal.
@@ -38,12 +35,19 @@ class _InferenceFields:
 
 @dataclass(frozen=True, kw_only=True)
 class MXInferenceConfig(_InferenceFields):
-    """Frozen MX weights, and optionally activations cast to MX on every call."""
+    """Frozen MX weights, and optionally activations cast to MX on every call.
+
+    - `weight`: the format of the weights, "mxfp8" by default.
+    - `activation`: the format of each layer's input. None, the default, leaves it in the model's dtype.
+    - `rounding`: how the scales of both are chosen. None, the default, gives each its format's best.
+    - `block_size`: how many values share a scale: 16, 32 (the default), 64 or 128.
+    - `backend`: "auto", or the name of a route, which forces it and raises if it cannot serve.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
 class MXQATConfig(_InferenceFields):
-    """High-precision weights that train, in layers with the outputs of an MXInferenceConfig with the same fields."""
+    """Quantization-aware training: dense weights, with the outputs of an `MXInferenceConfig` with the same fields."""
 
     @property
     def _recipe(self) -> QATRecipe:
@@ -53,20 +57,25 @@ class MXQATConfig(_InferenceFields):
 
 @dataclass(frozen=True, kw_only=True)
 class MXTrainingConfig:
-    """High-precision weights, with the three products of each linear layer in MX."""
+    """High-precision weights, with the three matmuls of each linear layer in MX.
+
+    `activation`, `weight` and `gradient` are the formats of a layer's input, its weight and its output's gradient.
+    `activation_rounding`, `weight_rounding` and `gradient_rounding` override `rounding`.
+    `block_size` values share a scale.
+    """
 
     activation: FormatLike = "mxfp8"
     weight: FormatLike = "mxfp8"
     gradient: FormatLike = "mxfp8"
     rounding: Rounding | str | None = None
-    """For all three, unless one has its own. None gives each its format's best, or "rceil" if it is stochastic."""
+    """How scales are chosen. None gives each operand its format's best, or "rceil" if it is stochastic."""
     activation_rounding: Rounding | str | None = None
     weight_rounding: Rounding | str | None = None
     gradient_rounding: Rounding | str | None = None
     stochastic: bool | Sequence[str] = False
     """Which of "activation", "weight" and "gradient" have their elements rounded at random. True is all three."""
     high_precision: Sequence[str] = ()
-    """Which of "output", "input_gradient" and "weight_gradient" are not in MX."""
+    """Which of the matmuls "output", "input_gradient" and "weight_gradient" are not in MX."""
     block_size: int = 32
 
     def __post_init__(self) -> None:
@@ -76,7 +85,7 @@ class MXTrainingConfig:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, as_rounding(getattr(self, name)).value)
         object.__setattr__(self, "stochastic", _names_among(OPERANDS, self.stochastic, "operand", "stochastic"))
-        kept = _names_among(PRODUCTS, self.high_precision, "product", "high_precision")
+        kept = _names_among(PRODUCTS, self.high_precision, "matmul", "high_precision")
         object.__setattr__(self, "high_precision", kept)
         check_block_size(self.block_size)
 

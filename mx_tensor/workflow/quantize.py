@@ -26,7 +26,7 @@ from .patterns import Configs, Matcher, Patterns, as_patterns
 from .replacement import Replacement
 from .report import LayerReport, QuantizeReport
 from .selection import NOT_CHOSEN, UNPACK_FIRST, Candidate, FilterFn, select
-from .training import switches_for, warn_if_nothing_trains
+from .training import Switch, switches_for, warn_if_nothing_trains
 from .weights import cast_weight, sqnr_db, stored_bytes
 
 # Packed weights are kept from the first pass up to this size. The others are cast again as they are put in.
@@ -47,10 +47,10 @@ def quantize_(
     `filter_fn(module, name)` replaces that choice, among linear layers, attention, experts and embeddings. Shared
     weights stay shared. `config` may be a dict by name pattern, such as `{"*.mlp": fp4, "*": fp8}`: the first match
     counts, and None leaves a layer alone. With an MXTrainingConfig or an MXQATConfig the weights stay as they are, and
-    only the products change.
+    only the matmuls change.
 
-    `calibration` is batches of sample inputs, each a tensor, a tuple or a dict. Weights are then rounded so that the
-    model's outputs on them change least. With `calibration_device`, that runs there, a block of the model at a time.
+    `calibration` is batches of sample inputs, each a tensor, a tuple or a dict. GPTQ then rounds the weights so that
+    the outputs on them change least. With `calibration_device`, that runs there, a block of the model at a time.
 
     Every weight is cast once before the first change, so a failure leaves the model as it was.
     """
@@ -69,18 +69,10 @@ def quantize_(
     for candidate in candidates:
         if isinstance(candidate.outcome, MXInferenceConfig | MXQATConfig):
             _check_backend_serves(candidate, candidate.outcome)
-
-    def rehearse() -> tuple[QuantizeReport, dict[str, MXTensor]]:
-        reports, kept = _rehearse(candidates, calibrated)
-        for switch in switches:
-            name = switch.layer.full_name
-            reports[name] = switch.reported(reports[name])
-        return report_on(model, candidates, reports), kept
-
     calibrated = calibrated_weights(model, chosen, calibration, calibration_device)
     # Weights made in inference mode could not be used outside it.
     with interrupts_deferred() as gate, torch.inference_mode(False), torch.no_grad():
-        report, kept = gate.interruptible(rehearse)
+        report, kept = gate.interruptible(lambda: _rehearse(model, candidates, switches, calibrated))
         try:
             _replace_all(chosen, kept)
             for switch in switches:
@@ -129,8 +121,8 @@ def _warn_of_what_matches_nothing(candidates: list[Candidate], patterns: Pattern
 
 def _warn_if_packed_otherwise(candidates: list[Candidate]) -> None:
     """A call that converts some layers is meant for those. One that converts none has failed its purpose."""
-    reasons = [c.outcome for c in candidates if isinstance(c.outcome, str)]
-    if len(reasons) == len(candidates) and (others := [c for c in candidates if UNPACK_FIRST in str(c.outcome)]):
+    others = [c for c in candidates if UNPACK_FIRST in str(c.outcome)]
+    if others and all(isinstance(c.outcome, str) for c in candidates):
         warnings.warn(
             f"nothing was quantized: {shown(others[0].layers[0].name)} is {others[0].outcome}. "
             "That keeps the rounded values, so for the best result start from the original weights",
@@ -154,9 +146,9 @@ def _check_backend_serves(candidate: Candidate, config: MXInferenceConfig | MXQA
 
 
 def _rehearse(
-    candidates: list[Candidate], calibrated: dict[str, MXTensor] | None
-) -> tuple[dict[str, LayerReport], dict[str, MXTensor]]:
-    """Gives each layer's report, and some of the packed weights. Changes nothing."""
+    model: nn.Module, candidates: list[Candidate], switches: list[Switch], calibrated: dict[str, MXTensor] | None
+) -> tuple[QuantizeReport, dict[str, MXTensor]]:
+    """Gives the report, and some of the packed weights. Changes nothing."""
     reports, kept, room = {}, dict(calibrated or {}), _KEPT_BYTES
     for candidate in progress(candidates, "quantizing"):
         name, outcome = candidate.layers[0].full_name, candidate.outcome
@@ -178,7 +170,8 @@ def _rehearse(
             reports[layer.full_name] = dataclasses.replace(
                 first, name=layer.name, bytes_before=0, bytes_after=0, shares_weight_with=first.name
             )
-    return reports, kept
+    reports |= {each.layer.full_name: each.reported(reports[each.layer.full_name]) for each in switches}
+    return report_on(model, candidates, reports), kept
 
 
 def _cast(candidate: Candidate, config: MXInferenceConfig) -> MXTensor:

@@ -11,16 +11,19 @@ _MOST_KINDS_SHOWN = 6
 
 @dataclass(frozen=True, kw_only=True)
 class LayerReport:
-    """One layer's weight. Layers that share a weight count its bytes once, at the first of them."""
+    """One layer's weight: its `name`, its `shape`, and its size in `bytes_before` and `bytes_after` the call.
+
+    Layers that share a weight count its bytes at the first of them, which the others name in `shares_weight_with`.
+    """
 
     name: str
     shape: tuple[int, ...]
     bytes_before: int
     bytes_after: int
     format: str | None = None
-    """None if the layer was skipped."""
+    """The weight's, such as "mxfp4". None if the layer was skipped."""
     sqnr_db: float | None = None
-    """Signal to quantization noise ratio of the weight. None if it was skipped or has no data."""
+    """Signal to quantization noise ratio of the weight. None if it was not packed, or has no data."""
     skipped: str | None = None
     """Why the layer was left as it was."""
     shares_weight_with: str | None = None
@@ -32,7 +35,7 @@ class LayerReport:
 
 @dataclass(frozen=True, kw_only=True)
 class DenseReport:
-    """The parameters or buffers of one kind that stay dense."""
+    """The parameters or buffers of one `kind` that stay dense, the `reason` for that, and their `bytes` in all."""
 
     kind: str
     reason: str
@@ -43,18 +46,19 @@ class DenseReport:
 
 @dataclass(frozen=True, repr=False)
 class QuantizeReport:
-    """Prints as a table."""
+    """What `quantize_` did to each of the `layers`, in the model's order. Prints as a table."""
 
     layers: tuple[LayerReport, ...]
     # Reports that were pickled without the fields below take these defaults.
     dense: tuple[DenseReport, ...] = ()
     """All that is not packed, largest first."""
     model_bytes_before: int | None = None
-    """Of every parameter and buffer, ties once. `bytes_before` counts only the weights of `layers`."""
+    """Like `model_bytes_after`, of every parameter and buffer, ties once."""
     model_bytes_after: int | None = None
 
     @property
     def bytes_before(self) -> int:
+        """Like `bytes_after`, of the weights of `layers` only."""
         return sum(layer.bytes_before for layer in self.layers)
 
     @property

@@ -47,9 +47,9 @@ def studied(monkeypatch):
     """The sums of x x^T that each layer is rounded by, in order."""
     seen, original = {}, sequence._round
 
-    def spy(group, sums):
-        seen.update({target.name: sums.hessian.clone() for target in group})
-        return original(group, sums)
+    def spy(group, hessian):
+        seen.update({target.name: hessian.matrix.clone() for target in group})
+        return original(group, hessian)
 
     monkeypatch.setattr("mx_tensor.calibration.hessian._MOST_TIMES_THE_MEDIAN", torch.inf)
     monkeypatch.setattr(sequence, "_round", spy)

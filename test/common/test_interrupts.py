@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM, at each line in turn of the code that lends a model something."""
+"""Ctrl-C and SIGTERM, at each line in turn of the code that overrides something in a model."""
 
 import gc
 import os
@@ -16,7 +16,8 @@ from mx_tensor.common import interrupts
 from mx_tensor.common.interrupts import interrupts_deferred
 from mx_tensor.workflow.layers.holders import Holder
 
-FILES = ("borrowing", "taps", "snapshot", "studying", "interrupts", "replacement", "contextlib", "hooks", "grad_mode")
+STUDY = ("calibration/overrides", "calibration/hooks", "workflow/calibrated")
+FILES = (*STUDY, "interrupts", "replacement", "contextlib", "hooks", "grad_mode")
 X = torch.linspace(-1, 1, 17 * 16).view(17, 16)
 FP4 = MXInferenceConfig(weight="mxfp4", block_size=16)
 pytestmark = pytest.mark.filterwarnings("ignore:.*no gradient reaches")
@@ -63,13 +64,17 @@ def process_state():
     return handlers, torch.is_grad_enabled(), torch.backends.mha.get_fastpath_enabled()
 
 
+def endings(names):
+    return tuple(f"/{name}.py".replace("/", os.sep) for name in names)
+
+
 def traced(call, at_line):
     def on_line(frame, event, _):
         if event == "line":
             at_line((frame.f_code.co_filename, frame.f_lineno))
         return on_line
 
-    previous, names = sys.gettrace(), tuple(f"{os.sep}{name}.py" for name in FILES)
+    previous, names = sys.gettrace(), endings(FILES)
     sys.settrace(lambda frame, *_: on_line if frame.f_code.co_filename.endswith(names) else None)
     try:
         # Raising from a tracer within `except` leaves Python handling that exception for good, but not past a generator.
@@ -113,7 +118,9 @@ def test_the_model_is_unchanged_or_wholly_converted_wherever_a_signal_lands(work
     # A collection is then quick.
     gc.freeze()
     request.addfinalizer(gc.unfreeze)
-    for moment in moments_in(lambda: work(done)):
+    moments = moments_in(lambda: work(done))
+    assert all(any(place[0].endswith(ending) for place, _ in moments) for ending in endings(STUDY))
+    for moment in moments:
         model = small_model()
         before = state_of(model)
         caught = interrupt(lambda model=model: work(model), moment, number)
@@ -123,7 +130,7 @@ def test_the_model_is_unchanged_or_wholly_converted_wherever_a_signal_lands(work
         is_packed = isinstance(model[0][0].weight, MXTensor)
         assert state_of(model) == now and process_state() == process, moment
         assert (now[0][is_packed:], now[1:]) == (before[0][is_packed:], before[1:]), moment
-        assert not is_packed or not moment[0][0].endswith(("borrowing.py", "taps.py", "snapshot.py", "studying.py"))
+        assert not is_packed or not moment[0][0].endswith(endings(STUDY))
         outcomes[is_packed] += 1
     assert outcomes[False] > 200
 

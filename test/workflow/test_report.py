@@ -42,7 +42,7 @@ def test_ties_views_and_earlier_packing_count_once():
 Quantized 2 of 5 layers: 51,328 -> 37,120 bytes.
 The whole model: 38,498 -> 24,290 bytes, of which these stay dense:
   skipped layers                   16,384  67%  see the table
-  convolutions                      2,304   9%  no MX product for them
+  convolutions                      2,304   9%  no MX matmul for them
   biases, norms and other vectors   1,088   4%  not matrices
   RNNCell.weight_ih                    64   0%  not the weight of an nn.Linear
   RNNCell.weight_hh                    64   0%  not the weight of an nn.Linear
@@ -73,7 +73,7 @@ def test_a_model_of_convolutions_and_odd_tensors():
 Nothing was quantized: the model has no linear layers.
 The whole model: 2,128 -> 2,128 bytes, of which these stay dense:
   buffers       2,000  94%  not parameters
-  convolutions    128   6%  no MX product for them""",
+  convolutions    128   6%  no MX matmul for them""",
     )
 
 

@@ -9,8 +9,15 @@ import torch
 from expecttest import assert_expected_inline
 from torch import nn
 
-from mx_tensor import MXInferenceConfig, MXQATConfig, MXTensor, quantize_, sensitivity
-from mx_tensor.workflow.sensitivity.report import LayerSensitivity, SensitivityReport
+from mx_tensor import (
+    LayerSensitivity,
+    MXInferenceConfig,
+    MXQATConfig,
+    MXTensor,
+    SensitivityReport,
+    quantize_,
+    sensitivity,
+)
 
 FP4, FP6, FP8 = (MXInferenceConfig(weight=name) for name in ("mxfp4", "mxfp6", "mxfp8"))
 SIZES = {"vocab_size": 96, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 96}

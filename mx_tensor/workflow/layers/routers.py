@@ -22,12 +22,10 @@ def _routers_in(block: nn.Module) -> list[nn.Module]:
     children = {name.lower(): without_adapters(child) for name, child in block.named_children()}
     experts = [child for name, child in children.items() if _is_experts(name, child)]
     # A gated MLP's gate is known by the layer after it, which leads back to the width of the input.
-    shapes = {(child.in_features, child.out_features) for child in children.values() if isinstance(child, nn.Linear)}
-    others = {
-        name: child
-        for name, child in children.items()
-        if not _is_experts(name, child) and (_ROUTER.search(name) or not _is_in_mlp(child, shapes))
-    }
+    linears = [child for child in children.values() if isinstance(child, nn.Linear)]
+    shapes = {(child.in_features, child.out_features) for child in linears}
+    in_mlp = {child for child in linears if (child.out_features, child.in_features) in shapes}
+    others = {n: c for n, c in children.items() if not _is_experts(n, c) and (_ROUTER.search(n) or c not in in_mlp)}
     declared = {count for name in _COUNTS if isinstance(count := vars(block).get(name), int) and count > 1}
     lengths = {len(child) for child in children.values() if isinstance(child, nn.ModuleList | nn.ModuleDict)}
     counts = (declared | lengths | {len(experts)} | _stack_sizes([block, *experts])) - {0, 1}
@@ -70,7 +68,3 @@ def _stack_sizes(modules: list[nn.Module]) -> set[int]:
 def _scores(gate: nn.Module) -> int | None:
     """The outputs of its last linear layer."""
     return next((part.out_features for part in reversed([*gate.modules()]) if isinstance(part, nn.Linear)), None)
-
-
-def _is_in_mlp(gate: nn.Module, shapes: set[tuple[int, int]]) -> bool:
-    return isinstance(gate, nn.Linear) and (gate.out_features, gate.in_features) in shapes

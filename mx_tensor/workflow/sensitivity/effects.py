@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from ...calibration.batches import Batch
-from ...calibration.hooks import Target, tapped
-from ...calibration.overrides import holding
+from ...calibration.hooks import Target, hooked
+from ...calibration.overrides import overriding
 from ...calibration.trees import tensors_in
 from ...torch_internals import without_autocast
 
@@ -59,8 +59,8 @@ class Effects:
             weight.register_post_accumulate_grad_hook(use)
             stand_ins |= dict.fromkeys(map(id, target.tensors), weight)
         # Backward too, since a checkpointed block runs again in it.
-        with holding(self._model, stand_ins):
-            with tapped(self._variants, listen):
+        with overriding(self._model, stand_ins):
+            with hooked(self._variants, listen):
                 output = batch.run(self._model)
             self._probe(output, batch, seed).backward()
         for target, rows in inputs.items():
@@ -102,9 +102,8 @@ class Effects:
                 error = target.matrix(variant.cast(weight).dequantize(), weight.device) - exact
                 self.noise[variant] += (x @ error.t()).square().sum().item()
                 if gradient is not None:
-                    self._moves[variant] += (
-                        (error * target.matrix(gradient, weight.device)).sum(1).square().sum().item()
-                    )
+                    moves = (error * target.matrix(gradient, weight.device)).sum(1)
+                    self._moves[variant] += moves.square().sum().item()
 
 
 def _plain(t: torch.Tensor) -> torch.Tensor:

@@ -11,10 +11,9 @@ from ...calibration.batches import as_batches
 from ...common.messages import shown, some_of
 from ...common.progress import progress
 from ...numerics.formats import FormatLike, as_format
-from ..calibrated import check_has_data, target_of
+from ..calibrated import study, target_of
 from ..config import MXInferenceConfig
 from ..selection import FilterFn, select
-from ..studying import study
 from ..weights import stored_bytes
 from .effects import Effects
 from .report import LayerSensitivity, SensitivityReport
@@ -29,7 +28,7 @@ def sensitivity(
     """For each layer that `quantize_` would convert, the error that each format alone causes on these sample inputs.
 
     A batch is a tensor, a tuple or a dict of the model's inputs. Each takes a forward and a backward pass, where the
-    model is. The model does not change. The result prints as a table, plots, and proposes a mix of formats.
+    model is. `filter_fn` chooses layers as in `quantize_`. The model does not change.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"sensitivity takes an nn.Module, not {type(model).__name__}")
@@ -44,7 +43,6 @@ def sensitivity(
         causes = (f"{shown(c.layers[0].full_name)} is skipped: {c.outcome}" for c in candidates)
         cause = next(causes, "it has none")
         raise ValueError(f"this model has no linear layer to study; {cause}")
-    check_has_data(chosen)
     variants = {target_of(c, narrowest): [target_of(c, config) for config in configs.values()] for c in chosen}
     effects, inputs = Effects(model, variants), as_batches(model, batches, "batches")
     study(model, variants, lambda: effects.add(progress(inputs, "measuring", "batch")), with_gradients=True)
@@ -52,7 +50,7 @@ def sensitivity(
     layers = []
     for candidate, (target, own) in zip(chosen, variants.items(), strict=True):
         weight, by_format = target.tensors[0], dict(zip(configs, own, strict=True))
-        sizes = {fmt: stored_bytes(each.cast(weight.to("meta"))) for fmt, each in by_format.items()}
+        sizes = {fmt: stored_bytes(each.empty_cast()) for fmt, each in by_format.items()}
         sqnr = {fmt: _decibels(effects.signal[target], effects.noise[each]) for fmt, each in by_format.items()}
         effect = {fmt: effects.effect(each) for fmt, each in by_format.items()}
         if not all(map(math.isfinite, effect.values())):

@@ -17,13 +17,13 @@ _NAMED_IN_PLOT = 8
 
 @dataclass(frozen=True)
 class LayerSensitivity:
-    """The dicts are by format, narrowest first."""
+    """One layer's `name`, and its weight's `shape` and packed `bytes`. The dicts are by format, narrowest first."""
 
     name: str
     shape: tuple[int, ...]
     bytes: dict[str, int]
     sqnr_db: dict[str, float | None]
-    """Of the layer's output. None if it had no input but zeros, or is an embedding."""
+    """Of the layer's output. None if it had no input but zeros, or is an embedding or a stack of experts."""
     effect: dict[str, float]
     """The estimated error in the model's output if only this layer is rounded. Those of several layers add up."""
 
@@ -39,7 +39,7 @@ class LayerSensitivity:
 
 @dataclass(frozen=True, repr=False)
 class SensitivityReport:
-    """Prints as a table."""
+    """What `sensitivity` found for each of the `layers`, in the model's order. Prints as a table."""
 
     layers: tuple[LayerSensitivity, ...]
     measure: str

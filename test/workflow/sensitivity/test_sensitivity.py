@@ -8,8 +8,7 @@ from tiny_models import tiny
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from mx_tensor import MXInferenceConfig, quantize_, sensitivity
-from mx_tensor.workflow.sensitivity.report import LayerSensitivity, SensitivityReport
+from mx_tensor import LayerSensitivity, MXInferenceConfig, SensitivityReport, quantize_, sensitivity
 
 
 class Branches(nn.Module):
