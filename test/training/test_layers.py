@@ -230,7 +230,7 @@ block.linear2             64x32   mxfp8_e4m3   8,192     -  for training
 lm_head                   2x64    -              512     -  skipped: the output head
 Prepared 4 of 5 layers for training; their weights stay as they are.
 MXTrainingLinear(in_features=64, out_features=32, bias=True, activation=mxfp8_e4m3/rceil, weight=mxfp8_e4m3/rceil, gradient=mxfp8_e4m3/rceil, high_precision=('weight_gradient',))
-unknown product 'wgrad' in high_precision; use output, input_gradient, weight_gradient
+unknown matmul 'wgrad' in high_precision; use output, input_gradient, weight_gradient
 unknown rounding 'up'; use one of floor, ceil, rne (or even), rceil""",
     )
 
