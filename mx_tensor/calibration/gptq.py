@@ -8,12 +8,12 @@ Inside this module a weight is [K, N], so that what is rounded together is conti
 import torch
 import torch.nn.functional as F
 
-from ..numerics.e8m0 import choose_scales, scale_values
 from ..numerics.elements import encode_elements
 from ..numerics.formats import Format
 from ..numerics.packing import pack
+from ..numerics.parts import Parts
 from ..numerics.rounding import Rounding
-from .hessian import Moments
+from .hessian import Hessian
 
 # Damping, as a share of the Hessian's mean diagonal, is this plus half the inputs' width over the number of tokens.
 _LEAST_DAMPING = 0.05
@@ -22,28 +22,25 @@ _DRIFT_DAMPING_FACTOR = 8
 _RUN = 64
 
 
-def compensate(
-    weight: torch.Tensor, moments: Moments, fmt: Format, block_size: int
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The packed elements and scale bytes of a float32 [N, K] weight whose inputs are not all zero."""
-    unit, damping = moments.hessian.diagonal().mean(), _LEAST_DAMPING + weight.shape[1] / (2 * moments.tokens)
-    wanted = weight.t() + _solved(
-        moments.hessian / unit, _DRIFT_DAMPING_FACTOR * damping, moments.drift / unit @ weight.t()
-    )
-    order = moments.hessian.diagonal().argsort(descending=True, stable=True)
-    hessian, upper = _factored((moments.hessian / unit)[order][:, order], damping)
+def gptq(weight: torch.Tensor, hessian: Hessian, fmt: Format, block_size: int) -> Parts:
+    """The parts of a float32 [N, K] weight whose inputs are not all zero."""
+    unit, damping = hessian.matrix.diagonal().mean(), _LEAST_DAMPING + weight.shape[1] / (2 * hessian.tokens)
+    drift = hessian.drift / unit @ weight.t()
+    wanted = weight.t() + _solved(hessian.matrix / unit, _DRIFT_DAMPING_FACTOR * damping, drift)
+    order = hessian.matrix.diagonal().argsort(descending=True, stable=True)
+    damped, upper = _factored((hessian.matrix / unit)[order][:, order], damping)
 
     costs = torch.empty_like(upper[0]).index_copy_(0, order, upper.diagonal().square())
     scale = _search_scales(wanted.t(), costs, fmt, block_size)
-    steps = scale_values(scale).t().contiguous()
+    steps = fmt.scale_type.values(scale).t().contiguous()
     column_steps = [steps[block] for block in (order // block_size).tolist()]
     wanted = wanted[order]
     rounded = _round_in_turn(wanted, upper / upper.diagonal(), column_steps, fmt)
-    _reconsider(rounded, wanted, hessian, column_steps, fmt)
+    _reconsider(rounded, wanted, damped, column_steps, fmt)
 
     values = F.pad(torch.empty_like(rounded).index_copy_(0, order, rounded).t(), (0, -len(order) % block_size))
-    elements = values.contiguous().unflatten(1, (-1, block_size)) / scale_values(scale)[..., None]
-    return pack(encode_elements(elements, fmt).flatten(1), fmt.bits), scale
+    elements = values.contiguous().unflatten(1, (-1, block_size)) / fmt.scale_type.values(scale)[..., None]
+    return Parts(pack(encode_elements(elements, fmt).flatten(1), fmt.bits), scale)
 
 
 def _factored(hessian: torch.Tensor, damping: float) -> tuple[torch.Tensor, torch.Tensor]:
@@ -71,9 +68,9 @@ def _search_scales(weight: torch.Tensor, costs: torch.Tensor, fmt: Format, block
     blocks, costs = (
         F.pad(t, (0, -len(costs) % block_size)).contiguous().unflatten(-1, (-1, block_size)) for t in (weight, costs)
     )
-    widest = choose_scales(blocks, fmt, Rounding.RCEIL)
+    widest = fmt.scale_type.choose(blocks, fmt, Rounding.RCEIL)
     choices = torch.stack([widest.clamp(min=less) - less for less in range(3)])
-    steps = scale_values(choices)[..., None]
+    steps = fmt.scale_type.values(choices)[..., None]
     errors = [((_nearest(blocks, step, fmt) - blocks) / steps[0]).square_().mul_(costs).sum(-1) for step in steps]
     return choices.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
 

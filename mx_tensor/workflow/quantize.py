@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
 
 from ..backends.common.hardware import hardware_of
 from ..backends.matmul.backend import Matmul
@@ -19,15 +18,15 @@ from ..numerics.settings import resolve
 from ..tensor.core import MXTensor
 from .accounting import report_on
 from .calibrated import calibrated_weights
-from .config import MXInferenceConfig, MXQATConfig
+from .config import Config, MXInferenceConfig, MXQATConfig
 from .layers.experts import is_unknown_experts
-from .layers.holders import block_axis
-from .layers.patterns import Configs, Matcher, Patterns, as_patterns
-from .layers.selection import NOT_CHOSEN, UNPACK_FIRST, Candidate, FilterFn, select
+from .layers.holders import Layer, block_axis
 from .originals import after_weights_change
+from .patterns import Configs, Matcher, Patterns, as_patterns
 from .replacement import Replacement
 from .report import LayerReport, QuantizeReport
-from .training import switches_for, warn_if_nothing_trains
+from .selection import NOT_CHOSEN, UNPACK_FIRST, Candidate, FilterFn, select
+from .training import Switch, switches_for, warn_if_nothing_trains
 from .weights import cast_weight, sqnr_db, stored_bytes
 
 # Packed weights are kept from the first pass up to this size. The others are cast again as they are put in.
@@ -48,10 +47,10 @@ def quantize_(
     `filter_fn(module, name)` replaces that choice, among linear layers, attention, experts and embeddings. Shared
     weights stay shared. `config` may be a dict by name pattern, such as `{"*.mlp": fp4, "*": fp8}`: the first match
     counts, and None leaves a layer alone. With an MXTrainingConfig or an MXQATConfig the weights stay as they are, and
-    only the products change.
+    only the matmuls change.
 
-    `calibration` is batches of sample inputs, each a tensor, a tuple or a dict. Weights are then rounded so that the
-    model's outputs on them change least. With `calibration_device`, that runs there, a block of the model at a time.
+    `calibration` is batches of sample inputs, each a tensor, a tuple or a dict. GPTQ then rounds the weights so that
+    the outputs on them change least. With `calibration_device`, that runs there, a block of the model at a time.
 
     Every weight is cast once before the first change, so a failure leaves the model as it was.
     """
@@ -70,18 +69,10 @@ def quantize_(
     for candidate in candidates:
         if isinstance(candidate.outcome, MXInferenceConfig | MXQATConfig):
             _check_backend_serves(candidate, candidate.outcome)
-
-    def rehearse() -> tuple[QuantizeReport, dict[str, MXTensor]]:
-        reports, kept = _rehearse(candidates, calibrated)
-        for switch in switches:
-            name = switch.layer.full_name
-            reports[name] = switch.reported(reports[name])
-        return report_on(model, candidates, reports), kept
-
     calibrated = calibrated_weights(model, chosen, calibration, calibration_device)
     # Weights made in inference mode could not be used outside it.
     with interrupts_deferred() as gate, torch.inference_mode(False), torch.no_grad():
-        report, kept = gate.interruptible(rehearse)
+        report, kept = gate.interruptible(lambda: _rehearse(model, candidates, switches, calibrated))
         try:
             _replace_all(chosen, kept)
             for switch in switches:
@@ -130,8 +121,8 @@ def _warn_of_what_matches_nothing(candidates: list[Candidate], patterns: Pattern
 
 def _warn_if_packed_otherwise(candidates: list[Candidate]) -> None:
     """A call that converts some layers is meant for those. One that converts none has failed its purpose."""
-    reasons = [c.outcome for c in candidates if isinstance(c.outcome, str)]
-    if len(reasons) == len(candidates) and (others := [c for c in candidates if UNPACK_FIRST in str(c.outcome)]):
+    others = [c for c in candidates if UNPACK_FIRST in str(c.outcome)]
+    if others and all(isinstance(c.outcome, str) for c in candidates):
         warnings.warn(
             f"nothing was quantized: {shown(others[0].layers[0].name)} is {others[0].outcome}. "
             "That keeps the rounded values, so for the best result start from the original weights",
@@ -144,7 +135,7 @@ def _check_backend_serves(candidate: Candidate, config: MXInferenceConfig | MXQA
     weight = layer.tensor
     k = weight.shape[block_axis(layer)]
     n = weight.shape[-2 if block_axis(layer) == weight.ndim - 1 else -1]
-    biases = (getattr(user.module, name, None) for user in candidate.layers for name in ("bias", "in_proj_bias"))
+    biases = (getattr(user.module, user.kind.bias, None) for user in candidate.layers)
     has_bias = any(bias is not None for bias in biases)
     matmul = Matmul(1, n, k, weight.dtype, resolve(*config._recipe.named_settings), has_bias)
     try:
@@ -154,9 +145,9 @@ def _check_backend_serves(candidate: Candidate, config: MXInferenceConfig | MXQA
 
 
 def _rehearse(
-    candidates: list[Candidate], calibrated: dict[str, MXTensor] | None
-) -> tuple[dict[str, LayerReport], dict[str, MXTensor]]:
-    """Gives each layer's report, and some of the packed weights. Changes nothing."""
+    model: nn.Module, candidates: list[Candidate], switches: list[Switch], calibrated: dict[str, MXTensor] | None
+) -> tuple[QuantizeReport, dict[str, MXTensor]]:
+    """Gives the report, and some of the packed weights. Changes nothing."""
     reports, kept, room = {}, dict(calibrated or {}), _KEPT_BYTES
     for candidate in progress(candidates, "quantizing"):
         name, outcome = candidate.layers[0].full_name, candidate.outcome
@@ -164,7 +155,7 @@ def _rehearse(
             packed = kept.get(name)
             if packed is None and isinstance(outcome, MXInferenceConfig):
                 packed = _cast(candidate, outcome)
-            first = _report(candidate, packed)
+            first = _report(candidate.layers[0], outcome, packed)
         except Exception as error:
             _annotate(error, candidate, "The model is unchanged")
             raise
@@ -178,27 +169,25 @@ def _rehearse(
             reports[layer.full_name] = dataclasses.replace(
                 first, name=layer.name, bytes_before=0, bytes_after=0, shares_weight_with=first.name
             )
-    return reports, kept
+    reports |= {each.layer.full_name: each.reported(reports[each.layer.full_name]) for each in switches}
+    return report_on(model, candidates, reports), kept
 
 
 def _cast(candidate: Candidate, config: MXInferenceConfig) -> MXTensor:
     return cast_weight(candidate.layers[0].tensor, block_axis(candidate.layers[0]), config)
 
 
-def _report(candidate: Candidate, packed: MXTensor | None) -> LayerReport:
-    name, module, attribute = candidate.layers[0].name, *candidate.layers[0][1:]
+def _report(layer: Layer, outcome: Config | str, packed: MXTensor | None) -> LayerReport:
     weight: Any
-    if parametrize.is_parametrized(module, attribute):
+    if layer.parametrization is not None:
         # Computing the weight could change the module, as spectral_norm does.
-        weight = max(module.get_submodule(f"parametrizations.{attribute}").parameters(), key=torch.numel, default=None)
+        weight = max(layer.parametrization.parameters(), key=torch.numel, default=None)
     else:
-        weight = getattr(module, attribute, None)
+        weight = getattr(layer.module, layer.attribute, None)
     shape = () if weight is None or nn.parameter.is_lazy(weight) else tuple(weight.shape)
     before = stored_bytes(weight) if shape else 0
+    report = LayerReport(name=layer.name, shape=shape, bytes_before=before, bytes_after=before)
     if packed is None:
-        reason = candidate.outcome if isinstance(candidate.outcome, str) else None
-        return LayerReport(name=name, shape=shape, bytes_before=before, bytes_after=before, skipped=reason)
-    after, sqnr = stored_bytes(packed), None if weight.is_meta else sqnr_db(weight, packed)
-    return LayerReport(
-        name=name, shape=shape, bytes_before=before, bytes_after=after, format=packed.format.value, sqnr_db=sqnr
-    )
+        return dataclasses.replace(report, skipped=outcome if isinstance(outcome, str) else None)
+    sqnr = None if weight.is_meta else sqnr_db(weight, packed)
+    return dataclasses.replace(report, bytes_after=stored_bytes(packed), format=packed.format.value, sqnr_db=sqnr)
