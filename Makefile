@@ -1,6 +1,7 @@
 # make demo    quantize a small language model, and print its size and quality in each format
 # make test    run the tests; PYTEST_ARGS is passed to pytest
 # make lint    check style and types
+# make docs    build the manual and the API reference into site/; a broken link fails it
 #
 # Each sets up VENV with PYTHON first, and runs INSTALL again only when pyproject.toml changes. PINS adds
 # requirements to that install, as in PINS="torch==2.11.* triton==3.6.*"; give other pins a VENV of their own.
@@ -11,9 +12,9 @@ INSTALL ?= $(VENV)/bin/python -m pip install
 PINS ?=
 PYTEST_ARGS ?=
 
-STAMPS := $(addprefix $(VENV)/.installed-,transformers test lint)
+STAMPS := $(addprefix $(VENV)/.installed-,transformers test lint docs)
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 # Two pip processes must not write to one environment at once.
 .NOTPARALLEL:
 
@@ -27,6 +28,9 @@ lint: $(VENV)/.installed-lint
 	$(VENV)/bin/python -m ruff check .
 	$(VENV)/bin/python -m ruff format --check .
 	$(VENV)/bin/python -m mypy
+
+docs: $(VENV)/.installed-docs
+	$(VENV)/bin/python -m mkdocs build
 
 # The target is pip, since a venv that fails half way leaves its python behind.
 $(VENV)/bin/pip:
