@@ -2,8 +2,8 @@
 
     python tutorials/choose_a_format.py wikitext2_valid.txt wikitext2_test.txt
 
-The first text calibrates and the second scores. On one CPU core it takes about half an hour. It needs transformers and
-matplotlib. docs/accuracy.md has the results.
+The first text calibrates and the second scores; both are UTF-8. On one CPU core it takes about half an hour. It needs
+transformers and matplotlib. docs/accuracy.md has the results.
 """
 
 import argparse
@@ -21,12 +21,10 @@ import transformers
 from matplotlib.figure import Figure
 
 from mx_tensor import MXInferenceConfig, quantize_, sensitivity
-from mx_tensor.common.text import Text
-from mx_tensor.integrations.transformers.language import Sample, windows_of
 
 MAIN_FORMATS, OTHER_FORMATS = ("mxfp4", "mxfp6_e2m3", "mxfp8_e4m3"), ("mxfp6_e3m2", "mxfp8_e5m2", "mxint8")
 ROUNDINGS = {"floor": "v", "ceil": "^", "rne": "o", "rceil": "s"}
-BUDGET = 5.25
+BUDGET, WINDOW = 5.25, 512
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -35,6 +33,17 @@ class Point(NamedTuple):
     method: str
     bits: float
     kl: float
+
+
+def windows_of(path: Path, count: int, tokenizer: Any) -> list[torch.Tensor]:
+    """The start of a text, as batches of one row. If the tokenizer starts a text with a special token, each has it."""
+    with path.open(encoding="utf-8-sig") as file:
+        tokens = tokenizer(file.read(2**20), add_special_tokens=False, verbose=False).input_ids
+    start = [token for token in tokenizer("a").input_ids[:1] if token in tokenizer.all_special_ids]
+    step = WINDOW - len(start)
+    if len(tokens) < count * step:
+        sys.exit(f"{path} has {len(tokens)} tokens; give a text with at least {count * step}")
+    return [torch.tensor([start + tokens[at : at + step]]) for at in range(0, count * step, step)]
 
 
 def at_random(layers: Any, seed: int) -> dict[str, MXInferenceConfig]:
@@ -114,15 +123,11 @@ def main() -> None:
     parser.add_argument("scored", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--folder", type=Path, default=Path(), help="for quality.png and sensitivity.png")
-    options, windows = parser.parse_args(), []
+    options = parser.parse_args()
     try:
         options.folder.mkdir(parents=True, exist_ok=True)
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
-        config = transformers.AutoConfig.from_pretrained(options.model)
-        for path, count in ((options.calibration, 16), (options.scored, 8)):
-            windows.append(windows_of(Sample(Text(path), count, 512), tokenizer, config))
-            if (tokens := sum(window.numel() for window in windows[-1])) < count * 512:
-                sys.exit(f"{path} has {tokens} tokens; give a text with at least {count * 512}")
+        windows = windows_of(options.calibration, 16, tokenizer), windows_of(options.scored, 8, tokenizer)
         model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(DEVICE)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
