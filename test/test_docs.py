@@ -4,10 +4,9 @@ A page's blocks run in order, in one namespace and a new folder. Of a shell bloc
 block straight after a Python block is what that prints. A block under `<!-- not run: why -->` is only parsed.
 
 The README gets its real model. Elsewhere a tiny one lies in a folder named as the model is on the Hub, which loaders
-prefer to a download. With MX_TEST_LARGE=1, every page gets the real SmolLM2.
+prefer to a download.
 """
 
-import os
 import re
 import shlex
 from pathlib import Path
@@ -71,7 +70,7 @@ def test_snippets_run(page, tmp_path, monkeypatch, capsys, download):
             pytest.importorskip(library)
     for name in (SMOLLM, MINILM, "openai/gpt-oss-20b", "Qwen/Qwen3-30B-A3B"):
         if name in code:
-            provide(name, tmp_path / name, download, real=page == "README.md" or "MX_TEST_LARGE" in os.environ)
+            provide(name, tmp_path / name, download, real=page == "README.md")
     for name in ("notes.txt", "other.txt"):
         (tmp_path / name).write_text(text_of("glossary.md")[:600], encoding="utf-8")
     monkeypatch.chdir(tmp_path)
