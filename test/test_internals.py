@@ -45,7 +45,7 @@ def defined_names(tree):
 
 
 def test_no_other_module_uses_a_private_name_of_another_library():
-    own = {"_replace", "_asdict"}.union(*map(defined_names, SOURCES.values()))
+    own = {"_replace", "_asdict", "_fields"}.union(*map(defined_names, SOURCES.values()))
     sample = ast.parse("import triton.runtime\nfrom torch.utils import _pytree\nmodule._parameters, t._spec")
     assert list(private_names(sample, own)) == ["triton.runtime", "torch.utils._pytree", "_parameters"]
     others = {path: tree for path, tree in SOURCES.items() if not path.stem.endswith("internals")}

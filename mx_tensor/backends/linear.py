@@ -13,18 +13,19 @@ import torch
 
 from ..kernels.common.errors import CompileError
 from ..numerics.parts import Parts
-from ..numerics.settings import Settings
+from ..numerics.settings import Matmul, Settings
 from ..torch_internals import without_autocast
 from .common import casts
 from .common.hardware import give_up_tuned_kernels, hardware_of
-from .matmul.backend import Backend, Call, Matmul
+from .matmul.backend import Backend, Call
 from .routing import BACKENDS, choose_grouped, choose_route
 
 
 def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, settings: Settings) -> torch.Tensor:
     """`x @ weight.T + bias`, for a matrix `x`."""
     (m, k), n = x.shape, weight.data.shape[0]
-    return _dense_call(x.device, m, n, k, x.dtype, settings, bias is not None)(x, weight, bias)
+    call = _dense_call(x.device, m, n, k, x.dtype, settings, bias is not None)
+    return call(x, weight, None if bias is None else bias.contiguous())
 
 
 def grouped(
@@ -34,7 +35,7 @@ def grouped(
     experts, n, _ = weight.data.shape
     if x.numel() * weight.data.numel() == 0:
         return x.new_zeros(len(x), k if across_blocks else n)
-    call = _grouped_call(x.device, 0 if offsets is None else experts, across_blocks, 1, n, k, x.dtype, settings)
+    call = _grouped_call(x.device, 0 if offsets is None else experts, across_blocks, len(x), n, k, x.dtype, settings)
     return call(x, weight, None if offsets is None else offsets.contiguous())
 
 
@@ -51,7 +52,7 @@ def _dense_call(device: torch.device, *fields: Any) -> Call:
 @functools.lru_cache(maxsize=4096)
 def _grouped_call(device: torch.device, offsets: int, across_blocks: bool, *fields: Any) -> Call:
     matmul, hardware = Matmul(*fields), hardware_of(device)
-    if (backend := choose_grouped(matmul._replace(n=1, k=1), offsets, hardware)) is None:
+    if (backend := choose_grouped(matmul._replace(m=1), offsets, hardware)) is None:
         return functools.partial(_each_expert, matmul=matmul, across_blocks=across_blocks)
     prepare = functools.partial(backend.prepare_grouped, matmul, hardware, across_blocks)
     return _guarded(backend, matmul, prepare, lambda: _grouped_call(device, offsets, across_blocks, *fields))

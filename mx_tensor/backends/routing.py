@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ..numerics.settings import Matmul
 from .common.hardware import Hardware
 from .matmul import dequantize, dot_scaled, fused, portable, reference, scaled_mm, triton_fp8
-from .matmul.backend import Backend, Matmul
+from .matmul.backend import Backend
 
 BACKENDS: dict[str, Backend] = {
     backend.name: backend

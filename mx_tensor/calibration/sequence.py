@@ -193,6 +193,6 @@ def _round(group: Group, hessian: Hessian) -> dict[Target, MXTensor]:
     packed = {}
     for target, *own in zip(group, *(part.split(list(map(len, weights))) for part in parts), strict=True):
         like, home = target.empty_cast(), target.tensors[0].device
-        data, scale = (part.to(home, copy=True).movedim(1, target.axis) for part in own)
-        packed[target] = MXTensor((data, scale), like._spec, like.dtype, like.shape)
+        placed = [part.to(home, copy=True).movedim(1, target.axis) for part in own]
+        packed[target] = MXTensor(placed, like._spec, like.dtype, like.shape)
     return packed

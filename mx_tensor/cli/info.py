@@ -8,10 +8,9 @@ import torch
 
 from ..backends.common.architectures import KNOWN
 from ..backends.common.hardware import Hardware, hardware_of
-from ..backends.matmul.backend import Matmul
 from ..backends.routing import choose_route
 from ..numerics.formats import Format
-from ..numerics.settings import Settings
+from ..numerics.settings import Matmul, Settings
 
 _WIDTH = 4096
 _ROW_COUNTS = (1, 32, 256, 8192)

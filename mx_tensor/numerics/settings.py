@@ -1,7 +1,9 @@
-"""What a matmul with a packed weight is asked to do, apart from its operands."""
+"""A matmul with a packed weight, as frozen and hashable values that hold no tensor."""
 
 import functools
 from typing import NamedTuple
+
+import torch
 
 from .formats import Format, as_format
 from .rounding import Rounding, as_rounding
@@ -17,6 +19,17 @@ class Settings(NamedTuple):
     """The format that the input is cast to first, with `rounding`."""
     rounding: Rounding = Rounding.FLOOR
     backend: str = "auto"
+
+
+class Matmul(NamedTuple):
+    """An [m, k] input of `dtype` times the transpose of an [n, k] MX weight."""
+
+    m: int
+    n: int
+    k: int
+    dtype: torch.dtype
+    settings: Settings
+    has_bias: bool = False
 
 
 @functools.cache

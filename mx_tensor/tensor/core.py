@@ -90,7 +90,7 @@ class MXTensor(torch.Tensor):
         check_dense_dtype(dtype, "dtype")
         shape = check_parts(qdata, scale, fmt, shape, axis, block_size)
         spec = Spec(fmt.value, check_axis(axis, qdata.ndim), block_size, fmt.best_rounding.value)
-        return MXTensor(Parts(qdata, scale).map(lambda part: part.detach().view(torch.uint8)), spec, dtype, shape)
+        return MXTensor([part.detach().view(torch.uint8) for part in (qdata, scale)], spec, dtype, shape)
 
     @property
     def format(self) -> Format:

@@ -9,12 +9,11 @@ import torch
 from torch import nn
 
 from ..backends.common.hardware import hardware_of
-from ..backends.matmul.backend import Matmul
 from ..backends.routing import choose_route
 from ..common.interrupts import interrupts_deferred
 from ..common.messages import shown, some_of
 from ..common.progress import progress
-from ..numerics.settings import resolve
+from ..numerics.settings import Matmul, resolve
 from ..tensor.core import MXTensor
 from .accounting import report_on
 from .calibrated import calibrated_weights

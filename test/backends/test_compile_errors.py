@@ -11,7 +11,7 @@ import torch
 from backends.test_grouped import check as check_experts
 from expecttest import assert_expected_inline
 from layers import check_layer, quantized
-from training.test_training import MIXED, check, expected
+from training.test_training import MIXED, check, expected, three_products
 
 from mx_tensor import explain_route, kernels, quantize_
 from mx_tensor.backends import linear

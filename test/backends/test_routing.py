@@ -10,10 +10,9 @@ from expecttest import assert_expected_inline
 from mx_tensor import Format, explain_route, to_mx
 from mx_tensor.backends.common.architectures import KNOWN, Architecture, architecture_named
 from mx_tensor.backends.common.hardware import Hardware, hardware_of
-from mx_tensor.backends.matmul.backend import Matmul
 from mx_tensor.backends.routing import BACKENDS, choose_route
 from mx_tensor.kernels.common import heuristics
-from mx_tensor.numerics.settings import Settings
+from mx_tensor.numerics.settings import Matmul, Settings
 
 HOPPER = Hardware(name="NVIDIA H100", architecture=KNOWN["sm_90"])
 E4M3, E5M2, FP6, FP4 = Format.mxfp8_e4m3, Format.mxfp8_e5m2, Format.mxfp6_e2m3, Format.mxfp4

@@ -2,29 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ... import kernels
 from ...numerics import tiled
 from ...numerics.parts import Parts
-from ...numerics.settings import Settings
+from ...numerics.settings import Matmul, Settings
 from ..common.hardware import Hardware
 
 Call = Callable[[torch.Tensor, Parts, Any], torch.Tensor]
-"""Takes an input matrix, the weight's parts, and the bias or None; if grouped, the offsets or None. None is empty."""
-
-
-class Matmul(NamedTuple):
-    """An [m, k] input of `dtype` times the transpose of an [n, k] MX weight."""
-
-    m: int
-    n: int
-    k: int
-    dtype: torch.dtype
-    settings: Settings
-    has_bias: bool = False
+"""Takes an input that is not empty, the weight's parts, and the contiguous bias or None; if grouped, the offsets."""
 
 
 class Backend(ABC):
@@ -55,7 +44,7 @@ class Backend(ABC):
         """Runs once for each matmul and device, so whatever it settles costs a call nothing."""
 
     def prepare_grouped(self, matmul: Matmul, hardware: Hardware, across_blocks: bool) -> Call:
-        """For experts of [n, k], and any m. The sum runs over k, or over n if `across_blocks`."""
+        """For experts of [n, k]. The sum runs over k, or over n if `across_blocks`."""
         raise NotImplementedError
 
     def obstacle(self, matmul: Matmul, hardware: Hardware) -> str | None:

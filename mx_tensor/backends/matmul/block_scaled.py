@@ -10,9 +10,9 @@ from ... import kernels
 from ...kernels.common.arguments import Operand, aligned_parts, as_bytes
 from ...numerics.formats import Format
 from ...numerics.parts import Parts
-from ...numerics.settings import Settings
+from ...numerics.settings import Matmul, Settings
 from ..common.architectures import Architecture, lacks
-from .backend import Matmul, why_not_on_tensor_cores
+from .backend import why_not_on_tensor_cores
 
 REASON = "the matrix instructions apply the block scales"
 
@@ -38,7 +38,6 @@ def linear(
     activation = typing.cast(Format, settings.activation)
     inputs = Operand(*kernels.quantize.quantize(x, activation, settings.rounding, 32), activation)
     weights = Operand(*aligned_parts(weight, 16), settings.weight)
-    bias = None if bias is None else bias.contiguous()
     out = multiply(inputs, weights, bias, dtype=x.dtype)
     kernels.scale_fixup.recompute(out, inputs, weights, bias, x.shape[1])
     return out

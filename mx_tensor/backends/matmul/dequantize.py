@@ -5,9 +5,10 @@ import torch
 from ... import kernels
 from ...kernels.common.heuristics import ceil_div
 from ...numerics.parts import Parts
+from ...numerics.settings import Matmul
 from ..common.hardware import Hardware
 from . import costs
-from .backend import Backend, Call, Matmul, why_not_on_tensor_cores
+from .backend import Backend, Call, why_not_on_tensor_cores
 from .fused import Fused
 from .scaled_mm import ScaledMM
 

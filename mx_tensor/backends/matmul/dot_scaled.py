@@ -3,9 +3,10 @@
 import functools
 
 from ... import kernels
+from ...numerics.settings import Matmul
 from ..common.hardware import Hardware
 from . import block_scaled, costs
-from .backend import Backend, Call, Matmul
+from .backend import Backend, Call
 from .scaled_mm import ScaledMM
 
 

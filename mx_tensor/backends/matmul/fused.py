@@ -7,11 +7,12 @@ import torch
 from ... import kernels
 from ...kernels.common import heuristics
 from ...numerics.parts import Parts
+from ...numerics.settings import Matmul
 from ...torch_internals import grouped_mm
 from ..common import casts
 from ..common.hardware import Hardware
 from . import costs
-from .backend import Call, Matmul
+from .backend import Call
 from .portable import Portable
 
 # From this many rows an expert, decoding each weight once beats the portable kernel.
@@ -44,14 +45,14 @@ class Fused(Portable):
         if not _has_kernel(matmul, hardware):
             return super().prepare(matmul, hardware)
         is_gemm = hardware.architecture.wgmma and not heuristics.prefers_gemv(*matmul[:3])
-        return functools.partial((kernels.gemm_sm90 if is_gemm else kernels.gemv_mma).linear, settings=matmul.settings)
+        return functools.partial((kernels.gemm_sm90 if is_gemm else kernels.gemv_mma).linear, matmul=matmul)
 
     def prepare_grouped(self, matmul: Matmul, hardware: Hardware, across_blocks: bool) -> Call:
         portable = super().prepare_grouped(matmul, hardware, across_blocks)
         if hardware.interpreted or not hardware.architecture.wgmma:
             return portable
         if not across_blocks:
-            return functools.partial(kernels.grouped_gemm_sm90.linear, settings=matmul.settings)
+            return functools.partial(kernels.grouped_gemm_sm90.linear, matmul=matmul)
 
         def multiply(x: torch.Tensor, weight: Parts, offsets: torch.Tensor | None) -> torch.Tensor:
             if offsets is None or not _repays_dequantizing(x, len(offsets), matmul.k):

@@ -3,9 +3,10 @@
 import functools
 
 from ... import kernels
+from ...numerics.settings import Matmul
 from ..common.hardware import Hardware
 from . import costs
-from .backend import Backend, Call, Matmul, why_not_on_tensor_cores
+from .backend import Backend, Call, why_not_on_tensor_cores
 
 # The kernel decodes the weight again for each tile of rows.
 _MOST_ROWS = 64
@@ -25,10 +26,9 @@ class Portable(Backend):
         return "with this many rows, it is cheapest to widen the weight to 16 bits in the kernel"
 
     def prepare(self, matmul: Matmul, hardware: Hardware) -> Call:
-        call = functools.partial(kernels.portable.linear, settings=matmul.settings)
+        call = functools.partial(kernels.portable.linear, matmul=matmul)
         return self.after_activation_cast(call, matmul.settings)
 
     def prepare_grouped(self, matmul: Matmul, hardware: Hardware, across_blocks: bool) -> Call:
-        multiply, settings = kernels.grouped_portable.multiply, matmul.settings
-        call = functools.partial(multiply, k=matmul.k, settings=settings, across_blocks=across_blocks)
-        return self.after_activation_cast(call, settings)
+        call = functools.partial(kernels.grouped_portable.multiply, matmul=matmul, across_blocks=across_blocks)
+        return self.after_activation_cast(call, matmul.settings)

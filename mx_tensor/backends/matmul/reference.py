@@ -8,9 +8,10 @@ import torch
 from ...numerics import cast, tiled
 from ...numerics.formats import Format
 from ...numerics.parts import Parts, block_size_of
+from ...numerics.settings import Matmul
 from ..common.hardware import Hardware
 from . import costs, cpu_decode
-from .backend import Backend, Call, Matmul
+from .backend import Backend, Call
 from .dequantize import Dequantize
 
 # BLAS needs this many rows of the weight at once to reach its speed on a long input.

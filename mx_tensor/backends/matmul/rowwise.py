@@ -8,9 +8,10 @@ import torch
 from ... import kernels
 from ...kernels.common.arguments import aligned_parts, with_rows_aligned
 from ...numerics.parts import Parts
+from ...numerics.settings import Matmul
 from ...torch_internals import scaled_mm
 from ..common.architectures import Architecture, lacks
-from .backend import Matmul, why_not_on_tensor_cores
+from .backend import why_not_on_tensor_cores
 
 
 def why_not(matmul: Matmul, architecture: Architecture) -> str | None:
@@ -37,7 +38,6 @@ def linear(
 ) -> torch.Tensor:
     """With `keep_packed`, our own kernel multiplies, and folds the weight as it goes."""
     x, (data, scale) = with_rows_aligned(x), aligned_parts(weight, 16 if keep_packed else 4)
-    bias = None if bias is None else bias.contiguous()
     fold, multiply, repair = _plan(x.device, matmul, (x.stride(0), data.stride(0), scale.stride(0)), keep_packed)
     scratch = fold(x, data, scale)
     out = multiply(scratch, data, scale, bias)
@@ -49,14 +49,13 @@ def linear(
 def _plan(
     device: torch.device, matmul: Matmul, strides: tuple[int, int, int], keep_packed: bool
 ) -> tuple["kernels.fold.Fold", Callable[..., torch.Tensor], "kernels.launch.Launch"]:
-    sizes, settings = matmul[:3], matmul.settings
-    fold = kernels.fold.plan(device, matmul.dtype, sizes, strides, settings, keep_packed)
+    fold = kernels.fold.plan(device, matmul, strides, keep_packed)
     folded = fold.folded
     if folded.weights is None:
-        multiply = kernels.gemm_fp4_fp8_sm90.plan(device, folded, sizes, strides[1:])
+        multiply = kernels.gemm_fp4_fp8_sm90.plan(device, folded, matmul, strides[1:])
     else:
         multiply = _plan_row_scaled_matmul(folded, folded.weights, matmul.n)
-    return fold, multiply, kernels.repair.plan(device, folded, sizes, strides[1:], settings.weight, settings.block_size)
+    return fold, multiply, kernels.repair.plan(device, folded, matmul, strides[1:])
 
 
 def _plan_row_scaled_matmul(

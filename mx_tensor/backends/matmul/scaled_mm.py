@@ -5,9 +5,10 @@ import functools
 import torch
 
 from ...numerics.formats import Format
+from ...numerics.settings import Matmul
 from ..common.hardware import Hardware
 from . import block_scaled, costs, rowwise
-from .backend import Backend, Call, Matmul
+from .backend import Backend, Call
 
 # Both spend launches on casting the input, and have tiles of 128 rows.
 _FEWEST_BLOCK_SCALED_ROWS = 17

@@ -4,9 +4,10 @@ import functools
 
 from ...kernels.common.heuristics import FP8_TILE, ceil_div, program_count
 from ...numerics.formats import Format
+from ...numerics.settings import Matmul
 from ..common.hardware import Hardware
 from . import costs, rowwise
-from .backend import Backend, Call, Matmul, why_not_on_tensor_cores
+from .backend import Backend, Call, why_not_on_tensor_cores
 
 
 class TritonFP8(Backend):

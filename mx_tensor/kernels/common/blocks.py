@@ -7,9 +7,8 @@ import triton
 import triton.language as tl
 
 from ...numerics.formats import Format
-from .primitives import INTERPRETED, as_bits, as_float, narrow, widen
+from .primitives import INTERPRETED, as_bits, as_float, narrow, nvidia_capability, widen
 from .stochastic import round_at_random
-from .target import nvidia_capability
 
 E4M3 = tl.constexpr(Format.mxfp8_e4m3)
 

@@ -8,7 +8,7 @@ import torch
 
 from ...torch_internals import current_cuda_device, current_cuda_stream
 from .errors import CompileError, compiling
-from .target import nvidia_capability
+from .primitives import nvidia_capability
 from .triton_internals import OutOfResources, compile_kernel, launcher_of
 
 

@@ -3,10 +3,20 @@
 import triton
 import triton.language as tl
 
-from . import target
-from .target import nvidia_capability
+from .triton_internals import current_target, is_interpreting, mend_interpreter
 
-INTERPRETED = tl.constexpr(target.INTERPRETED)
+INTERPRETED = tl.constexpr(bool(is_interpreting))
+if is_interpreting:
+    mend_interpreter()
+
+
+@triton.constexpr_function
+def nvidia_capability() -> int:
+    """Of the GPU being compiled for, such as 90 for Hopper. It is 0 for other GPUs and under the interpreter."""
+    if INTERPRETED:
+        return 0
+    target = current_target()
+    return target.arch if target.backend == "cuda" else 0
 
 
 @triton.jit

@@ -12,8 +12,7 @@ from ..common import blocks
 from ..common.arguments import Operand, as_bytes
 from ..common.heuristics import DOT_SCALED_TILE, program_count
 from ..common.launch import Launch
-from ..common.primitives import INTERPRETED, narrow, widen
-from ..common.target import nvidia_capability
+from ..common.primitives import INTERPRETED, narrow, nvidia_capability, widen
 
 TILE_M, TILE_N, TILE_K = map(tl.constexpr, DOT_SCALED_TILE[:3])
 BAND = tl.constexpr(8)

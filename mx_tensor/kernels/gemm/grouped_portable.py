@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ...numerics.parts import Parts
-from ...numerics.settings import Settings
+from ...numerics.settings import Matmul
 from ..common import blocks
 from ..common.arguments import aligned_parts, with_rows_aligned
 from ..common.heuristics import grouped_portable_tiles
@@ -81,28 +81,22 @@ def _grouped_portable(
 
 @functools.lru_cache(maxsize=4096)
 def _plan(
-    device: torch.device,
-    dtype: torch.dtype,
-    has_offsets: bool,
-    sizes: tuple[int, int, int, int],
-    strides: tuple[int, int, int],
-    settings: Settings,
-    across_blocks: bool,
+    device: torch.device, matmul: Matmul, experts: int, has_offsets: bool, across_blocks: bool, *strides: int
 ) -> Launch:
-    experts, m, n, k = sizes
+    m, n, k = matmul[:3]
     tiles = grouped_portable_tiles(experts, m, across_blocks)
     grid = (groups.most_row_tiles(m, experts, tiles.m, has_offsets) * triton.cdiv(k if across_blocks else n, tiles.n),)
-    slots, bound = groups.group_slots(experts if has_offsets else 1), bind(tiles, sizes[1:], strides, settings)
+    slots, bound = groups.group_slots(experts if has_offsets else 1), bind(tiles, matmul, strides)
     return Launch(_grouped_portable, grid, device, experts=experts, SLOTS=slots, ACROSS_BLOCKS=across_blocks, **bound)
 
 
 def multiply(
-    x: torch.Tensor, weight: Parts, offsets: torch.Tensor | None, k: int, settings: Settings, across_blocks: bool
+    x: torch.Tensor, weight: Parts, offsets: torch.Tensor | None, matmul: Matmul, across_blocks: bool
 ) -> torch.Tensor:
-    """For 16-bit inputs, and experts of [N, k]. The sum runs over k, or over N if `across_blocks`."""
-    (experts, n, _), m = weight.data.shape, len(x)
+    """For 16-bit inputs, and experts of [n, k]. The sum runs over k, or over n if `across_blocks`."""
     x, (data, scale) = with_rows_aligned(x), aligned_parts(weight.map(lambda part: part.flatten(0, 1)), 4)
-    strides, out = (x.stride(0), data.stride(0), scale.stride(0)), x.new_empty((m, k if across_blocks else n))
-    launch = _plan(x.device, x.dtype, offsets is not None, (experts, m, n, k), strides, settings, across_blocks)
-    launch(x, data, scale, offsets, out)
+    strides, out = (t.stride(0) for t in (x, data, scale)), x.new_empty(len(x), matmul.k if across_blocks else matmul.n)
+    _plan(x.device, matmul, len(weight.data), offsets is not None, across_blocks, *strides)(
+        x, data, scale, offsets, out
+    )
     return out

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from ...numerics.parts import Parts
-from ...numerics.settings import Settings
+from ...numerics.settings import Matmul
 from ..common import blocks
 from ..common.arguments import aligned_parts, with_rows_aligned
 from ..common.heuristics import Tiles, portable_tiles, program_count
@@ -128,39 +128,28 @@ def _portable(
         tl.store(PARTIALS.to(tl.pointer_type(tl.float32)) + k_slice.to(tl.int64) * M * N + place, total, is_real)
 
 
-def bind(tiles: Tiles, sizes: tuple[int, ...], strides: tuple[int, ...], settings: Settings) -> dict[str, Any]:
+def bind(tiles: Tiles, matmul: Matmul, strides: tuple[int, ...]) -> dict[str, Any]:
     """The arguments of a kernel around `checked_matmul`."""
-    names = "M", "N", "K", "x_stride", "data_stride", "scale_stride", "TILE_M", "TILE_N", "TILE_K"
-    bound = dict(
-        zip(names, (*sizes, *strides, *tiles[:3]), strict=True), num_warps=tiles.warps, num_stages=tiles.stages
-    )
-    return bound | {"FMT": settings.weight, "BLOCK": settings.block_size}
+    names = "M", "N", "K", "x_stride", "data_stride", "scale_stride", "FMT", "BLOCK", "TILE_M", "TILE_N", "TILE_K"
+    values = *matmul[:3], *strides, matmul.settings.weight, matmul.settings.block_size, *tiles[:3]
+    return dict(zip(names, values, strict=True), num_warps=tiles.warps, num_stages=tiles.stages)
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(
-    device: torch.device,
-    dtype: torch.dtype,
-    has_bias: bool,
-    sizes: tuple[int, int, int],
-    strides: tuple[int, int, int],
-    settings: Settings,
-) -> tuple[Launch, Launch | None, int]:
-    m, n, k = sizes
+def _plan(device: torch.device, matmul: Matmul, strides: tuple[int, int, int]) -> tuple[Launch, Launch | None, int]:
+    m, n, k = matmul[:3]
     tiles = portable_tiles(m, n, k, sm_count(device))
-    bound = bind(tiles, sizes, strides, settings)
-    multiply = Launch(_portable, (program_count(tiles, m, n),), device, split=tiles.split, **bound)
+    multiply = Launch(
+        _portable, (program_count(tiles, m, n),), device, split=tiles.split, **bind(tiles, matmul, strides)
+    )
     return multiply, split_k.plan(device, 0, m * n, tiles.split) if tiles.split > 1 else None, tiles.split
 
 
-def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, settings: Settings) -> torch.Tensor:
+def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, matmul: Matmul) -> torch.Tensor:
     """For 16-bit inputs. It casts none."""
-    x, (data, scale) = with_rows_aligned(x), aligned_parts(weight, 4)
-    bias = None if bias is None else bias.contiguous()
-    (m, k), n, strides = x.shape, data.shape[0], (x.stride(0), data.stride(0), scale.stride(0))
-    multiply, reduce, split = _plan(x.device, x.dtype, bias is not None, (m, n, k), strides, settings)
-    out = x.new_empty((m, n))
-    scratch = out if reduce is None else x.new_empty(2 * split * m * n)
+    x, (data, scale), out = with_rows_aligned(x), aligned_parts(weight, 4), x.new_empty(matmul[:2])
+    multiply, reduce, split = _plan(x.device, matmul, (x.stride(0), data.stride(0), scale.stride(0)))
+    scratch = out if reduce is None else x.new_empty(2 * split * out.numel())
     multiply(x, data, scale, bias, scratch, out)
     if reduce is not None:
         reduce(scratch, out)

@@ -12,8 +12,7 @@ import triton.language as tl
 from ..common import blocks
 from ..common.arguments import Operand
 from ..common.packing import load_blocks
-from ..common.primitives import dot
-from ..common.target import nvidia_capability
+from ..common.primitives import dot, nvidia_capability
 from .dot_scaled import TILE_M, TILE_N, launch, store_tile, tile_rows
 
 STEP = tl.constexpr(32)

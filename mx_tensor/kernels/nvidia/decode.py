@@ -16,8 +16,7 @@ import triton.language as tl
 
 from ..common import blocks
 from ..common.permute import join4
-from ..common.primitives import INTERPRETED, as_bits, as_float, narrow, widen
-from ..common.target import nvidia_capability
+from ..common.primitives import INTERPRETED, as_bits, as_float, narrow, nvidia_capability, widen
 
 
 @triton.jit

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from ...numerics.formats import Format
 from ...numerics.parts import Parts
-from ...numerics.settings import Settings
+from ...numerics.settings import Matmul
 from ..cast import activation_cast
 from ..common.heuristics import Tiles, gemm_tiles, program_count, resident_programs
 from ..common.launch import Launch, sm_count
@@ -207,16 +206,21 @@ def _gemm_sm90(
         store_transposed(PARTIALS + (k_slice * M).to(gl.int64) * N, total, first_m, first_n, M, N)
 
 
-def bind(
-    tiles: Tiles, sizes: tuple[int, int], strides: tuple[int, int], fmt: Format
-) -> tuple[dict[str, Any], Tiling | None]:
-    """The arguments of a kernel around `checked_matmul`, and TMA's view of its [rows, k] weight of these strides."""
-    (rows, k), (data_stride, scale_stride) = sizes, strides
+def bind(tiles: Tiles, matmul: Matmul, experts: int, strides: tuple[int, int]) -> tuple[dict[str, Any], Tiling | None]:
+    """The arguments of a kernel around `checked_matmul`, and TMA's view of the weights, which have these strides."""
+    (m, n, k), fmt, (data_stride, scale_stride) = matmul[:3], matmul.settings.weight, strides
     vector = operands.vector_words(fmt.bits, k, tiles.k, data_stride)
-    bound = {"K": k, "data_vectors": data_stride // (4 * vector), "scale_stride": scale_stride, "FMT": fmt}
+    bound = {
+        "M": m,
+        "N": n,
+        "K": k,
+        "data_vectors": data_stride // (4 * vector),
+        "scale_stride": scale_stride,
+        "FMT": fmt,
+    }
     bound |= {"TILE_N": tiles.n, "STAGES": tiles.stages, "VECTOR": vector, "RAGGED": k % tiles.k != 0}
     bound |= {"num_warps": tiles.warps, "maxnreg": tiles.registers, "launch_pdl": True}
-    shape, tile = (rows, triton.cdiv(k, 32) * fmt.bits), (tiles.n, tiles.k * fmt.bits // 32)
+    shape, tile = (experts * n, triton.cdiv(k, 32) * fmt.bits), (tiles.n, tiles.k * fmt.bits // 32)
     return bound, None if fmt.bits == 6 else Tiling(torch.uint32, shape, data_stride // 4, tile)
 
 
@@ -231,15 +235,8 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(
-    device: torch.device,
-    dtype: torch.dtype,
-    has_bias: bool,
-    sizes: tuple[int, int, int],
-    strides: tuple[tuple[int, ...], int, int],
-    settings: Settings,
-) -> _Plan:
-    (m, n, k), (fmt, _, activation, rounding, _), sms = sizes, settings, sm_count(device)
+def _plan(device: torch.device, matmul: Matmul, strides: tuple[tuple[int, ...], int, int]) -> _Plan:
+    (m, n, k, dtype), (fmt, _, activation, rounding, _), sms = matmul[:4], matmul.settings, sm_count(device)
     tiles = gemm_tiles(m, n, k, fmt.bits, sms)
     # TMA fills in zeros at half speed or less, so the cast input is made of whole tiles.
     rows, padded = shape = m + -m % tiles.m, k + -k % tiles.k
@@ -247,10 +244,10 @@ def _plan(
     programs, free = program_count(tiles, m, n), max(1, sms - activation_cast.program_count(*shape))
     crowd = min(resident_programs(tiles, fmt.bits), triton.cdiv(programs, free))
     order = fmt.bits, tiles.k // 4, crowd <= triton.cdiv(programs, sms)
-    bound, words = bind(tiles, (n, k), strides[1:], fmt)
+    bound, words = bind(tiles, matmul, 1, strides[1:])
     return _Plan(
         activation_cast.plan(device, dtype, (m, k), shape, strides[0], activation, rounding, 32, *order),
-        Launch(_gemm_sm90, (programs,), device, M=m, N=n, split=tiles.split, **bound),
+        Launch(_gemm_sm90, (programs,), device, split=tiles.split, **bound),
         split_k.plan(device, rows * padded, m * n, tiles.split) if tiles.split > 1 else None,
         Tiling(dtype, shape, padded, (tiles.m, tiles.k)),
         words,
@@ -258,14 +255,11 @@ def _plan(
     )
 
 
-def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, settings: Settings) -> torch.Tensor:
+def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, matmul: Matmul) -> torch.Tensor:
     """For 16-bit inputs and blocks of 32."""
-    (data, scale), bias = operands.aligned_weight(weight, settings.weight), None if bias is None else bias.contiguous()
-    (m, k), n = x.shape, data.shape[0]
-    plan = _plan(
-        x.device, x.dtype, bias is not None, (m, n, k), (x.stride(), data.stride(0), scale.stride(0)), settings
-    )
-    scratch, out = x.new_empty(plan.scratch_size), x.new_empty((m, n))
+    data, scale = operands.aligned_weight(weight, matmul.settings.weight)
+    plan = _plan(x.device, matmul, (x.stride(), data.stride(0), scale.stride(0)))
+    scratch, out = x.new_empty(plan.scratch_size), x.new_empty(matmul[:2])
     plan.cast(x, scratch)
     word_tiles = plan.words and tensor_map(plan.words, data.data_ptr())
     plan.multiply(tensor_map(plan.inputs, scratch.data_ptr()), word_tiles, data, scale, bias, scratch, out)

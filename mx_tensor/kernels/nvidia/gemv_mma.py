@@ -13,9 +13,8 @@ import functools
 import torch
 import triton
 
-from ...numerics.formats import Format
 from ...numerics.parts import Parts
-from ...numerics.settings import Settings
+from ...numerics.settings import Matmul
 from ..cast import activation_cast
 from ..common.arguments import rows_are_aligned
 from ..common.heuristics import GEMV_TILE, gemv_tiles
@@ -101,12 +100,7 @@ def _sum_of_warps(partials: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _multiply(
-    X: gl.tensor,
-    DATA: gl.tensor,
-    SCALE: gl.tensor,
-    M: gl.tensor,
-    N: gl.tensor,
-    x_vectors: gl.tensor,
+    sources: gl.tuple,
     K: gl.constexpr,
     DATA_STRIDE: gl.constexpr,
     SCALE_STRIDE: gl.constexpr,
@@ -115,6 +109,7 @@ def _multiply(
     VECTOR: gl.constexpr,
     EXACT: gl.constexpr,
 ) -> gl.tensor:
+    X, DATA, SCALE, M, N, x_vectors = sources
     dtype: gl.constexpr = X.dtype.element_ty
     WARPS: gl.constexpr = gl.num_warps()
     STEP: gl.constexpr = TILE_K * WARPS
@@ -198,9 +193,10 @@ def _gemv_mma(
     TILE_M: gl.constexpr,
     VECTOR: gl.constexpr,
 ) -> None:
-    total = _multiply(X, DATA, SCALE, M, N, x_vectors, K, DATA_STRIDE, SCALE_STRIDE, FMT, TILE_M, VECTOR, False)
+    sources = X, DATA, SCALE, M, N, x_vectors
+    total = _multiply(sources, K, DATA_STRIDE, SCALE_STRIDE, FMT, TILE_M, VECTOR, False)
     if not is_finite(total):
-        total = _multiply(X, DATA, SCALE, M, N, x_vectors, K, DATA_STRIDE, SCALE_STRIDE, FMT, TILE_M, VECTOR, True)
+        total = _multiply(sources, K, DATA_STRIDE, SCALE_STRIDE, FMT, TILE_M, VECTOR, True)
     n = gl.program_id(0) * TILE_N + gl.arange(0, TILE_N, gl.SliceLayout(1, total.type.layout))[:, None]
     m = gl.arange(0, TILE_M, gl.SliceLayout(0, total.type.layout))[None, :]
     if BIAS is not None:
@@ -209,16 +205,8 @@ def _gemv_mma(
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(
-    device: torch.device,
-    dtype: torch.dtype,
-    has_bias: bool,
-    m: int,
-    n: int,
-    k: int,
-    strides: tuple[int, int, int],
-    fmt: Format,
-) -> Launch:
+def _plan(device: torch.device, matmul: Matmul, strides: tuple[int, int, int]) -> Launch:
+    (m, n, k), fmt = matmul[:3], matmul.settings.weight
     tiles = gemv_tiles(m, n, k, fmt.bits, sm_count(device))
     return Launch(
         _gemv_mma,
@@ -239,15 +227,12 @@ def _plan(
     )
 
 
-def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, settings: Settings) -> torch.Tensor:
+def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, matmul: Matmul) -> torch.Tensor:
     """For 16-bit inputs and blocks of 32."""
-    fmt, _, activation, rounding, _ = settings
-    (data, scale), bias = aligned_weight(weight, fmt), None if bias is None else bias.contiguous()
-    (m, k), n = x.shape, data.shape[0]
+    fmt, _, activation, rounding, _ = matmul.settings
     # The kernel reads each row in whole vectors of 16 bytes.
-    if activation is not None or k % 8 or not rows_are_aligned(x, 16):
+    if activation is not None or matmul.k % 8 or not rows_are_aligned(x, 16):
         x = activation_cast.cast(x, activation, rounding, 32, pad_to=8)
-    out = x.new_empty((m, n))
-    strides = x.stride(0), data.stride(0), scale.stride(0)
-    _plan(x.device, x.dtype, bias is not None, m, n, k, strides, fmt)(x, data, scale, bias, out)
+    (data, scale), out = aligned_weight(weight, fmt), x.new_empty(matmul[:2])
+    _plan(x.device, matmul, (x.stride(0), data.stride(0), scale.stride(0)))(x, data, scale, bias, out)
     return out

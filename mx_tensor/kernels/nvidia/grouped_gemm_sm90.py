@@ -5,13 +5,13 @@ Each output depends on one row of each, so what it finds there is simply not sto
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 
 from ...numerics.parts import Parts
-from ...numerics.settings import Settings
+from ...numerics.settings import Matmul
 from ..cast import activation_cast
 from ..common.heuristics import grouped_tiles
 from ..common.launch import Launch, sm_count
@@ -97,39 +97,30 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _plan(
-    device: torch.device,
-    dtype: torch.dtype,
-    has_offsets: bool,
-    sizes: tuple[int, int, int, int],
-    strides: tuple[tuple[int, ...], int, int],
-    settings: Settings,
-) -> _Plan:
-    (experts, m, n, k), (fmt, _, activation, rounding, _) = sizes, settings
+def _plan(device: torch.device, matmul: Matmul, experts: int, has_offsets: bool, strides: tuple[Any, ...]) -> _Plan:
+    (m, n, k, dtype), (fmt, _, activation, rounding, _) = matmul[:4], matmul.settings
     tiles = grouped_tiles(experts, m, n, fmt.bits, sm_count(device))
     # A tile may start at any row, and TMA is slow to fill in zeros.
     _, padded = shape = m + tiles.m - 1, k + -k % tiles.k
     grid = (groups.most_row_tiles(m, experts, tiles.m, has_offsets) * triton.cdiv(n, tiles.n),)
-    bound, words = bind(tiles, (experts * n, k), strides[1:], fmt)
+    bound, words = bind(tiles, matmul, experts, strides[1:])
     slots = groups.group_slots(experts if has_offsets else 1)
     return _Plan(
         activation_cast.plan(
             device, dtype, (m, k), shape, strides[0], activation, rounding, 32, fmt.bits, tiles.k // 4
         ),
-        Launch(_grouped_gemm_sm90, grid, device, M=m, N=n, experts=experts, SLOTS=slots, **bound),
+        Launch(_grouped_gemm_sm90, grid, device, experts=experts, SLOTS=slots, **bound),
         Tiling(dtype, shape, padded, (tiles.m, tiles.k)),
         Tiling(dtype, shape, padded, (tiles.m // 4, tiles.k)) if tiles.m >= 128 else None,
         words,
     )
 
 
-def linear(x: torch.Tensor, weight: Parts, offsets: torch.Tensor | None, settings: Settings) -> torch.Tensor:
+def linear(x: torch.Tensor, weight: Parts, offsets: torch.Tensor | None, matmul: Matmul) -> torch.Tensor:
     """For 16-bit inputs and blocks of 32. The parts are [experts, N, bytes], and the offsets contiguous int32."""
-    (m, k), (experts, n, _) = x.shape, weight.data.shape
-    data, scale = operands.aligned_weight(weight.map(lambda part: part.flatten(0, 1)), settings.weight)
-    strides = x.stride(), data.stride(0), scale.stride(0)
-    plan = _plan(x.device, x.dtype, offsets is not None, (experts, m, n, k), strides, settings)
-    scratch, out = x.new_empty(plan.inputs.shape), x.new_empty((m, n))
+    data, scale = operands.aligned_weight(weight.map(lambda part: part.flatten(0, 1)), matmul.settings.weight)
+    plan = _plan(x.device, matmul, len(weight.data), offsets is not None, (x.stride(), data.stride(0), scale.stride(0)))
+    scratch, out = x.new_empty(plan.inputs.shape), x.new_empty(matmul[:2])
     plan.cast(x, scratch)
     inputs = (tiling and tensor_map(tiling, scratch.data_ptr()) for tiling in (plan.inputs, plan.short_inputs))
     plan.multiply(*inputs, plan.words and tensor_map(plan.words, data.data_ptr()), data, scale, offsets, out)

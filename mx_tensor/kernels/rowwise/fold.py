@@ -13,7 +13,7 @@ import triton.language as tl
 
 from ...numerics.e8m0 import exponent_carry
 from ...numerics.formats import Format
-from ...numerics.settings import Settings
+from ...numerics.settings import Matmul
 from ..common import blocks
 from ..common.heuristics import FP8_TILE
 from ..common.launch import Launch, Region
@@ -145,19 +145,13 @@ class Fold(NamedTuple):
         return scratch
 
 
-def plan(
-    device: torch.device,
-    dtype: torch.dtype,
-    sizes: tuple[int, int, int],
-    strides: tuple[int, int, int],
-    settings: Settings,
-    keep_packed: bool,
-) -> Fold:
+def plan(device: torch.device, matmul: Matmul, strides: tuple[int, int, int], keep_packed: bool) -> Fold:
     """Casts the input and folds it, and the weight too unless `keep_packed`.
 
-    `sizes` are M, N and K, and `strides` those of the rows of the input, the weight's data and its scales.
+    `strides` are those of the rows of the input, the weight's data and its scales.
     """
-    (m, n, k), (fmt, block_size, *_), activation = sizes, settings, typing.cast(Format, settings.activation)
+    m, n, k, dtype, settings, _ = matmul
+    fmt, block_size, activation = settings.weight, settings.block_size, typing.cast(Format, settings.activation)
     padded, weight_rows = k + -k % (FP8_TILE.k if keep_packed else block_size), n + -n % ROW_MULTIPLE.value
     inputs = Region(0, (m + -m % (FP8_TILE.m if keep_packed else 1), padded), torch.uint8)
     exact_inputs = Region(inputs.end, (m, padded), dtype)

@@ -10,6 +10,7 @@ import torch
 import triton.language as tl
 
 from ...numerics.formats import Format
+from ...numerics.settings import Matmul
 from ..common.heuristics import FP8_TILE, ceil_div, program_count
 from ..common.launch import Launch, sm_count
 from ..common.permute import deal_to_threads, join4
@@ -190,11 +191,9 @@ def _gemm_fp4_fp8_sm90(
     )
 
 
-def plan(
-    device: torch.device, folded: Folded, sizes: tuple[int, int, int], strides: tuple[int, int]
-) -> Callable[..., torch.Tensor]:
+def plan(device: torch.device, folded: Folded, matmul: Matmul, strides: tuple[int, int]) -> Callable[..., torch.Tensor]:
     """The rows of the weight's data start at multiples of 16 bytes, and their number is a multiple of 8."""
-    (m, n, k), (tile_m, tile_n, tile_k) = sizes, FP8_TILE[:3]
+    (m, n, k), (tile_m, tile_n, tile_k) = matmul[:3], FP8_TILE[:3]
     blocks, (rows, padded), dtype = ceil_div(k, 32), folded.inputs.shape, folded.exact_inputs.dtype
     launch = Launch(
         _gemm_fp4_fp8_sm90,

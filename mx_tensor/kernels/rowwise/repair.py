@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from ...numerics.formats import Format
+from ...numerics.settings import Matmul
 from ..common.launch import Launch, sm_count
 from ..common.primitives import let_next_kernel_start, narrow, wait_for_inputs, widen
 from .exact import exact_matmul
@@ -97,16 +97,9 @@ def _repair(
             tl.store(Y + m[None, :] * N + n[:, None], narrow(total, dtype), use_m[None, :] & (n[:, None] < N))
 
 
-def plan(
-    device: torch.device,
-    folded: Folded,
-    sizes: tuple[int, int, int],
-    strides: tuple[int, int],
-    fmt: Format,
-    block_size: int,
-) -> Launch:
+def plan(device: torch.device, folded: Folded, matmul: Matmul, strides: tuple[int, int]) -> Launch:
     """Takes the weight's data and scales, whose row strides are given, the bias and the contiguous output."""
-    (m, n, k), run, tile = sizes, RUN.value, TILE.value
+    (m, n, k), run, tile = matmul[:3], RUN.value, TILE.value
     jobs = triton.cdiv(m, run) * triton.cdiv(n, tile) + triton.cdiv(n, run) * triton.cdiv(m, tile)
     return Launch(
         _repair,
@@ -119,8 +112,8 @@ def plan(
         scale_stride=strides[1],
         K=k,
         PADDED=folded.inputs.shape[1],
-        FMT=fmt,
-        BLOCK=block_size,
+        FMT=matmul.settings.weight,
+        BLOCK=matmul.settings.block_size,
         KEEP_PACKED=folded.weights is None,
         num_stages=1,
         launch_pdl=True,

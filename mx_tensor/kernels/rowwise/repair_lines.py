@@ -1,6 +1,7 @@
 """Recomputes, in 16 bits, the outputs of a matmul of two `Lines` that depend on a line which was not folded.
 
 Each program counts such lines, and mostly exits there. Otherwise the programs share out jobs: TILE of those lines
+from ..gemm.dot_scaled import store_tile
 from one operand, times TILE consecutive lines of the other. Where both lines are unfolded, two jobs write
 the same bits.
 """
@@ -15,7 +16,7 @@ from ...numerics.formats import Format
 from ..common import blocks
 from ..common.arguments import Lines
 from ..common.launch import Launch, sm_count
-from ..common.primitives import dot, narrow, widen
+from ..common.primitives import dot
 
 TILE = tl.constexpr(64)
 STEP = tl.constexpr(128)
@@ -93,10 +94,7 @@ def _repair_lines(
         for start in tl.range(0, count * BLOCK, STEP, num_stages=3):
             a = _values(A, A_BLOCK_SCALE, a_line, a_scale, start, count, A_FMT, BLOCK)
             total = dot(a, _values(B, B_BLOCK_SCALE, b_line, b_scale, start, count, B_FMT, BLOCK).T, total)
-        if BIAS is not None:
-            total += widen(tl.load(BIAS + n, n < N, 0.0))[None, :]
-        inside = (m[:, None] < M) & (n[None, :] < N)
-        tl.store(Y + m[:, None] * N + n[None, :], narrow(total, Y.dtype.element_ty), inside)
+        store_tile(Y, total, BIAS, m, n, M, N)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -8,9 +8,8 @@ import torch
 from ...backends import ops
 from ...backends.common.hardware import hardware_of
 from ...backends.linear import linear as routed_linear
-from ...backends.matmul.backend import Matmul
 from ...backends.routing import Route, choose_route
-from ...numerics.settings import resolve
+from ...numerics.settings import Matmul, resolve
 from ...torch_internals import dispatcher_is_watched, is_autocasting, is_in_dispatch_mode, without_autocast
 from ..core import MXTensor
 from ..table import SHORTCUTS, implements

@@ -9,10 +9,9 @@ from layers import check_layer
 from mx_tensor import Format, MXTensor, kernels, to_mx
 from mx_tensor.backends.common.hardware import hardware_of
 from mx_tensor.backends.matmul import block_scaled
-from mx_tensor.backends.matmul.backend import Matmul
 from mx_tensor.backends.routing import choose_route
 from mx_tensor.kernels.common.arguments import Operand
-from mx_tensor.numerics.settings import Settings
+from mx_tensor.numerics.settings import Matmul, Settings
 
 E4M3, E5M2, FP4 = "mxfp8_e4m3", "mxfp8_e5m2", "mxfp4"
 E8M0 = torch.float8_e8m0fnu

@@ -52,7 +52,7 @@ def test_ocp_bytes_are_not_read_as_fnuz(fmt, largest, kernel_device):
     parts, x = Parts(data, torch.full_like(data[:, :1], 127)), torch.eye(1, 32, device=kernel_device).half()
     want = torch.tensor([[largest, -0.0]]).half()
     oracle.assert_identical(kernels.quantize.dequantize(parts, Format(fmt), 1, torch.float16).T, want)
-    oracle.assert_identical(kernels.portable.linear(x, parts, None, Settings(Format(fmt))), want.abs())
+    oracle.assert_identical(linear.linear(x, parts, None, Settings(Format(fmt), backend="portable")), want.abs())
 
 
 @pytest.mark.parametrize(

@@ -7,17 +7,15 @@ from layers import check_layer, quantized
 from oracle import FLOAT_FORMATS
 
 from mx_tensor import Format, Rounding, kernels
-from mx_tensor.numerics.settings import Settings
+from mx_tensor.numerics.settings import Matmul, Settings
 
 pytestmark = pytest.mark.hopper
 
 
 def fold(x, data, scale, fmt, device, keep_packed=False):
     x, data, scale = (t.to(device) for t in (x, data, scale))
-    shapes = (len(x), len(data), x.shape[1]), (x.stride(0), data.stride(0), scale.stride(0))
-    plan = kernels.fold.plan(
-        x.device, x.dtype, *shapes, Settings(Format(fmt), 32, Format(fmt), Rounding.RCEIL), keep_packed
-    )
+    matmul = Matmul(len(x), len(data), x.shape[1], x.dtype, Settings(Format(fmt), 32, Format(fmt), Rounding.RCEIL))
+    plan = kernels.fold.plan(x.device, matmul, (x.stride(0), data.stride(0), scale.stride(0)), keep_packed)
     scratch = plan(x, data, scale).cpu()
     return plan.folded._make(region and region.of(scratch) for region in plan.folded)
 
