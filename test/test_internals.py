@@ -151,7 +151,7 @@ def test_each_name_of_triton_and_what_the_kernels_take_from_it(triton_internals)
     used = {
         (node.value.id, node.attr)
         for path, tree in SOURCES.items()
-        if path.parent.name == "kernels"
+        if "kernels" in path.parts[-3:]
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in found
     }

@@ -1,7 +1,6 @@
 """Recomputes, in 16 bits, the outputs of a matmul of two `Lines` that depend on a line which was not folded.
 
 Each program counts such lines, and mostly exits there. Otherwise the programs share out jobs: TILE of those lines
-from ..gemm.dot_scaled import store_tile
 from one operand, times TILE consecutive lines of the other. Where both lines are unfolded, two jobs write
 the same bits.
 """
@@ -17,6 +16,7 @@ from ..common import blocks
 from ..common.arguments import Lines
 from ..common.launch import Launch, sm_count
 from ..common.primitives import dot
+from ..gemm.dot_scaled import store_tile
 
 TILE = tl.constexpr(64)
 STEP = tl.constexpr(128)
