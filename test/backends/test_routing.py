@@ -6,10 +6,13 @@ import types
 import pytest
 import torch
 from expecttest import assert_expected_inline
+from layers import quantized
 
 from mx_tensor import Format, explain_route, to_mx
+from mx_tensor.backends import linear
 from mx_tensor.backends.common.architectures import KNOWN, Architecture, architecture_named
 from mx_tensor.backends.common.hardware import Hardware, hardware_of
+from mx_tensor.backends.matmul.backend import Backend
 from mx_tensor.backends.routing import BACKENDS, choose_route
 from mx_tensor.kernels.common import heuristics
 from mx_tensor.numerics.settings import Matmul, Settings
@@ -239,3 +242,31 @@ def test_a_cpu_takes_the_plain_route(monkeypatch):
     assert_expected_inline(str(choose_route(layer(), cpu)), """torch: there are no kernels for cpu""")
     with pytest.raises(RuntimeError, match="no kernels for cpu"):
         choose_route(layer(backend="triton"), cpu)
+
+
+class OnlyOneRow(Backend):
+    name, uses_triton = "one_row", False
+
+    def why_not(self, matmul, hardware):
+        return None if matmul.m == 1 else "it takes one row"
+
+    def cost(self, matmul, hardware):
+        return 0
+
+    def reason(self, matmul, hardware):
+        return "it is free"
+
+    def prepare(self, matmul, hardware):
+        return lambda x, weight, bias: x.new_full((1, matmul.n), 7.0)
+
+
+def test_a_backend_takes_only_a_row_of_the_table(monkeypatch, request):
+    monkeypatch.setitem(BACKENDS, "one_row", OnlyOneRow())
+    linear.forget_routes()
+    request.addfinalizer(linear.forget_routes)
+    x = torch.ones(2, 32)
+    auto, forced = (quantized(torch.ones(3, 32), backend=name) for name in ("auto", "one_row"))
+    assert str(explain_route(x[:1], auto.weight)) == "one_row: it is free"
+    assert [auto(x[:1]).tolist(), forced(x[:1]).tolist(), auto(x)[:1].tolist()] == [[[7] * 3], [[7] * 3], [[32] * 3]]
+    with pytest.raises(RuntimeError, match=r'backend "one_row" cannot serve .*: it takes one row'):
+        forced(x)
