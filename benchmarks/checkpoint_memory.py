@@ -13,6 +13,7 @@ SHARD_BYTES = 500_000_000
 WRITE = f"""
 import sys, torch, transformers
 from pathlib import Path
+from mx_tensor.checkpoint.layouts import NATIVE
 from mx_tensor.checkpoint.writing import write_shards
 config = transformers.LlamaConfig(
     hidden_size=2048, intermediate_size=8192, num_hidden_layers=30, num_attention_heads=16, vocab_size=8192,
@@ -23,7 +24,7 @@ with torch.device("meta"):
     shapes = {{name: t.shape for name, t in transformers.LlamaForCausalLM(config).state_dict().items()}}
 values = torch.randn(8192 * 2048).div(50).bfloat16()
 tensors = ((name, values[: shape.numel()].view(shape).clone()) for name, shape in shapes.items())
-write_shards(Path(sys.argv[1]), tensors, "mx_tensor", {SHARD_BYTES})
+write_shards(Path(sys.argv[1]), tensors, NATIVE, {SHARD_BYTES})
 """
 IMPORT = "import sys, torch, mx_tensor; from transformers import LlamaForCausalLM"
 LOAD = IMPORT + "; mx_tensor.from_pretrained(sys.argv[1])(torch.tensor([[1]]))"

@@ -1,1 +1,1 @@
-"""Packed weights on disk: a file for each layout, and what they share."""
+"""Packed weights on disk: `files` is the plumbing, `layouts` has a file for each layout, and the rest serves all."""

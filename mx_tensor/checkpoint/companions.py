@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from .reading import CONFIG_FILE, Checkpoint
-from .shards import SINGLE_FILE, read_json
+from .files.shards import CONFIG_FILE, SINGLE_FILE, read_json
+from .reading import Checkpoint
 
 CONFIGS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.spm", "*.codes", "LICENSE*", "NOTICE*")
 """Those that most models need: configs, tokenizers, chat templates and licences."""

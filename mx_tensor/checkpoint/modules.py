@@ -14,9 +14,10 @@ from ..tensor.core import MXTensor
 from ..torch_internals import COMPILED_CHILD, children_of, unsaved_buffers_of
 from ..workflow.layers.holders import Holder, holders_of, identity
 from ..workflow.originals import after_weights_change, keep_requires_grad, take_requires_grad
-from .layouts import native
+from .files.staging import staged_file
+from .layouts import NATIVE
 from .reading import Checkpoint
-from .writing import staged_file, write_file
+from .writing import write_file
 
 # A model on the meta device has no values for these either, so they are saved too, under this prefix.
 _NOT_PERSISTENT = "not_persistent:"
@@ -32,7 +33,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     state |= {_NOT_PERSISTENT + name: holder.tensor for name, holder in _not_persistent(model).items()}
     tensors, ties = without_ties(state)
     with staged_file(path) as staged:
-        write_file(staged, tensors, native.NAME, ties)
+        write_file(staged, tensors, NATIVE, ties)
 
 
 def load(model: nn.Module, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> None:

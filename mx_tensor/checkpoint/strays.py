@@ -3,8 +3,7 @@
 import re
 from collections.abc import Container, Iterator
 
-from .layouts.packed import Packed
-from .shards import Shards
+from .files.shards import Shards
 
 _NEVER_CODES = ("F64", "F32", "F16", "BF16", "C64", "I64", "BOOL")
 _CODES = ("weight", "weight_packed", "qweight", "blocks", "_data")
@@ -15,13 +14,12 @@ _LIKE_A_SCALE = re.compile(r".*(scale|zero_point).*|SCB")
 _OF_A_TENSOR = re.compile(r"(.+)(\.[^.]+|_scales?|_scale_inv|_zero_point)")
 
 
-def strays(shards: Shards, packed: dict[str, Packed], wanted: Container[str], has_config: bool) -> Iterator[str]:
+def strays(shards: Shards, claimed: Container[str], wanted: Container[str], has_config: bool) -> Iterator[str]:
     """A dense model may well have a `scale` of its own, so a name alone is not enough.
 
     `wanted` are the names of the model's tensors, if it is known. A checkpoint with a config goes to transformers,
     which would drop what it does not know.
     """
-    claimed = {part for each in packed.values() for part in (each.data_name, each.scale_name)}
 
     def holds_codes(name: str) -> bool:
         return name in shards.tensors and shards.tensors[name].dtype not in _NEVER_CODES
@@ -35,7 +33,7 @@ def strays(shards: Shards, packed: dict[str, Packed], wanted: Container[str], ha
         part = _OF_A_TENSOR.fullmatch(name)
         if (
             (_QUANTIZERS_OWN.fullmatch(leaf) and (codes or (has_config and _is_matrix(shards, f"{layer}weight"))))
-            or (_LIKE_A_SCALE.fullmatch(leaf) and not claimed.issuperset(codes))
+            or (_LIKE_A_SCALE.fullmatch(leaf) and any(each not in claimed for each in codes))
             or (part and (holds_codes(part[1]) or holds_codes(f"{part[1]}_blocks")))
         ):
             yield name

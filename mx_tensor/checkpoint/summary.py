@@ -26,4 +26,4 @@ def describe(checkpoint: Checkpoint) -> str:
     files = checkpoint.shards.metadata
     size = f"{sum(file.stat().st_size for file in files):,} bytes in {len(files)} file{'s' * (len(files) > 1)}"
     total = f"{len(checkpoint.packed)} of {len(values)} tensors are packed, {packed_share:.0%} of the values"
-    return "\n".join([*lines, f"Layout: {checkpoint.layout or 'dense'}. {total}. {size}."])
+    return "\n".join([*lines, f"Layout: {checkpoint.layout.name if checkpoint.packed else 'dense'}. {total}. {size}."])

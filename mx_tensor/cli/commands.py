@@ -14,11 +14,10 @@ from typing import Any, NoReturn
 import torch
 
 from .. import __version__
-from ..checkpoint.layouts import gpt_oss, native
-from ..checkpoint.paths import destination, expanded
+from ..checkpoint.files.paths import destination, expanded
+from ..checkpoint.layouts import LAYOUTS, NATIVE, layout_named
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.summary import describe
-from ..checkpoint.writing import LAYOUTS
 from ..common.messages import printable
 from ..common.text import Text
 from ..integrations.lazy import module_needing_transformers
@@ -54,9 +53,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     quantize.add_argument(
         "--layout",
-        choices=LAYOUTS,
-        default=native.NAME,
-        help="vLLM serves compressed-tensors; gpt-oss packs only the experts",
+        choices=[layout.name for layout in LAYOUTS],
+        default=NATIVE.name,
+        help="; ".join(f"{layout.name} {layout.help}" for layout in LAYOUTS),
     )
     quantize.add_argument(
         "--calibration", metavar="TEXT_FILE", help="round so as to keep the outputs on this text; loads the whole model"
@@ -113,17 +112,17 @@ def _quantize(options: argparse.Namespace) -> str:
     config = MXInferenceConfig(weight=options.weight, activation=options.activation, rounding=options.rounding)
     if options.calibration is None and (options.windows or options.window_length or options.device):
         raise ValueError("--windows, --window-length and --device are for calibration; add --calibration TEXT_FILE")
-    only_experts = options.layout == gpt_oss.NAME
-    if only_experts and options.calibration is not None:
-        raise ValueError("the gpt-oss layout packs only experts, which are plainly rounded; leave --calibration out")
+    layout = layout_named(options.layout)
+    if layout.why_no_calibration and options.calibration is not None:
+        raise ValueError(f"the {layout.name} layout {layout.why_no_calibration}; leave --calibration out")
     study = None if options.calibration is None else _study(options, options.calibration, _CALIBRATION_WINDOWS)
     source, configs = _open_for_conversion(options), dict.fromkeys(options.skip)
-    configs.setdefault("*.experts" if only_experts else "*", config)
+    configs.setdefault(layout.packs, config)
     calibrate: Callable[[], Any] = dict
     if study is not None:
         calibrate = functools.partial(module_needing_transformers("language").calibrated_state, source, configs, *study)
     count, size = module_needing_transformers("convert").quantize_checkpoint(
-        source, options.out, configs, options.layout, calibrate
+        source, options.out, configs, layout, calibrate
     )
     how = "" if study is None else ", with calibration"
     return f"Quantized {count} weights to {config.weight}{how}. {options.out} holds {size:,} bytes of tensors."

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from ..checkpoint.layouts import native
+from ..checkpoint.layouts import layout_named, native
 
 
 def module_needing_transformers(name: str) -> ModuleType:
@@ -34,7 +34,7 @@ def export(model: nn.Module, folder: str | os.PathLike[str], layout: str = "comp
 
     What the layout cannot express is refused before anything is written. Save the tokenizer there yourself.
     """
-    module_needing_transformers("exporting").export(model, folder, layout)
+    module_needing_transformers("exporting").export(model, folder, layout_named(layout))
 
 
 class _ConfigOnFirstUse:

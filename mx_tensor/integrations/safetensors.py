@@ -8,7 +8,7 @@ import inspect
 import json
 from collections import defaultdict
 from collections.abc import Callable
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any
 
 import safetensors.torch
@@ -16,8 +16,8 @@ import torch
 from safetensors import safe_open
 from torch import nn
 
+from ..checkpoint.files.shards import Headers, Stored
 from ..checkpoint.layouts import native
-from ..checkpoint.shards import Stored
 from ..tensor.core import MXTensor
 from ..workflow.layers.holders import holders_of, identity
 from ..workflow.originals import after_weights_change, keep_requires_grad
@@ -62,7 +62,7 @@ def _flattened(tensors: Any, metadata: dict[str, str] | None) -> tuple[Any, dict
             seen.add(storage)
 
     # Metadata that was copied from another file still holds for what is passed on in parts, and for nothing else.
-    theirs, ours = dict(metadata or {}), native.metadata(packed)
+    theirs, ours = dict(metadata or {}), native.metadata(packed, {})
     header, earlier = json.loads(ours[native.NAME]), json.loads(theirs.pop(native.NAME, "{}"))
     theirs.pop(_MARK, None)
     header["tensors"] |= {name: e for name, e in earlier.get("tensors", {}).items() if f"{name}.scale" in tensors}
@@ -77,10 +77,9 @@ def _assembled(stored: _Tensors, metadata: dict[str, str], file: Any) -> _Tensor
         name: Stored(file, "U8" if t.dtype == torch.uint8 else str(t.dtype), tuple(t.shape))
         for name, t in stored.items()
     }
-    shards: Any = SimpleNamespace(tensors=headers, metadata={file: metadata})
-    packed, ties = native.read(shards)
-    for name, parts in packed.items():
-        stored[name] = parts.assemble(stored[parts.data_name], stored.pop(parts.scale_name))
+    packed, ties = native.read(Headers(file, headers, {file: metadata}), {})
+    for name, each in packed.items():
+        stored[name] = each.assemble(stored[name], *map(stored.pop, each.parts[1:]))
     return stored | {name: stored[source] for name, source in ties.items()}
 
 

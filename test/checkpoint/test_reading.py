@@ -11,14 +11,14 @@ from safetensors.torch import save_file
 from torch import nn
 
 import mx_tensor
-from mx_tensor.checkpoint import shards
+from mx_tensor.checkpoint.files import shards
 from mx_tensor.checkpoint.layouts import compressed_tensors
 from mx_tensor.checkpoint.reading import Checkpoint
 from mx_tensor.checkpoint.writing import write_json, write_shards
 
 FLOATS, ONE = torch.ones(2, 32), torch.ones(1)
 BYTES, FP8, SCALES = FLOATS.byte(), FLOATS.to(torch.float8_e4m3fn), torch.ones(2, 1).byte()
-MXFP8 = compressed_tensors.quantization_config({"a": compressed_tensors.Scheme(mx_tensor.Format.mxfp8_e4m3, None)})
+MXFP8 = compressed_tensors.config_of_schemes({"a": compressed_tensors.Scheme(mx_tensor.Format.mxfp8_e4m3, None)})
 
 
 def write(folder, tensors, config=None):
@@ -134,8 +134,8 @@ def test_work_grows_as_the_tensors_do(tmp_path, monkeypatch):
         """To load layers whose activations only their names in the config tell apart."""
         weight, fp8 = mx_tensor.to_mx(FLOATS, "mxfp8"), mx_tensor.Format.mxfp8_e4m3
         layers = {str(n): compressed_tensors.Scheme(fp8, fp8 if n % 2 else None) for n in range(count)}
-        write_shards(tmp_path, ((f"{name}.weight", weight) for name in layers), compressed_tensors.NAME, 2**30)
-        config = {"quantization_config": compressed_tensors.quantization_config(layers)}
+        write_shards(tmp_path, ((f"{name}.weight", weight) for name in layers), compressed_tensors.LAYOUT, 2**30)
+        config = {"quantization_config": compressed_tensors.config_of_schemes(layers)}
         (tmp_path / "config.json").write_text(json.dumps(config))
         model = nn.Sequential(*(nn.Linear(32, 2, bias=False) for _ in layers))
         with cProfile.Profile() as profile:

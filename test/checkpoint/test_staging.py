@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from mx_tensor.checkpoint.writing import staged_folder
+from mx_tensor.checkpoint.files.staging import staged_folder
 
 INDEX = "model.safetensors.index.json"
 OLD = {INDEX: json.dumps({"weight_map": {"a": "model_mtp.safetensors"}}), "model_mtp.safetensors": "", "notes": "old"}
@@ -70,7 +70,7 @@ def test_a_process_that_is_told_to_end_cleans_up_first(tmp_path):
     script = """
 import os, signal, sys
 from pathlib import Path
-from mx_tensor.checkpoint.writing import staged_folder
+from mx_tensor.checkpoint.files.staging import staged_folder
 
 def status(name, number, handler, while_moving=False):
     if child := os.fork():

@@ -3,17 +3,21 @@
 import functools
 import itertools
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch import nn
 
+from ...common.messages import listed
 from ...numerics.formats import Format, as_format
 from ...tensor.core import MXTensor
 from ...tensor.spec import Spec
-from ..shards import Shards
-from .packed import Packed, stored_parts
+from ...workflow.layers.holders import layers_of
+from ..files.shards import Shards
+from .layout import Export, Json, Layout, Packed, Tensors, dtype_of, quantization_of, reshaped, stored_parts
 
 NAME = "compressed-tensors"
 _BLOCK = 32
@@ -32,13 +36,33 @@ class Scheme(NamedTuple):
     activation: Format | None
 
 
-def scheme_of(t: MXTensor) -> Scheme:
+def _scheme_of(t: MXTensor) -> Scheme:
     return Scheme(t.format, None if t._spec.activation is None else as_format(t._spec.activation))
 
 
-def why_inexpressible(t: MXTensor) -> str | None:
-    """For the weight of an nn.Linear."""
-    for fmt in filter(None, scheme_of(t)):
+def _check_expressible(export: Export, linears: set[str]) -> None:
+    stacks = (layer for layer in layers_of(export.model) if layer.is_experts)
+    if experts := [layer.name for layer in stacks if isinstance(layer.tensor, MXTensor)]:
+        raise ValueError(
+            f"{NAME} cannot hold {listed(experts)}: it has no stacked experts. Use the layout mx_tensor "
+            "or gpt-oss, or leave them dense: map the pattern '*.experts' to None, or give it to --skip"
+        )
+    cure, tied = "dense, or use the layout mx_tensor", set(export.ties.values())
+    if names := reshaped(export.tensors, export.stored):
+        reason: str | None = "this model's checkpoints join or reshape them"
+        raise ValueError(f"{NAME} cannot hold {listed(names)}: {reason}. Leave them {cure}")
+    for name, t in export.tensors.items():
+        layer = name.removesuffix(".weight")
+        if isinstance(t, MXTensor) and (reason := _why_inexpressible(t, layer in linears, name in tied)):
+            raise ValueError(f"{NAME} cannot hold {layer}: {reason}. Leave it {cure}")
+
+
+def _why_inexpressible(t: MXTensor, is_linear: bool, is_tied: bool) -> str | None:
+    if not is_linear:
+        return "it has only the weights of nn.Linear"
+    if is_tied:
+        return "it has no tied packed weights"
+    for fmt in filter(None, _scheme_of(t)):
         if fmt not in _LAYOUT_NAMES:
             return f"it has no {fmt}, only {', '.join(_LAYOUT_NAMES)}"
     if (t.block_size, t.axis) != (_BLOCK, 1):
@@ -46,10 +70,33 @@ def why_inexpressible(t: MXTensor) -> str | None:
     return f"its {t.shape[1]} input features are not a multiple of {_BLOCK}" if t.shape[1] % _BLOCK else None
 
 
-def flatten(name: str, t: MXTensor) -> dict[str, torch.Tensor]:
+def _flatten(name: str, t: MXTensor) -> Tensors:
     data, scale = stored_parts(t)
     elements = {name: data.view(torch.float8_e4m3fn)} if t.format.bits == 8 else {f"{name}_packed": data}
     return elements | {f"{name}_scale": scale}
+
+
+def _quantization_config(export: Export) -> Json:
+    model, tensors, stored, ties = export
+    linears = {name for name, module in model.named_modules(remove_duplicate=False) if isinstance(module, nn.Linear)}
+    _check_expressible(export, linears)
+    # transformers matches the model's names, and vLLM the checkpoint's. It makes linear layers of routers and the like.
+    by_any_name = tensors | {name: tensors[first] for name, first in ties.items()} | stored
+    weights = {name.rpartition(".")[0]: t for name, t in by_any_name.items() if _is_matrix(name, t)}
+    weights |= {name.rpartition(".")[0]: t for name, t in stored.items() if _is_stack(name, t)}
+    schemes = {layer: _scheme_of(t) if isinstance(t, MXTensor) else None for layer, t in weights.items()}
+    schemes |= dict.fromkeys(sorted(linears - schemes.keys()))
+    for caveat in _caveats(tensors, schemes):
+        warnings.warn(caveat, stacklevel=4)
+    return config_of_schemes(schemes)
+
+
+def _is_matrix(name: str, t: torch.Tensor) -> bool:
+    return name.endswith(".weight") and t.ndim == 2
+
+
+def _is_stack(name: str, t: torch.Tensor) -> bool:
+    return name.rpartition(".")[0].endswith("experts") and t.ndim == 3
 
 
 def _is_head(name: str) -> bool:
@@ -57,8 +104,10 @@ def _is_head(name: str) -> bool:
     return name.rpartition(".")[2] == "lm_head"
 
 
-def vllm_caveats(layers: dict[str, Scheme | None]) -> Iterator[str]:
-    """What the layout can say, but vLLM 0.35 cannot serve."""
+def _caveats(tensors: Tensors, layers: dict[str, Scheme | None]) -> Iterator[str]:
+    """What the layout can say, but transformers or vLLM 0.35 would refuse or change."""
+    if any(_is_stack(name, t) for name, t in tensors.items()):
+        yield "the experts stay dense, and transformers cannot read that in this layout"
     for name, scheme in layers.items():
         parent, _, last = name.rpartition(".")
         if any(layers.get(f"{parent}.{other}", scheme) != scheme for other in _FUSED_IN_VLLM.get(last, ())):
@@ -66,9 +115,12 @@ def vllm_caveats(layers: dict[str, Scheme | None]) -> Iterator[str]:
             break
     if any(s and s.weight.bits == 6 and s.activation not in (None, Format.mxfp8_e4m3) for s in layers.values()):
         yield "vLLM serves mxfp6 weights only with mxfp8 activations, or with none"
+    specs = (t._spec for t in tensors.values() if isinstance(t, MXTensor))
+    if any(s.activation and s.activation_rounding != as_format(s.activation).best_rounding.value for s in specs):
+        yield f"{NAME} does not record how activations are rounded, so each reader will use its default"
 
 
-def quantization_config(layers: dict[str, Scheme | None]) -> dict[str, Any]:
+def config_of_schemes(layers: dict[str, Scheme | None]) -> Json:
     """From the name and the scheme, if any, of every layer that has a matrix."""
     names: dict[Scheme | None, set[str]] = defaultdict(set)
     for name, scheme in layers.items():
@@ -101,7 +153,8 @@ def _exactly(names: set[str]) -> list[str]:
     return [f"re:{re.escape(name)}$" if name == "Linear" or name.startswith("re:") else name for name in sorted(names)]
 
 
-def read(shards: Shards, config: dict[str, Any], dtype: torch.dtype) -> dict[str, Packed]:
+def _read(shards: Shards, model_config: Json) -> tuple[dict[str, Packed], dict[str, str]]:
+    config, dtype = quantization_of(model_config), dtype_of(model_config)
     for feature in ("kv_cache_scheme", "transform_config", "sparsity_config", "moe_sparsity_config"):
         if config.get(feature):
             raise ValueError(
@@ -123,10 +176,10 @@ def read(shards: Shards, config: dict[str, Any], dtype: torch.dtype) -> dict[str
     for name in shards.tensors:
         if name.endswith(".weight_scale") and name.removesuffix("_scale") not in packed:
             raise ValueError(f"{name} has no MX elements beside it; fetch the checkpoint again")
-    return packed
+    return packed, {}
 
 
-def _scheme(name: str, group: dict[str, Any]) -> Scheme:
+def _scheme(name: str, group: Json) -> Scheme:
     def format_of(role: str, dynamic: bool) -> Format:
         arguments = group[role] or {}
         for key, value in (_MX | {"dynamic": dynamic}).items():
@@ -178,9 +231,7 @@ class _Targets:
 
 def _packed(layer: str, data_name: str, shards: Shards, targets: _Targets, dtype: torch.dtype) -> Packed:
     scale_name, data = f"{layer}.weight_scale", shards.tensors[data_name]
-    if scale_name not in shards.tensors:
-        raise ValueError(f"{scale_name} is missing from the checkpoint; fetch it again")
-    scale, is_fp8 = shards.tensors[scale_name], data.dtype == "F8_E4M3"
+    scale, is_fp8 = shards.header(scale_name), data.dtype == "F8_E4M3"
     fitting = {
         scheme
         for scheme in targets.schemes
@@ -196,4 +247,7 @@ def _packed(layer: str, data_name: str, shards: Shards, targets: _Targets, dtype
     spec = Spec(weight.value, 1, _BLOCK, weight.best_rounding.value)
     if activation is not None:
         spec = spec._replace(activation=activation.value, activation_rounding=activation.best_rounding.value)
-    return Packed(data_name, scale_name, spec, dtype, (scale.shape[0], scale.shape[1] * _BLOCK))
+    return Packed((data_name, scale_name), spec, dtype, (scale.shape[0], scale.shape[1] * _BLOCK))
+
+
+LAYOUT = Layout(NAME, "is for vLLM", NAME, _read, _flatten, _quantization_config, scale_suffixes=(".weight_scale",))

@@ -7,35 +7,31 @@ might otherwise take fp8 elements for the weight, or start a weight that it cann
 import json
 from typing import Any
 
-import torch
-
-from ...numerics.formats import DENSE_DTYPES, as_format, check_block_size
+from ...numerics.formats import as_format, check_block_size
 from ...numerics.rounding import as_rounding
 from ...tensor.core import MXTensor
 from ...tensor.spec import Spec
-from ..shards import Shards
-from .packed import Packed, stored_parts
+from ..files.shards import CONFIG_FILE, Headers
+from .layout import DTYPES, Json, Layout, Packed, Tensors, quantization_of, stored_parts
 
 NAME = "mx_tensor"
 VERSION = 1
-_DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DENSE_DTYPES}
+QUANTIZATION_CONFIG = {"quant_method": NAME, "version": VERSION}
 
 
-def quantization_config() -> dict[str, Any]:
-    return {"quant_method": NAME, "version": VERSION}
-
-
-def flatten(name: str, t: MXTensor) -> dict[str, torch.Tensor]:
+def flatten(name: str, t: MXTensor) -> Tensors:
     data, scale = stored_parts(t)
     return {name: data.view(*scale.shape, t.block_size * t.format.bits // 8), f"{name}.scale": scale}
 
 
-def metadata(tensors: dict[str, torch.Tensor], ties: dict[str, str] | None = None) -> dict[str, str]:
+def metadata(tensors: Tensors, ties: dict[str, str] | None = None) -> dict[str, str]:
+    """A file with nothing packed is marked as ours only if it is given `ties`, be they none."""
     table = {name: _entry(t) for name, t in tensors.items() if isinstance(t, MXTensor)}
-    return {NAME: json.dumps({"version": VERSION, "tensors": table, "ties": ties or {}}), "format": "pt"}
+    header = {"version": VERSION, "tensors": table, "ties": ties or {}}
+    return {NAME: json.dumps(header), "format": "pt"} if table or ties is not None else {}
 
 
-def _entry(t: MXTensor) -> dict[str, Any]:
+def _entry(t: MXTensor) -> Json:
     settings = {field: value for field, value in t._spec._asdict().items() if field not in ("backend", "window")}
     return settings | {"dtype": str(t.dtype).removeprefix("torch."), "shape": list(t.shape)}
 
@@ -47,8 +43,12 @@ def check_version(version: object, where: object) -> None:
         )
 
 
-def read(shards: Shards) -> tuple[dict[str, Packed], dict[str, str]]:
-    """The packed tensors, and for each name that is tied, the name under which its tensor is stored."""
+def recognises(shards: Headers, _: Json) -> bool:
+    return any(NAME in fields for fields in shards.metadata.values())
+
+
+def read(shards: Headers, config: Json) -> tuple[dict[str, Packed], dict[str, str]]:
+    check_version(quantization_of(config).get("version", VERSION), f"the {CONFIG_FILE} of {shards.path}")
     packed: dict[str, Packed] = {}
     ties: dict[str, str] = {}
     # save_pretrained gives every shard the table of them all.
@@ -75,32 +75,26 @@ def read(shards: Shards) -> tuple[dict[str, Packed], dict[str, str]]:
     return packed, ties
 
 
-def _checked(name: str, entry: Any, shards: Shards) -> Packed:
+def _checked(name: str, entry: Any, shards: Headers) -> Packed:
     try:
-        fmt, shape, axis, block_size = (
-            as_format(entry["format"]),
-            tuple(entry["shape"]),
-            entry["axis"],
-            entry["block_size"],
-        )
+        fmt, shape = as_format(entry["format"]), tuple(entry["shape"])
+        axis, block_size = entry["axis"], entry["block_size"]
         check_block_size(block_size)
         if not all(type(size) is int and size >= 0 for size in (*shape, axis)) or axis >= len(shape):
             raise ValueError(f"shape {shape} has no axis {axis!r}")
         activation = None if entry["activation"] is None else as_format(entry["activation"]).value
         rounding, activation_rounding = (as_rounding(entry[key]).value for key in ("rounding", "activation_rounding"))
         spec = Spec(fmt.value, axis, block_size, rounding, activation, activation_rounding)
-        packed = Packed(name, f"{name}.scale", spec, _DTYPES[entry["dtype"]], shape)
+        packed = Packed((name, f"{name}.scale"), spec, DTYPES[entry["dtype"]], shape)
     except (ValueError, KeyError, TypeError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot read {name}: {cause}. The file is damaged, or needs a newer mx_tensor") from None
     scale_shape = (*packed.other_axes, packed.lengths[1])
-    for part, want in (
-        (packed.data_name, (*scale_shape, block_size * fmt.bits // 8)),
-        (packed.scale_name, scale_shape),
-    ):
-        if part not in shards.tensors:
-            raise ValueError(f"{part} is missing from the checkpoint; fetch or save it again")
-        _, dtype, found = shards.tensors[part]
+    for part, want in zip(packed.parts, [(*scale_shape, block_size * fmt.bits // 8), scale_shape], strict=True):
+        _, dtype, found = shards.header(part)
         if (dtype, found) != ("U8", want):
             raise ValueError(f"{part} must be U8 of shape {want}, but is {dtype} {found}; fetch or save it again")
     return packed
+
+
+LAYOUT = Layout(NAME, "holds every format", NAME, read, flatten, lambda _: QUANTIZATION_CONFIG, metadata, recognises)

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ...checkpoint.reading import CONFIG_FILE, Checkpoint
+from ...checkpoint.files.shards import CONFIG_FILE
+from ...checkpoint.reading import Checkpoint
 from ...common.messages import listed
 from .internals import optional_patterns, revert_weight_conversion
 from .names import InModel, model_names

@@ -10,12 +10,14 @@ from typing import Any
 import torch
 
 from ...checkpoint.companions import CONFIGS, Companions, companions_of
-from ...checkpoint.layouts import native
+from ...checkpoint.files.paths import destination, holds_any
+from ...checkpoint.files.shards import ADAPTER_CONFIG, CONFIG_FILE
+from ...checkpoint.files.staging import staged_folder
+from ...checkpoint.layouts import NATIVE
+from ...checkpoint.layouts.layout import Export, Layout, dtype_of
 from ...checkpoint.modules import without_ties
-from ...checkpoint.paths import destination, holds_any
-from ...checkpoint.reading import CONFIG_FILE, Checkpoint
-from ...checkpoint.shards import ADAPTER_CONFIG
-from ...checkpoint.writing import MOST_SHARD_BYTES, check_layout, staged_folder, write_json, write_shards
+from ...checkpoint.reading import Checkpoint
+from ...checkpoint.writing import MOST_SHARD_BYTES, write_json, write_shards
 from ...common.messages import listed
 from ...common.progress import progress
 from ...numerics.formats import DENSE_DTYPES
@@ -26,7 +28,6 @@ from ...workflow.layers.patterns import Configs
 from ...workflow.quantize import quantize_
 from ...workflow.weights import is_finite
 from .completeness import check_complete
-from .exporting import check_layout_suits, quantization_config
 from .internals import revert_weight_conversion
 from .loading import are_ours
 from .names import InModel, model_names
@@ -34,13 +35,12 @@ from .pretrained import class_and_config
 
 
 def quantize_checkpoint(
-    source: Checkpoint, out: Path, configs: Configs, layout: str, calibrate: Callable[[], dict[str, MXTensor]] = dict
+    source: Checkpoint, out: Path, configs: Configs, layout: Layout, calibrate: Callable[[], dict[str, MXTensor]] = dict
 ) -> tuple[int, int]:
     """Chooses layers as quantize_ does, on a model without data. Gives the weights packed and the bytes written.
 
     `calibrate` gives packed weights by their names in the model. It is slow, so it is called once all else is in order.
     """
-    check_layout(layout)
     companions = _companions_apart_from(source, out)
     if not source.path.is_dir():
         raise ValueError(f"{source.path} is a file; give the model's folder")
@@ -48,11 +48,10 @@ def quantize_checkpoint(
         raise ValueError(f"{source.path} is already quantized; start from the original, or dequantize it first")
     model_class, config = class_and_config(source)
     with torch.device("meta"):
-        model = model_class(config).to(source.dtype)
+        model = model_class(config).to(dtype_of(source.config))
     in_model = model_names(model, source.names)
     check_complete(model, source, in_model)
     quantize_(model, configs)
-    check_layout_suits(model, layout)
     tensors, ties = without_ties(model.state_dict(keep_vars=True), allow_meta=True)
 
     plan = {}
@@ -71,7 +70,7 @@ def quantize_checkpoint(
         raise ValueError(f"no layer of {source.path} is left to quantize")
     # The source may have tensors that the model does not, such as a head for drafting tokens.
     stored = {name: torch.empty(source.shape(name), device="meta") for name in source.names} | plan
-    fields = source.config | {"quantization_config": quantization_config(model, layout, tensors, stored, ties)}
+    fields = source.config | {"quantization_config": layout.quantization_config(Export(model, tensors, stored, ties))}
 
     calibrated = functools.cache(calibrate)
 
@@ -120,7 +119,7 @@ def dequantize_checkpoint(source: Checkpoint, out: Path) -> int:
     def convert(_: str, t: torch.Tensor) -> torch.Tensor:
         return t.dequantize() if isinstance(t, MXTensor) else t
 
-    written = _rewrite(source, companions, out, native.NAME, source.dense_config(), convert, "dequantizing")
+    written = _rewrite(source, companions, out, NATIVE, source.dense_config(), convert, "dequantizing")
     if packed := [str(name) for name in companions.carried if are_ours([source.path / name])]:
         warnings.warn(f"copied {listed(packed)} still packed; dequantize each such file on its own", stacklevel=2)
     return written
@@ -139,7 +138,7 @@ def _rewrite(
     source: Checkpoint,
     companions: Companions,
     out: Path,
-    layout: str,
+    layout: Layout,
     config: dict[str, Any],
     convert: Callable[[str, torch.Tensor], torch.Tensor],
     doing: str,

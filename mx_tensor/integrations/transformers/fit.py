@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from ...checkpoint.reading import CONFIG_FILE
+from ...checkpoint.files.shards import CONFIG_FILE
 from ...common.messages import listed
 from .internals import names_not_saved
 from .names import model_names

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ...checkpoint.layouts import native
-from ...checkpoint.reading import CONFIG_FILE, Checkpoint
-from ...checkpoint.shards import SINGLE_FILE, read_json
+from ...checkpoint.files.shards import CONFIG_FILE, SINGLE_FILE, read_json
+from ...checkpoint.layouts import LAYOUTS, native
+from ...checkpoint.reading import Checkpoint
 from ...common.messages import listed
 from ...tensor.core import MXTensor
 from ...workflow.layers.holders import holders_of
@@ -65,8 +65,8 @@ def are_ours(files: Iterable[str | os.PathLike[str]], unquantized: Any = None) -
 
 
 def _drops_scales(model: Any, opened: Any) -> bool:
-    stored = opened.keys()
-    names = (name for name in stored if name.endswith((".weight_scale", "_proj_scales")))
+    stored, suffixes = opened.keys(), tuple(suffix for layout in LAYOUTS for suffix in layout.scale_suffixes)
+    names = (name for name in stored if name.endswith(suffixes))
     leaves = {name.rpartition(".")[2] for name in names if opened.get_slice(name).get_dtype() == "U8"}
     return bool(leaves) and leaves.isdisjoint(name.rpartition(".")[2] for name in model.state_dict())
 

@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import torch
-
+from ...checkpoint.layouts.layout import Tensors, reshaped
 from ...checkpoint.modules import without_ties
 from ...common.messages import listed
 from ...tensor.core import MXTensor
@@ -36,7 +35,7 @@ def model_names(model: Any, checkpoint_names: list[str]) -> dict[str, InModel]:
     return found
 
 
-def without_declared_ties(model: Any, state: dict[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+def without_declared_ties(model: Any, state: dict[str, Any]) -> tuple[Tensors, dict[str, str]]:
     """transformers restores only the ties that a model declares, so any other name gets a copy."""
     tensors, ties = without_ties(state)
     declared = {name for pair in declared_ties(model).items() for name in pair}
@@ -44,7 +43,7 @@ def without_declared_ties(model: Any, state: dict[str, Any]) -> tuple[dict[str, 
     return tensors | copies, {name: first for name, first in ties.items() if name in declared}
 
 
-def as_in_checkpoint(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def as_in_checkpoint(model: Any, tensors: Tensors) -> Tensors:
     """In the names and shapes of the model's original checkpoint, which outlast versions of transformers."""
     stored = revert_weight_conversion(model, dict(tensors))
     before, after = (sum(t.numel() for t in d.values() if isinstance(t, MXTensor)) for d in (tensors, stored))
@@ -54,9 +53,3 @@ def as_in_checkpoint(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, 
             "not stay packed; give the layers that are joined one config, or use mx_tensor.save"
         )
     return stored
-
-
-def reshaped(tensors: dict[str, torch.Tensor], stored: dict[str, torch.Tensor]) -> list[str]:
-    """The packed tensors that were more than renamed."""
-    kept = {id(t) for t in stored.values()}
-    return [name for name, t in tensors.items() if isinstance(t, MXTensor) and id(t) not in kept]

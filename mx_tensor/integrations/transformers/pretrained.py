@@ -8,9 +8,9 @@ from typing import Any
 
 import transformers
 
+from ...checkpoint.files.shards import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG_FILE, INDEX_FILE, SINGLE_FILE, read_json
 from ...checkpoint.layouts import native
-from ...checkpoint.reading import CONFIG_FILE, Checkpoint
-from ...checkpoint.shards import ADAPTER_CONFIG, ADAPTER_FILE, INDEX_FILE, SINGLE_FILE, read_json
+from ...checkpoint.reading import Checkpoint
 from ...common.messages import listed
 from .fit import check_fit, class_named, class_that_fits
 from .hub import local_folder
@@ -95,7 +95,7 @@ def _load(folder: Path, name: object, adapter: dict[str, Any] | None, options: d
     # With an adapter in the folder, transformers reports only on that, so the quantizer must check the rest.
     has_adapter = (folder / ADAPTER_CONFIG).is_file()
     if is_ours := checkpoint.packed or (has_adapter and wanted is None):
-        config.quantization_config = native.quantization_config()
+        config.quantization_config = dict(native.QUANTIZATION_CONFIG)
     if checkpoint.packed and config.dtype is None:
         config.dtype = next(iter(checkpoint.packed.values())).dtype
     options |= {"config": config, "use_safetensors": True, "output_loading_info": True}

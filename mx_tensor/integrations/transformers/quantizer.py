@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...checkpoint.layouts import native
+from ...checkpoint.layouts import NATIVE, native
 from ...checkpoint.reading import Checkpoint
 from ...checkpoint.writing import flattened
 from ...numerics.formats import FormatLike, as_format
@@ -67,7 +67,7 @@ class MXQuantizationConfig(QuantizationConfigMixin):
     def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         if "version" not in config_dict:
             raise ValueError(
-                f"a packed checkpoint has the quantization_config {native.quantization_config()}, not {config_dict}; "
+                f"a packed checkpoint has the quantization_config {native.QUANTIZATION_CONFIG}, not {config_dict}; "
                 f"{_TO_QUANTIZE}"
             )
         native.check_version(config_dict.get("version"), "the quantization_config")
@@ -76,7 +76,7 @@ class MXQuantizationConfig(QuantizationConfigMixin):
         return (config, kwargs) if return_unused_kwargs else config
 
     def to_dict(self) -> dict[str, Any]:
-        return native.quantization_config()
+        return dict(native.QUANTIZATION_CONFIG)
 
     def get(self, key: str, default: Any = None) -> Any:
         """transformers takes this for a dict when a loaded model's config is given to from_pretrained."""
@@ -179,7 +179,7 @@ class MXQuantizer(HfQuantizer):
         # save_pretrained would convert them a second time, and now they are bytes.
         setattr(model, CONVERSIONS, [])
         model.config.quantization_config = self.quantization_config
-        return flattened(tensors, native.NAME), native.metadata(tensors)
+        return flattened(tensors, NATIVE), native.metadata(tensors)
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True

@@ -8,23 +8,19 @@ later read in preference to new shards.
 import contextlib
 import inspect
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
-from ...checkpoint.layouts import compressed_tensors, gpt_oss, native
-from ...checkpoint.reading import CONFIG_FILE
-from ...checkpoint.shards import read_json
-from ...checkpoint.writing import staged_folder
+from ...checkpoint.files.shards import CONFIG_FILE, weight_files
+from ...checkpoint.files.staging import staged_folder
+from ...checkpoint.layouts import NATIVE, native
+from ...checkpoint.layouts.layout import Layout
+from ...checkpoint.reading import declared_layout
 from ...training.mixins import class_from
 from ..methods import any_packed, has_packed
 from .internals import saves_only_adapters, writes_alone
 from .loading import are_ours
-
-_OTHER_LAYOUTS = (compressed_tensors.NAME, gpt_oss.QUANT_METHOD)
 
 
 def save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -36,50 +32,37 @@ def save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any
     is_ours = has_packed(model) or any_packed((state or {}).values())
     # A dense model that was built from a packed one's config must not be saved as packed.
     marks = getattr(model, "hf_quantizer", None), getattr(model.config, "quantization_config", None)
-    is_ours |= any(class_from(mark, "mx_tensor") or mark == native.quantization_config() for mark in marks)
+    is_ours |= any(class_from(mark, "mx_tensor") or mark == native.QUANTIZATION_CONFIG for mark in marks)
     with contextlib.ExitStack() as stack:
         if is_ours:
             from .quantizer import ready_to_save
 
             stack.enter_context(ready_to_save(model, state))
         # As for transformers, and so for the tokenizer that is saved next, a ~ is a name like any other.
-        path = Path(folder).absolute()
-        if (is_ours or _holds_packed(path, options.get("variant"))) and writes_alone(model, options):
+        path, variant = Path(folder).absolute(), options.get("variant")
+        if (is_ours or _layout_in(path) or are_ours(weight_files(path, variant))) and writes_alone(model, options):
             if options.get("push_to_hub"):
                 options.setdefault("repo_id", os.path.basename(os.path.abspath(folder)))
-            folder = stack.enter_context(_staged(path, None if saves_only_adapters(model) else options.get("variant")))
+            folder = stack.enter_context(_staged(path, None if saves_only_adapters(model) else variant))
         return original(model, folder, **options)
 
 
-def _weight_files(folder: Path, variant: str | None) -> list[Path]:
-    tag = "" if variant is None else re.escape(f".{variant}")
-    names = re.compile(rf"model{tag}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{tag}\.json")
-    return [file for file in folder.iterdir() if names.fullmatch(file.name)] if folder.is_dir() else []
-
-
-def _quant_method(folder: Path) -> object:
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-        return read_json(folder / CONFIG_FILE)["quantization_config"]["quant_method"]
+def _layout_in(folder: Path) -> Layout | None:
+    with contextlib.suppress(OSError, ValueError):  # A damaged checkpoint can be replaced too.
+        return declared_layout(folder)
     return None
-
-
-def _holds_packed(folder: Path, variant: str | None) -> bool:
-    return _quant_method(folder) in (native.NAME, *_OTHER_LAYOUTS) or are_ours(_weight_files(folder, variant))
 
 
 @contextlib.contextmanager
 def _staged(folder: Path, variant: str | None) -> Iterator[Path]:
-    if variant is not None and (method := _quant_method(folder)) in _OTHER_LAYOUTS and _weight_files(folder, None):
+    if variant is not None and (layout := _layout_in(folder)) and layout is not NATIVE and weight_files(folder):
         raise ValueError(
-            f"the {method} checkpoint in {folder} needs its {CONFIG_FILE}, which a variant would replace; "
+            f"the {layout.name} checkpoint in {folder} needs its {CONFIG_FILE}, which a variant would replace; "
             "save to another folder"
         )
     with staged_folder(folder) as staged:
-        try:
-            yield staged
-        except SafetensorError as error:
-            raise OSError(f"could not write the checkpoint ({error}); is the disk full?") from None
+        yield staged
         written = {file.name for file in staged.iterdir()}
-    for file in _weight_files(folder, variant) if variant is not None else ():
+    for file in weight_files(folder, variant) if variant is not None else ():
         if file.name not in written:
             file.unlink()

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from transformers import TrainerCallback
 
-from ...checkpoint.layouts import native
-from ...checkpoint.reading import CONFIG_FILE, Checkpoint
-from ...checkpoint.shards import INDEX_FILE, SINGLE_FILE, read_json
+from ...checkpoint.files.shards import INDEX_FILE, SINGLE_FILE
+from ...checkpoint.layouts import NATIVE
+from ...checkpoint.reading import Checkpoint, declared_layout
 from ...common.messages import listed
 from ...tensor.core import MXTensor
 from ...torch_internals import local_part
@@ -42,11 +42,7 @@ class PackedWeightsCallback(TrainerCallback):
 
 def _is_packed(folder: Path) -> bool:
     """Whether it is from `save_pretrained`, whose files Trainer would take for a state dict, and has packed weights."""
-    has_weights = (folder / SINGLE_FILE).is_file() or (folder / INDEX_FILE).is_file()
-    if not (has_weights and (folder / CONFIG_FILE).is_file()):
-        return False
-    quantization = read_json(folder / CONFIG_FILE).get("quantization_config")
-    return isinstance(quantization, dict) and quantization.get("quant_method") == native.NAME
+    return any((folder / name).is_file() for name in (SINGLE_FILE, INDEX_FILE)) and declared_layout(folder) is NATIVE
 
 
 def _restored(trainer: Any, model: nn.Module, folder: Any) -> bool:

@@ -194,7 +194,7 @@ def test_checkpoints_that_are_damaged_or_not_mx(tmp_path):
     assert_expected_inline(
         "\n".join(messages),
         """\
-model.layers.0.mlp.up_proj.weight_scale is missing from the checkpoint; fetch it again
+model.layers.0.mlp.up_proj.weight_scale is missing from the checkpoint; fetch or save it again
 model.layers.0.mlp.up_proj.weight_scale has no MX elements beside it; fetch the checkpoint again
 model.layers.0.mlp.up_proj.weight_scale, U8 (96, 1), does not fit model.layers.0.mlp.up_proj.weight_packed, U8 (96, 32), in any packed format of the config; fetch the checkpoint again
 the weights of group_0 are not MX: their group_size is 16, not 32; load this checkpoint with transformers

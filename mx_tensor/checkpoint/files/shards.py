@@ -1,8 +1,10 @@
-"""Reading safetensors: one file, or a folder of shards with an index. Nothing here knows of MX."""
+"""Reading safetensors: one file, or a folder of shards with an index."""
 
 import contextlib
+import dataclasses
 import json
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
@@ -11,6 +13,7 @@ import numpy
 import torch
 from safetensors import SafetensorError, safe_open
 
+CONFIG_FILE = "config.json"
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -50,7 +53,19 @@ def read_json(path: Path) -> dict[str, Any]:
     return found
 
 
-class Shards:
+@dataclasses.dataclass
+class Headers:
+    path: Path
+    tensors: dict[str, Stored]
+    metadata: dict[Path, dict[str, str]]
+
+    def header(self, name: str) -> Stored:
+        if name not in self.tensors:
+            raise ValueError(f"{name} is missing from the checkpoint; fetch or save it again")
+        return self.tensors[name]
+
+
+class Shards(Headers):
     """The headers of a checkpoint's files. Opening them checks that none is cut short.
 
     Tensors are read by their offsets. safetensors parses a whole header whenever it opens a file, and keeps all that
@@ -59,8 +74,7 @@ class Shards:
 
     def __init__(self, path: Path, files: Sequence[Path] | None = None) -> None:
         """`files` are those to read, if another library has already chosen among the folder's."""
-        self.tensors: dict[str, Stored] = {}
-        self.metadata: dict[Path, dict[str, str]] = {}
+        super().__init__(path, {}, {})
         self._spans: dict[str, tuple[int, int]] = {}
         self._versions: dict[Path, tuple[int, int]] = {}
         index = None if files else index_of(path)
@@ -120,6 +134,13 @@ def _single_file(path: Path) -> Path:
     else:
         return file
     raise FileNotFoundError(f"there is no file {file}; {cure}")
+
+
+def weight_files(folder: Path, variant: str | None = None) -> set[Path]:
+    """Those with the names that transformers gives to weights and their index."""
+    tag = "" if variant is None else re.escape(f".{variant}")
+    names = re.compile(rf"model{tag}(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index{tag}\.json")
+    return {file for file in folder.glob("model*") if names.fullmatch(file.name)}
 
 
 def hides_newer_shards(folder: Path) -> bool:

@@ -1,0 +1,92 @@
+"""The record that describes a layout, and what its functions take and give."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ...numerics.formats import DENSE_DTYPES, as_format, stored_lengths
+from ...tensor.core import MXTensor
+from ...tensor.spec import Spec
+from ..files.shards import Shards
+
+Tensors = dict[str, torch.Tensor]
+Json = dict[str, Any]
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in DENSE_DTYPES}
+
+
+class Packed(NamedTuple):
+    """Where a layout keeps one MXTensor. The stored parts have the block axis last."""
+
+    parts: tuple[str, ...]
+    """Their names in the files, in the order that `assemble` takes them."""
+    spec: Spec
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def other_axes(self) -> tuple[int, ...]:
+        return self.shape[: self.spec.axis] + self.shape[self.spec.axis + 1 :]
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        """Bytes of elements, and of scales, along the block axis."""
+        return stored_lengths(self.shape[self.spec.axis], as_format(self.spec.format), self.spec.block_size)
+
+    def assemble(self, data: torch.Tensor, scale: torch.Tensor) -> MXTensor:
+        data, scale = (
+            part.view(torch.uint8).view(*self.other_axes, length).movedim(-1, self.spec.axis)
+            for part, length in zip((data, scale), self.lengths, strict=True)
+        )
+        return MXTensor(data, scale, self.spec, self.dtype, self.shape)
+
+
+class Export(NamedTuple):
+    """A transformers model that is about to be written. Its tensors may be on the meta device."""
+
+    model: nn.Module
+    tensors: Tensors
+    """By the model's names, and tied ones only by their first."""
+    stored: Tensors
+    """In the checkpoint's names and shapes."""
+    ties: dict[str, str]
+
+
+class Layout(NamedTuple):
+    name: str
+    help: str
+    """For `--layout`, to follow the name."""
+    quant_method: str
+    """By which a config's quantization_config names it."""
+    read: Callable[[Shards, Json], tuple[dict[str, Packed], dict[str, str]]]
+    """From the headers and the whole config: the packed tensors, and for each tied name, the one that is stored."""
+    flatten: Callable[[str, MXTensor], Tensors]
+    quantization_config: Callable[[Export], Json]
+    """Raises for what the layout cannot express, and warns of what its other readers would get wrong."""
+    metadata: Callable[[Tensors, dict[str, str] | None], dict[str, str]] = lambda tensors, ties: {}
+    recognises: Callable[[Shards, Json], bool] = lambda shards, config: False
+    """Asked of a checkpoint whose config has no quant_method."""
+    scale_suffixes: tuple[str, ...] = ()
+    """How the names of its scales end, so that transformers is not left to drop them when the config is lost."""
+    packs: str = "*"
+    """The pattern of the layers that `mx-tensor quantize` packs."""
+    why_no_calibration: str | None = None
+
+
+def quantization_of(config: Json) -> Any:
+    return config.get("quantization_config") or {}
+
+
+def dtype_of(config: Json) -> torch.dtype:
+    return DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), torch.bfloat16)
+
+
+def reshaped(tensors: Tensors, stored: Tensors) -> list[str]:
+    """The packed tensors that were more than renamed on their way into a checkpoint."""
+    kept = {id(t) for t in stored.values()}
+    return [name for name, t in tensors.items() if isinstance(t, MXTensor) and id(t) not in kept]
+
+
+def stored_parts(t: MXTensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return t._data.movedim(t.axis, -1).contiguous(), t._scale.movedim(t.axis, -1).contiguous()
