@@ -3,14 +3,12 @@
 from typing import Any
 
 import torch
-import wrapt as _wrapt
 
 from . import old_names as _old_names
 from .checkpoint.modules import load, save
 from .distributed.configure import configure_fsdp_
 from .integrations import install as _install
 from .integrations import lazy as _lazy
-from .integrations import peft as _adapters
 from .integrations.lazy import export, from_pretrained
 from .kernels.common.arguments import as_bytes
 from .numerics.formats import Format
@@ -20,7 +18,6 @@ from .tensor.core import MXTensor, _rebuild
 from .tensor.nan import has_nan, raise_if_nan
 from .tensor.ops.matmul import explain_route
 from .tensor.slow_paths import on_fallback
-from .workflow import originals as _originals
 from .workflow.config import MXInferenceConfig, MXQATConfig, MXTrainingConfig
 from .workflow.dequantize import dequantize_
 from .workflow.quantize import quantize_
@@ -51,11 +48,8 @@ __all__ = [
 ]
 
 torch.serialization.add_safe_globals([_rebuild])
-_originals.LISTENERS.append(_lazy.tell_transformers)
-_originals.LISTENERS.append(_adapters.adapt_wrappers)
 _install.install()
 _old_names.keep_alive()
-_wrapt.register_post_import_hook(lambda _: _lazy.offer_config(), "transformers.quantizers.auto")
 
 
 def __getattr__(name: str) -> Any:

@@ -7,12 +7,13 @@ from types import ModuleType
 from typing import Any
 
 MOVED = {
-    "integrations.adapters": ("integrations.peft", "_MergesIntoPlainWeights", "_TrainsPlainCopies"),
+    "checkpoint.packed": ("old_names", "Packed as Unused"),
+    "integrations.adapters": ("training.mixins", "_MergesIntoPlainWeights as Mixin", "_TrainsPlainCopies as Mixin"),
     "integrations.experts": ("integrations.transformers.experts", "_Before"),
     "integrations.language": ("integrations.transformers.language", "Sample", "windows_of"),
     "integrations.quantizer": (
         "integrations.transformers.quantizer",
-        *("MXQuantizationConfig", "PackedStateConfig", "MXQuantizer", "_Pack"),
+        *("MXQuantizationConfig", "PackedStateConfig as MXQuantizationConfig", "MXQuantizer", "_Pack"),
     ),
     "integrations.trainer": ("integrations.transformers.trainer", "PackedWeightsCallback"),
     "training.own_forward": (
@@ -23,6 +24,12 @@ MOVED = {
     "workflow.text": ("common.text", "Text", "read_text"),
 }
 """For each old module, the new one and the names that it had. "Old as New" was renamed too."""
+
+
+class Unused:
+    """For a record that a pickle holds and nothing reads."""
+
+    def __init__(self, *_: object) -> None: ...
 
 
 def keep_alive() -> None:

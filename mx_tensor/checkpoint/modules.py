@@ -24,9 +24,9 @@ _NOT_PERSISTENT = "not_persistent:"
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Writes `model`'s tensors to one safetensors file, with their formats, activation settings and ties.
+    """Writes any module's tensors to the safetensors file `path`, with their formats, activation settings and ties.
 
-    The file is replaced whole, or not at all.
+    The file is replaced whole, or not at all. `load` reads it. For a transformers model, prefer `save_pretrained`.
     """
     model = unwrapped(model, "save")
     state = model.state_dict(keep_vars=True)
@@ -37,15 +37,15 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def load(model: nn.Module, path: str | os.PathLike[str], device: torch.device | str = "cpu") -> None:
-    """Fills `model` from a checkpoint file or folder. What is packed there becomes packed here, and the reverse.
+    """Fills `model` in place from a file or folder in any layout. Each weight becomes packed or dense, as it is there.
 
     Tensors keep the model's device and dtype. Those on the meta device go to `device`, with the checkpoint's dtype.
-    Everything is checked and read before the first change, so an error leaves the model as it was.
+    Names and shapes must match. All is checked and read before the first change, so an error changes nothing.
     """
     model = unwrapped(model, "load")
     targets, holders = model.state_dict(keep_vars=True), _holders(model)
     checkpoint = Checkpoint(path, wanted=targets)
-    sources = checkpoint.sources()
+    sources = dict(checkpoint.sources)
     for name, holder in _not_persistent(model).items():
         if holder.tensor.is_meta:
             targets[_NOT_PERSISTENT + name], holders[_NOT_PERSISTENT + name] = holder.tensor, holder
@@ -63,7 +63,7 @@ def load(model: nn.Module, path: str | os.PathLike[str], device: torch.device | 
         groups[sources[name]].append(name)
     with torch.inference_mode(False), torch.no_grad():
         values = {
-            source: _placed(checkpoint.read(source), targets[names[0]], device) for source, names in groups.items()
+            source: placed(checkpoint.read(source), targets[names[0]], device) for source, names in groups.items()
         }
         by_hooks = {name: values[sources[name]] for name in targets if name not in holders}
         with interrupts_deferred():
@@ -71,7 +71,7 @@ def load(model: nn.Module, path: str | os.PathLike[str], device: torch.device | 
                 model.load_state_dict(by_hooks, strict=False)
             for source, names in groups.items():
                 is_tied_alike = tied[identity(targets[names[0]])] == names
-                _put(values.pop(source), [holders[name] for name in names if name in holders], is_tied_alike)
+                put(values.pop(source), [holders[name] for name in names if name in holders], is_tied_alike)
     after_weights_change(model)
 
 
@@ -95,8 +95,13 @@ def without_ties(state: dict[str, Any], allow_meta: bool = False) -> tuple[dict[
         if first != name:
             ties[name] = first
         else:
-            tensors[name] = t.dequantize() if isinstance(t, MXTensor) and t._spec.window is not None else t.detach()
+            tensors[name] = t.dequantize() if is_lazy_view(t) else t.detach()
     return tensors, ties
+
+
+def is_lazy_view(t: Any) -> bool:
+    """One that cuts across blocks has no parts of its own to store."""
+    return isinstance(t, MXTensor) and t._spec.window is not None
 
 
 def _holders(model: nn.Module) -> dict[str, Holder]:
@@ -127,13 +132,13 @@ def _check_fit(checkpoint: Checkpoint, sources: dict[str, str], targets: dict[st
             raise refuse(f"its {name} has shape {shape}, and the model's {tuple(target.shape)}")
 
 
-def _placed(value: torch.Tensor, target: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+def placed(value: torch.Tensor, target: torch.Tensor, device: torch.device | str) -> Any:
     if isinstance(value, MXTensor) and isinstance(target, MXTensor):
         value = value._with(value._data, value._scale, value._spec._replace(backend=target._spec.backend))
     return value.to(device) if target.is_meta else value.to(target.device, target.dtype)
 
 
-def _put(value: torch.Tensor, holders: list[Holder], is_tied_alike: bool) -> None:
+def put(value: torch.Tensor, holders: list[Holder], is_tied_alike: bool) -> None:
     if not holders:
         return
     old, is_packed = holders[0].tensor, isinstance(value, MXTensor)

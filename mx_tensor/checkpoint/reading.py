@@ -56,6 +56,8 @@ class Checkpoint:
             raise ValueError(f"{self.path} has {listed(unused)}, which nothing would use: {self._why_unused(method)}")
         self.names = list(dict.fromkeys(parts.get(name, name) for name in self.shards.tensors))
         """In the order of the files, and without those that are tied to another."""
+        self.sources = {name: name for name in self.names} | self.ties
+        """For every name, tied ones too, the name to read."""
 
     def _layout(self, method: object) -> Layout:
         """A dense checkpoint is in ours."""
@@ -73,10 +75,6 @@ class Checkpoint:
         if self.config:
             return f"it is quantized, but its {CONFIG_FILE} has no quantization_config; restore that, or export again"
         return f"it is quantized, but no {CONFIG_FILE} says how; put the model's own beside it"
-
-    def sources(self) -> dict[str, str]:
-        """For every name, tied ones too, the name to read."""
-        return {name: name for name in self.names} | self.ties
 
     def dense_config(self) -> Json:
         return {key: value for key, value in self.config.items() if key != "quantization_config"}

@@ -20,7 +20,7 @@ from ..checkpoint.reading import Checkpoint
 from ..checkpoint.summary import describe
 from ..common.messages import printable
 from ..common.text import Text
-from ..integrations.lazy import module_needing_transformers
+from ..integrations.lazy import check_for_transformers, module_needing_transformers
 from ..workflow.calibrated import usable_device
 from ..workflow.config import MXInferenceConfig
 from .info import describe_machine
@@ -98,7 +98,9 @@ def _at_least(least: int) -> Callable[[str], int]:
 def _open(source: str, with_companions: bool = False) -> Checkpoint:
     if (path := expanded(source)).exists() or source.endswith(".safetensors"):
         return Checkpoint(path)
-    hub = module_needing_transformers("hub")
+    check_for_transformers()
+    from ..integrations import hub  # Its client comes with transformers.
+
     return Checkpoint(hub.whole_folder(source) if with_companions else hub.local_folder(source))
 
 

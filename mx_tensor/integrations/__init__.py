@@ -1,1 +1,1 @@
-"""Glue for transformers and PEFT. Only these modules import transformers, and not at `import mx_tensor`."""
+"""Glue for other libraries. `install` has the table of them, and `import mx_tensor` imports none."""

@@ -1,33 +1,34 @@
 """Sets each integration up as soon as its library is imported, before or after this one. It imports none of them."""
 
-import importlib
+import functools
 import logging
+import pkgutil
 from types import ModuleType
 
 import wrapt
 
-_INTEGRATIONS = {
-    "transformers.modeling_utils": "transformers.quantizer",
-    "transformers.trainer": "transformers.trainer:set_up",
-    "safetensors.torch": "safetensors:set_up_safetensors",
-    "accelerate": "safetensors:set_up_accelerate",
-    "diffusers.models.modeling_utils": "methods:set_up_diffusers",
-    "peft": "peft:set_up",
+INTEGRATIONS = {
+    "accelerate": "integrations.safetensors:set_up_accelerate",
+    "diffusers.models.modeling_utils": "integrations.diffusers:set_up",
+    "peft": "integrations.peft:set_up",
+    "safetensors.torch": "integrations.safetensors:set_up",
+    "transformers.modeling_utils": "integrations.transformers.registration:set_up",
+    "transformers.quantizers.auto": "integrations.lazy:offer_config",
+    "transformers.trainer": "integrations.transformers.trainer:set_up",
 }
-"""For a module of another library, the module of ours that sets itself up on import, or else `module:function`."""
+"""For a module of another library, the function of ours that is called with it, once."""
 
 
+@functools.cache
 def install() -> None:
-    for name in _INTEGRATIONS:
+    """A second call does nothing."""
+    for name in INTEGRATIONS:
         wrapt.register_post_import_hook(_set_up, name)
 
 
 def _set_up(library: ModuleType) -> None:
-    name, _, function = _INTEGRATIONS[library.__name__].partition(":")
     try:
-        module = importlib.import_module(f"{__package__}.{name}")
-        if function:
-            getattr(module, function)()
+        pkgutil.resolve_name(f"mx_tensor.{INTEGRATIONS[library.__name__]}")(library)
     except Exception as error:
         # This runs inside that library's import, which must go on. A warning could be turned into an error.
         logging.getLogger("mx_tensor").warning(

@@ -1,8 +1,7 @@
 """Methods of other libraries' models that would take packed weights for dense. Each gets the original first."""
 
 import functools
-import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,6 +10,16 @@ from torch import nn
 from ..tensor.core import MXTensor
 from ..workflow.dequantize import dequantize_
 from ..workflow.weights import stored_bytes
+
+
+def wrapped(original: Any, wrapper: Callable[..., Any]) -> Any:
+    """A method that calls `wrapper(original, ...)`."""
+
+    @functools.wraps(original)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return method
 
 
 def any_packed(tensors: Iterable[Any]) -> bool:
@@ -34,15 +43,3 @@ def dequantize(original: Any, model: Any, dtype: torch.dtype | None = None) -> A
     if getattr(model, "hf_quantizer", None) is not None:  # Another library's.
         return original(model, dtype)
     return model if dtype is None else model.to(dtype)
-
-
-def set_up_diffusers() -> None:
-    # The package may still be on its way in, and the hook fires for this module.
-    mixin = sys.modules["diffusers.models.modeling_utils"].ModelMixin
-    original = mixin.get_memory_footprint
-
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> int:
-        return get_memory_footprint(original, *args, **kwargs)
-
-    mixin.get_memory_footprint = method

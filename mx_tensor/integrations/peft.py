@@ -8,6 +8,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,33 +16,18 @@ from torch import nn
 
 from ..tensor.core import MXTensor
 from ..torch_internals import parameters_of
-from ..training.mixins import Mixin, class_from
+from ..training.mixins import class_from
 from ..workflow.dequantize import dequantize_
 from ..workflow.layers.adapters import without_adapters
-from ..workflow.layers.holders import Holder, holders_of
-from ..workflow.originals import keep_requires_grad
+from ..workflow.layers.holders import holders_of
+from ..workflow.originals import LISTENERS, keep_requires_grad
+from .methods import any_packed
 
 LOWEST_VERSION = "0.19.1"
 
 # Attributes of PEFT's layer. Pickled models have them.
 _SET_ASIDE = "_mx_set_aside"
 _IS_MERGING = "_mx_is_merging"
-
-
-class _MergesIntoPlainWeights(Mixin):
-    """Older pickles of whole models name this class."""
-
-
-class _TrainsPlainCopies(Mixin):
-    """Older pickles of whole models name this class."""
-
-
-def _packed_in(module: nn.Module) -> list[Holder]:
-    return [holder for holder in holders_of(module, remove_duplicate=True) if isinstance(holder.tensor, MXTensor)]
-
-
-def _is_tuner_layer(module: nn.Module) -> bool:
-    return class_from(module, "peft", "BaseTunerLayer") is not None
 
 
 @contextlib.contextmanager
@@ -65,7 +51,7 @@ def _plain_weights(layer: Any) -> Iterator[None]:
     try:
         with contextlib.ExitStack() as stack:
             # Attention may replace the weight of its `out_proj` before that layer's own wrapper is called.
-            for child in filter(_is_tuner_layer, base.children()):
+            for child in (child for child in base.children() if class_from(child, "peft", "BaseTunerLayer")):
                 stack.enter_context(_plain_weights(child))
             yield
     finally:
@@ -135,8 +121,9 @@ def _copying(wrapper: nn.Module) -> Iterator[None]:
 
 def _leave_freezing_to_peft(module: nn.Module) -> None:
     """So that dequantize_ keeps the flags as they are now, and not as they were before quantize_."""
-    for holder in _packed_in(module):
-        keep_requires_grad(holder)
+    for holder in holders_of(module, remove_duplicate=True):
+        if isinstance(holder.tensor, MXTensor):
+            keep_requires_grad(holder)
 
 
 _AROUND_LAYERS = {
@@ -182,8 +169,7 @@ def _if_packed(context: Any, method: Callable[..., Any]) -> Callable[..., Any]:
 
 def _is_or_was_packed(layer: Any) -> bool:
     return isinstance(layer, nn.Module) and any(
-        vars(module).get(_SET_ASIDE) or any(isinstance(p, MXTensor) for p in parameters_of(module).values())
-        for module in layer.modules()
+        vars(module).get(_SET_ASIDE) or any_packed(parameters_of(module).values()) for module in layer.modules()
     )
 
 
@@ -198,15 +184,13 @@ def _check_version() -> None:
         )
 
 
-def set_up() -> None:
-    from peft.tuners.tuners_utils import BaseTunerLayer
-    from peft.utils import ModulesToSaveWrapper
-
-    _wrap_methods(BaseTunerLayer, _AROUND_LAYERS)
-    _wrap_methods(ModulesToSaveWrapper, {"update": _copying})
+def set_up(peft: ModuleType) -> None:
+    LISTENERS["peft"] = _after_weights_change
+    _wrap_methods(peft.tuners.tuners_utils.BaseTunerLayer, _AROUND_LAYERS)
+    _wrap_methods(peft.utils.ModulesToSaveWrapper, {"update": _copying})
 
 
-def adapt_wrappers(model: nn.Module) -> None:
+def _after_weights_change(model: nn.Module) -> None:
     """For adapters that were there before the weights were packed."""
     for module in model.modules():
         if without_adapters(module) is not module:

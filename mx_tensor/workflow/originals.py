@@ -9,8 +9,8 @@ from ..tensor.core import MXTensor
 from ..training.switching import is_training, stop_training_where_packed
 from .layers.holders import Holder
 
-LISTENERS: list[Callable[[nn.Module], None]] = []
-"""Called when a model's weights have been packed or unpacked. The integrations add theirs."""
+LISTENERS: dict[str, Callable[[nn.Module], None]] = {}
+"""By library, what to call when a model's weights have been packed or unpacked. Each is there once it is imported."""
 
 _KEPT = "_before_mx_tensor"
 _FUSED_PATH_SWITCHES = {
@@ -45,7 +45,7 @@ def take_requires_grad(holder: Holder, if_unknown: bool = True) -> bool:
 def after_weights_change(model: nn.Module) -> None:
     stop_training_where_packed(model)
     _update_fused_paths(model)
-    for listener in LISTENERS:
+    for listener in list(LISTENERS.values()):
         listener(model)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from ...numerics.formats import DENSE_DTYPES, as_format, stored_lengths
 from ...tensor.core import MXTensor
@@ -45,7 +44,7 @@ class Packed(NamedTuple):
 class Export(NamedTuple):
     """A transformers model that is about to be written. Its tensors may be on the meta device."""
 
-    model: nn.Module
+    model: Any
     tensors: Tensors
     """By the model's names, and tied ones only by their first."""
     stored: Tensors

@@ -14,7 +14,7 @@ from ...checkpoint.files.paths import destination, holds_any
 from ...checkpoint.files.shards import ADAPTER_CONFIG, CONFIG_FILE
 from ...checkpoint.files.staging import staged_folder
 from ...checkpoint.layouts import NATIVE
-from ...checkpoint.layouts.layout import Export, Layout, dtype_of
+from ...checkpoint.layouts.layout import Export, Json, Layout, dtype_of
 from ...checkpoint.modules import without_ties
 from ...checkpoint.reading import Checkpoint
 from ...checkpoint.writing import MOST_SHARD_BYTES, write_json, write_shards
@@ -83,7 +83,7 @@ def quantize_checkpoint(
         packed = None if in_model[name].is_reshaped else calibrated().get(in_model[name].name)
         return cast_like(plan[name], t) if packed is None else packed.to(t.dtype)
 
-    return len(plan), _rewrite(source, companions, out, layout, fields, convert, "quantizing")
+    return len(plan), _rewrite(source, companions, out, layout, fields, convert)
 
 
 def _pieces_of_experts(
@@ -119,7 +119,7 @@ def dequantize_checkpoint(source: Checkpoint, out: Path) -> int:
     def convert(_: str, t: torch.Tensor) -> torch.Tensor:
         return t.dequantize() if isinstance(t, MXTensor) else t
 
-    written = _rewrite(source, companions, out, NATIVE, source.dense_config(), convert, "dequantizing")
+    written = _rewrite(source, companions, out, NATIVE, source.dense_config(), convert)
     if packed := [str(name) for name in companions.carried if are_ours([source.path / name])]:
         warnings.warn(f"copied {listed(packed)} still packed; dequantize each such file on its own", stacklevel=2)
     return written
@@ -135,19 +135,14 @@ def _companions_apart_from(source: Checkpoint, out: Path) -> Companions:
 
 
 def _rewrite(
-    source: Checkpoint,
-    companions: Companions,
-    out: Path,
-    layout: Layout,
-    config: dict[str, Any],
-    convert: Callable[[str, torch.Tensor], torch.Tensor],
-    doing: str,
+    source: Checkpoint, companions: Companions, out: Path, layout: Layout, config: Json, convert: Callable[..., Any]
 ) -> int:
+    """`convert` is given the name and the value of each tensor."""
     shard_bytes = min(max(file.stat().st_size for file in source.shards.metadata), MOST_SHARD_BYTES)
     if not config:
         shard_bytes = MOST_SHARD_BYTES  # Only a transformers model is likely to have a reader for shards.
     # A plain checkpoint cannot name its ties, so each tied name gets its own copy.
-    sources = source.sources()
+    sources, doing = source.sources, "dequantizing" if source.packed else "quantizing"
     tensors = ((name, convert(name, source.read(sources[name]))) for name in progress(list(sources), doing))
     with staged_folder(out) as staged:
         # These first, so that one which cannot be read is found before the long work.

@@ -1,4 +1,4 @@
-"""Our entry in transformers' registry of implementations for experts. Importing this module registers it."""
+"""Our entry in transformers' registry of implementations for experts."""
 
 from typing import Any, NamedTuple
 
@@ -6,19 +6,10 @@ import torch
 from torch import nn
 
 from ...tensor.core import MXTensor
-from ...tensor.table import implements
 from ...workflow.layers.experts import expert_weights
-from .internals import (
-    ALL_EXPERTS_FUNCTIONS,
-    PreTrainedModel,
-    apply_expert_norm,
-    apply_gate,
-    experts_implementation,
-    grouped_mm_experts_forward,
-    grouped_mm_fallback,
-    has_expert_norm,
-    set_experts_implementation,
-)
+from ..methods import any_packed
+from . import internals
+from .internals import PreTrainedModel, grouped_mm_experts_forward
 
 NAME = "mx_tensor"
 # transformers' defaults. Both gather a copy of an expert's weights for each token when they decode.
@@ -27,7 +18,7 @@ _BEFORE = "_implementation_before_mx_tensor"
 
 
 class _Before(NamedTuple):
-    """Kept on packed experts. Pickled models name this class, so that loading one registers our implementation."""
+    """Kept on packed experts. Pickled models name this class."""
 
     implementation: str | None
 
@@ -35,7 +26,7 @@ class _Before(NamedTuple):
 def experts_forward(
     experts: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
-    """Sorts the tokens by expert, so that each projection is one grouped product. Nothing is read by the host."""
+    """Sorts the tokens by expert, so that each projection is one grouped matmul. Nothing is read by the host."""
     first = "gate_up_proj" if experts.has_gate else "up_proj"
     up, down = getattr(experts, first), experts.down_proj
     # The choice is the config's, so layers that were left dense come here too.
@@ -45,7 +36,7 @@ def experts_forward(
     chosen, order = top_k_index.flatten().sort(stable=True)
     every_expert = torch.arange(count, dtype=chosen.dtype, device=chosen.device)
     ends = torch.searchsorted(chosen, every_expert, right=True, out_int32=True)
-    has_norm = has_expert_norm(experts)
+    has_norm = internals.has_expert_norm(experts)
     if experts.has_bias or has_norm:
         # An index past the last expert stands for none, and has a routing weight of zero.
         chosen = chosen.clamp(max=count - 1)
@@ -55,19 +46,15 @@ def experts_forward(
         return rows + getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else rows
 
     rows = project(hidden_states[order // top_k], up, first)
-    rows = project(apply_gate(experts, rows) if experts.has_gate else experts.act_fn(rows), down, "down_proj")
+    rows = project(internals.apply_gate(experts, rows) if experts.has_gate else experts.act_fn(rows), down, "down_proj")
     if has_norm:
-        rows = apply_expert_norm(experts, rows, chosen)
+        rows = internals.apply_expert_norm(experts, rows, chosen)
     # Unlike index_add_, putting the rows back and then summing gives the same bits on every run.
     rows = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, rows.shape[1])
     return (rows * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
 
 
-ALL_EXPERTS_FUNCTIONS.register(NAME, experts_forward)
-
-
-@implements(grouped_mm_fallback())
-def _grouped_mm_fallback(op: Any, x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> Any:
+def grouped_mm_fallback(op: Any, x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> Any:
     """transformers' "grouped_mm" compiles to this unless in bfloat16. Dequantizing would skip an activation cast."""
     if not isinstance(weight, MXTensor):
         return NotImplemented
@@ -84,13 +71,13 @@ def update_implementations(model: nn.Module) -> None:
     for modules in by_config.values():
         config = modules[0].config
         kept = [vars(module).pop(_BEFORE) for module in modules if _BEFORE in vars(module)]
-        before = kept[0] if kept else _Before(experts_implementation(config))
-        packed = [module for module in modules if any(isinstance(p, MXTensor) for p in module.parameters())]
+        before = kept[0] if kept else _Before(internals.experts_implementation(config))
+        packed = [module for module in modules if any_packed(module.parameters())]
         # Given only a part of a model, other layers with this config may still be packed.
         is_over = not packed and (id(config) in owned or not kept)
         for module in [] if is_over else packed or modules:
             vars(module)[_BEFORE] = before
         if packed and not kept and before.implementation in _DEFAULTS:
-            set_experts_implementation(config, NAME)
-        elif kept and is_over and experts_implementation(config) == NAME:
-            set_experts_implementation(config, before.implementation)
+            internals.set_experts_implementation(config, NAME)
+        elif kept and is_over and internals.experts_implementation(config) == NAME:
+            internals.set_experts_implementation(config, before.implementation)

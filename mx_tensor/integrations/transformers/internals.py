@@ -4,7 +4,6 @@ Names are fetched on first use. Fetching one can import transformers' models, wh
 imports this module: so it has to be whole by then.
 """
 
-import functools
 import importlib
 import inspect
 from collections.abc import Callable
@@ -13,6 +12,8 @@ from typing import Any
 import torch
 import transformers
 from packaging.version import Version
+
+from ..methods import wrapped
 
 LOWEST_VERSION = "5.17"
 HOMES = {
@@ -28,7 +29,6 @@ HOMES = {
     "PreTrainedModel": "modeling_utils",
     "HfQuantizer": "quantizers",
     "AUTO_QUANTIZATION_CONFIG_MAPPING": "quantizers.auto",
-    "register_quantization_config": "quantizers",
     "register_quantizer": "quantizers",
     "DEFAULT_CALLBACKS": "trainer",
     "Trainer": "trainer",
@@ -80,18 +80,10 @@ def wrap_methods(**wrappers: Callable[..., Any]) -> None:
         found = list(inspect.signature(original).parameters) if original else []
         if found[: len(parameters)] != parameters:
             raise _moved(f"{class_name}.{name}({', '.join(parameters)})", f"its parameters are {found}")
-        method = _wrapped(original, wrapper)
+        method = wrapped(original, wrapper)
         methods.append((owner, name, method if parameters[0] == "self" else staticmethod(method)))
     for owner, name, method in methods:
         setattr(owner, name, method)
-
-
-def _wrapped(original: Any, wrapper: Callable[..., Any]) -> Any:
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
-
-    return method
 
 
 def config_from_json(config_class: Any, fields: dict[str, Any]) -> Any:

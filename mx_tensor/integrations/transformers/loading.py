@@ -7,15 +7,16 @@ goes straight through.
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ...checkpoint.files.shards import CONFIG_FILE, SINGLE_FILE, read_json
+from ...checkpoint.files.shards import CONFIG_FILE, read_json
 from ...checkpoint.layouts import LAYOUTS, native
 from ...checkpoint.reading import Checkpoint
 from ...common.messages import listed
@@ -23,16 +24,10 @@ from ...tensor.core import MXTensor
 from ...workflow.layers.holders import holders_of
 from ...workflow.originals import after_weights_change
 from .fit import check_fit
+from .quantizer import MXQuantizer, checkpoint_of, folder_of
 
-_SOURCE = "_mx_tensor_source"
-
-
-class _Source(NamedTuple):
-    """What `load` leaves for `finish`, on transformers' record of the load."""
-
-    where: str
-    architectures: Any
-    packed: list[str]
+_CHECK = "_mx_tensor_check"
+"""What `load` leaves for `finish`, on transformers' record of the load."""
 
 
 @dataclasses.dataclass
@@ -49,17 +44,15 @@ class _Unread:
         return self.checkpoint.read(self.name)[index]
 
 
-def are_ours(files: Iterable[str | os.PathLike[str]], unquantized: Any = None) -> bool:
-    """Whether any is in our layout, or has MX scales of another layout that the model `unquantized` would drop.
+def are_ours(files: Iterable[str | os.PathLike[str]], dense: Any = None) -> bool:
+    """Whether any is in our layout, or has MX scales of another layout that the model `dense` would drop.
 
     A damaged one is left for its reader to report.
     """
     for file in files:
         if Path(file).suffix == ".safetensors":
             with contextlib.suppress(OSError, SafetensorError), safe_open(file, "pt") as opened:
-                if native.NAME in (opened.metadata() or {}):
-                    return True
-                if unquantized is not None and _drops_scales(unquantized, opened):
+                if native.NAME in (opened.metadata() or {}) or (dense is not None and _drops_scales(dense, opened)):
                     return True
     return False
 
@@ -71,27 +64,10 @@ def _drops_scales(model: Any, opened: Any) -> bool:
     return bool(leaves) and leaves.isdisjoint(name.rpartition(".")[2] for name in model.state_dict())
 
 
-def _folder_of(model: Any, file: Path) -> Path:
-    """An index may put shards in a folder below the config's."""
-    named = Path(model.config.name_or_path)
-    return named if named in file.parents and not (file.parent / CONFIG_FILE).is_file() else file.parent
-
-
-def checkpoint_of(model: Any, files: Sequence[str] | None) -> Checkpoint | None:
-    paths = [Path(file) for file in files or ()]
-    if not paths or any(path.suffix != ".safetensors" for path in paths):
-        return None
-    # transformers stops at a model.safetensors, even if an index has it as one shard of several.
-    is_single = [path.name for path in paths] == [SINGLE_FILE]
-    return Checkpoint(_folder_of(model, paths[0]).absolute(), None if is_single else paths, model.state_dict())
-
-
 def load(
     original: Any, model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """transformers renames, joins and moves MXTensors as it would plain ones, and they stay packed."""
-    from .quantizer import MXQuantizationConfig, MXQuantizer
-
     quantizer = load_config.hf_quantizer
     checkpoint = quantizer.checkpoint if isinstance(quantizer, MXQuantizer) else None
     if checkpoint is None and state_dict is None and are_ours(checkpoint_files or (), None if quantizer else model):
@@ -99,13 +75,13 @@ def load(
     packed = [name for name, t in (state_dict or {}).items() if isinstance(t, MXTensor)]
     if checkpoint is not None and checkpoint.packed:
         packed = list(checkpoint.packed)
-        state_dict = {name: _Unread(checkpoint, source) for name, source in checkpoint.sources().items()}
+        state_dict = {name: _Unread(checkpoint, source) for name, source in checkpoint.sources.items()}
     if not packed and not isinstance(quantizer, MXQuantizer):
         return original(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
 
     where = str(load_config.pretrained_model_name_or_path or "the state dict")
     if quantizer is None:
-        load_config = dataclasses.replace(load_config, hf_quantizer=MXQuantizer(MXQuantizationConfig()))
+        load_config = dataclasses.replace(load_config, hf_quantizer=MXQuantizer())
     elif not isinstance(quantizer, MXQuantizer):
         raise ValueError(f"{where} is already quantized by mx_tensor; leave quantization_config out")
     if isinstance(load_config.device_map, Mapping) and "disk" in load_config.device_map.values():
@@ -125,23 +101,24 @@ def load(
             f"in {where}, the shape of {listed({name for name, *_ in info.mismatched_keys})} does not fit the config; "
             "correct that, or fetch it again. To start a new head, give ignore_mismatched_sizes=True"
         )
-    vars(info)[_SOURCE] = _Source(where, _saved_architectures(model, checkpoint_files), packed)
+    saved = _saved_architectures(model, checkpoint_files)
+    vars(info)[_CHECK] = functools.partial(check_fit, where=where, architectures=saved, packed=packed)
     return result
 
 
 def _saved_architectures(model: Any, files: Sequence[str] | None) -> Any:
     """The model's config may be the caller's own."""
-    if files and (config := _folder_of(model, Path(files[0])) / CONFIG_FILE).is_file():
+    if files and (config := folder_of(model, Path(files[0])) / CONFIG_FILE).is_file():
         return read_json(config).get("architectures")
     return model.config.architectures
 
 
 def finish(original: Any, model: Any, load_config: Any, loading_info: Any, *args: Any, **kwargs: Any) -> Any:
     """Only once weights are tied is it known which are missing."""
-    source = vars(loading_info).pop(_SOURCE, None)
+    check = vars(loading_info).pop(_CHECK, None)
     info = original(model, load_config, loading_info, *args, **kwargs)
-    if source is not None:
-        check_fit(model, info.missing_keys, info.unexpected_keys, *source)
+    if check is not None:
+        check(model, info.missing_keys, info.unexpected_keys)
         if load_config.hf_quantizer is not None:
             load_config.hf_quantizer.new_names = info.missing_keys | {name for name, *_ in info.mismatched_keys}
         after_weights_change(model)

@@ -6,14 +6,8 @@ from ...checkpoint.layouts.layout import Tensors, reshaped
 from ...checkpoint.modules import without_ties
 from ...common.messages import listed
 from ...tensor.core import MXTensor
-from .internals import (
-    WeightConverter,
-    WeightRenaming,
-    declared_ties,
-    get_model_conversion_mapping,
-    rename_source_key,
-    revert_weight_conversion,
-)
+from . import internals
+from .internals import WeightConverter, WeightRenaming, get_model_conversion_mapping, rename_source_key
 
 
 class InModel(NamedTuple):
@@ -38,14 +32,14 @@ def model_names(model: Any, checkpoint_names: list[str]) -> dict[str, InModel]:
 def without_declared_ties(model: Any, state: dict[str, Any]) -> tuple[Tensors, dict[str, str]]:
     """transformers restores only the ties that a model declares, so any other name gets a copy."""
     tensors, ties = without_ties(state)
-    declared = {name for pair in declared_ties(model).items() for name in pair}
+    declared = {name for pair in internals.declared_ties(model).items() for name in pair}
     copies = {name: tensors[first].clone() for name, first in ties.items() if name not in declared}
     return tensors | copies, {name: first for name, first in ties.items() if name in declared}
 
 
 def as_in_checkpoint(model: Any, tensors: Tensors) -> Tensors:
     """In the names and shapes of the model's original checkpoint, which outlast versions of transformers."""
-    stored = revert_weight_conversion(model, dict(tensors))
+    stored = internals.revert_weight_conversion(model, dict(tensors))
     before, after = (sum(t.numel() for t in d.values() if isinstance(t, MXTensor)) for d in (tensors, stored))
     if after != before:
         raise ValueError(

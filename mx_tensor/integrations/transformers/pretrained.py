@@ -12,8 +12,8 @@ from ...checkpoint.files.shards import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG_FILE
 from ...checkpoint.layouts import native
 from ...checkpoint.reading import Checkpoint
 from ...common.messages import listed
+from ..hub import local_folder
 from .fit import check_fit, class_named, class_that_fits
-from .hub import local_folder
 from .internals import QuantizationConfigMixin, config_from_json
 from .quantizer import MXQuantizationConfig
 

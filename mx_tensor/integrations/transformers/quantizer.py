@@ -1,13 +1,14 @@
-"""Our entry in transformers' registry of quantizers. Importing this module registers it."""
+"""Our entry in transformers' registry of quantizers."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from ...checkpoint.files.shards import CONFIG_FILE, SINGLE_FILE
 from ...checkpoint.layouts import NATIVE, native
 from ...checkpoint.reading import Checkpoint
 from ...checkpoint.writing import flattened
@@ -18,41 +19,19 @@ from ...workflow.layers.patterns import Configs, as_patterns
 from ...workflow.layers.selection import select
 from ...workflow.quantize import quantize_
 from ...workflow.weights import cast_weight, is_finite
-from .. import methods
 from ..methods import any_packed, has_packed
-from . import experts, loading, saving  # noqa: F401  experts registers itself.
-from .internals import (
-    AUTO_QUANTIZATION_CONFIG_MAPPING,
-    CONVERSIONS,
-    ConversionOps,
-    HfQuantizer,
-    PreTrainedModel,
-    QuantizationConfigMixin,
-    names_not_saved,
-    register_quantization_config,
-    register_quantizer,
-    saves_only_adapters,
-    wrap_methods,
-)
+from . import internals
+from .internals import CONVERSIONS, ConversionOps, HfQuantizer, PreTrainedModel, QuantizationConfigMixin
 from .names import as_in_checkpoint, model_names, without_declared_ties
 
-wrap_methods(
-    load=loading.load,
-    finish=loading.finish,
-    save=saving.save_pretrained,
-    footprint=methods.get_memory_footprint,
-    dequantize=methods.dequantize,
-)
-AUTO_QUANTIZATION_CONFIG_MAPPING.pop(native.NAME, None)  # The stand-in from lazy.py.
 _TO_QUANTIZE = 'to quantize a dense one, give mx_tensor.MXQuantizationConfig(weight="mxfp4")'
 
 
-@register_quantization_config(native.NAME)
 class MXQuantizationConfig(QuantizationConfigMixin):
     """A `quantization_config` that makes transformers' `from_pretrained` quantize each weight as it loads.
 
-    It takes what `quantize_` takes as its config, or the fields of an MXInferenceConfig. None of that is saved: a
-    checkpoint has each tensor's settings in its own files.
+    `config` is an `MXInferenceConfig`, or a dict from patterns to such configs or None, as for `quantize_`. Or give
+    the `fields` of one, as in `MXQuantizationConfig(weight="mxfp4")`. A packed checkpoint needs none, and refuses one.
     """
 
     def __init__(self, config: Configs | None = None, **fields: Any) -> None:
@@ -83,10 +62,6 @@ class MXQuantizationConfig(QuantizationConfigMixin):
         return self.to_dict().get(key, default)
 
 
-class PackedStateConfig(MXQuantizationConfig):
-    """Pickled models may name it, where a submodel kept a copy of the config that it was loaded with."""
-
-
 @dataclasses.dataclass(repr=False)
 class _Pack(ConversionOps):
     """Casts each weight as soon as transformers has read it."""
@@ -104,20 +79,19 @@ class _Pack(ConversionOps):
         return results
 
 
-@register_quantizer(native.NAME)
 class MXQuantizer(HfQuantizer):
     """Plans a device map for the packed sizes, quantizes on load, and flattens to save."""
 
     quantization_config: MXQuantizationConfig
     pre_quantized: bool
 
-    def __init__(self, quantization_config: MXQuantizationConfig, **kwargs: Any) -> None:
-        super().__init__(quantization_config, **kwargs)
+    def __init__(self, quantization_config: Any = None, state: Any = None, **kwargs: Any) -> None:
+        super().__init__(quantization_config or MXQuantizationConfig(), **kwargs)
         # transformers casts tensors to the model's dtype, and shows them to us, only if it takes them for dense.
         self._reads_packed, self.pre_quantized = self.pre_quantized, False
         self._pack = _Pack({})
         self._element_bytes: dict[str, float] = {}
-        self._state: dict[str, Any] | None = None
+        self._state: dict[str, Any] | None = state
         """What to save in place of the model's own state dict."""
         self.checkpoint: Checkpoint | None = None
         """The one that is being loaded."""
@@ -127,7 +101,7 @@ class MXQuantizer(HfQuantizer):
     # transformers' own hooks would mark the model as quantized. It would then refuse to change the dtype or to train
     # adapters, both of which work, and Jamba and FalconMamba would compute otherwise than after quantize_.
     def preprocess_model(self, model: Any, *_: Any, checkpoint_files: Any = None, **__: Any) -> None:
-        self.checkpoint = checkpoint = loading.checkpoint_of(model, checkpoint_files)
+        self.checkpoint = checkpoint = checkpoint_of(model, checkpoint_files)
         if checkpoint is not None and checkpoint.packed:
             if not self._reads_packed:
                 raise ValueError(f"{checkpoint.path} is already quantized; leave quantization_config out")
@@ -170,10 +144,10 @@ class MXQuantizer(HfQuantizer):
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor] | None, dict[str, str]]:
         # transformers saves only the adapters, if it has added any; and a merge may have left nothing packed.
         state = model.state_dict() if self._state is None else self._state
-        if saves_only_adapters(model) or not any_packed(state.values()):
+        if internals.saves_only_adapters(model) or not any_packed(state.values()):
             vars(model.config).pop("quantization_config", None)
             return self._state, {}
-        left_out = names_not_saved(model)
+        left_out = internals.names_not_saved(model)
         state = {name: t for name, t in state.items() if name not in left_out}
         tensors = as_in_checkpoint(model, without_declared_ties(model, state)[0])
         # save_pretrained would convert them a second time, and now they are bytes.
@@ -197,32 +171,29 @@ def _element_bytes(fmt: FormatLike, block_size: int) -> float:
     return (as_format(fmt).bits + 8 / block_size) / 8
 
 
-@contextlib.contextmanager
-def ready_to_save(model: Any, state: dict[str, Any] | None) -> Iterator[None]:
-    """Lends the model a quantizer for one save, and then undoes what that changed: submodels may share the config."""
-    if not isinstance(getattr(model, "hf_quantizer", None), MXQuantizer | None):
-        raise ValueError("this model has both packed weights and another library's quantizer; use mx_tensor.save")
-    places = (model, "hf_quantizer"), (model, CONVERSIONS), (model.config, "quantization_config")
-    before = {name: vars(owner)[name] for owner, name in places if name in vars(owner)}
-    model.hf_quantizer = MXQuantizer(MXQuantizationConfig())
-    model.hf_quantizer._state = state
-    try:
-        yield
-    finally:
-        for owner, name in places:
-            vars(owner).pop(name, None)
-            if name in before:
-                vars(owner)[name] = before[name]
+def folder_of(model: Any, file: Path) -> Path:
+    """An index may put shards in a folder below the config's."""
+    named = Path(model.config.name_or_path)
+    return named if named in file.parents and not (file.parent / CONFIG_FILE).is_file() else file.parent
+
+
+def checkpoint_of(model: Any, files: Sequence[str] | None) -> Checkpoint | None:
+    paths = [Path(file) for file in files or ()]
+    if not paths or any(path.suffix != ".safetensors" for path in paths):
+        return None
+    # transformers stops at a model.safetensors, even if an index has it as one shard of several.
+    is_single = [path.name for path in paths] == [SINGLE_FILE]
+    return Checkpoint(folder_of(model, paths[0]).absolute(), None if is_single else paths, model.state_dict())
 
 
 def update_quantizers(model: nn.Module) -> None:
-    """A model has our quantizer while it has packed weights. Unpickling that sets this module up."""
+    """A model has our quantizer while it has packed weights. Unpickling that imports mx_tensor."""
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
             quantizer = getattr(module, "hf_quantizer", None)
             is_packed = has_packed(module)
             if is_packed and quantizer is None:
-                module.hf_quantizer = MXQuantizer(MXQuantizationConfig())
+                module.hf_quantizer = MXQuantizer()
             elif not is_packed and isinstance(quantizer, MXQuantizer):
                 del module.hf_quantizer
                 vars(module.config).pop("quantization_config", None)

@@ -19,8 +19,9 @@ from ...checkpoint.layouts.layout import Layout
 from ...checkpoint.reading import declared_layout
 from ...training.mixins import class_from
 from ..methods import any_packed, has_packed
-from .internals import saves_only_adapters, writes_alone
+from .internals import CONVERSIONS, saves_only_adapters, writes_alone
 from .loading import are_ours
+from .quantizer import MXQuantizer
 
 
 def save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -35,9 +36,7 @@ def save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any
     is_ours |= any(class_from(mark, "mx_tensor") or mark == native.QUANTIZATION_CONFIG for mark in marks)
     with contextlib.ExitStack() as stack:
         if is_ours:
-            from .quantizer import ready_to_save
-
-            stack.enter_context(ready_to_save(model, state))
+            stack.enter_context(_ready_to_save(model, state))
         # As for transformers, and so for the tokenizer that is saved next, a ~ is a name like any other.
         path, variant = Path(folder).absolute(), options.get("variant")
         if (is_ours or _layout_in(path) or are_ours(weight_files(path, variant))) and writes_alone(model, options):
@@ -45,6 +44,23 @@ def save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any
                 options.setdefault("repo_id", os.path.basename(os.path.abspath(folder)))
             folder = stack.enter_context(_staged(path, None if saves_only_adapters(model) else variant))
         return original(model, folder, **options)
+
+
+@contextlib.contextmanager
+def _ready_to_save(model: Any, state: dict[str, Any] | None) -> Iterator[None]:
+    """Lends the model a quantizer for one save, and then undoes what that changed: submodels may share the config."""
+    if not isinstance(getattr(model, "hf_quantizer", None), MXQuantizer | None):
+        raise ValueError("this model has both packed weights and another library's quantizer; use mx_tensor.save")
+    places = (model, "hf_quantizer"), (model, CONVERSIONS), (model.config, "quantization_config")
+    before = {name: vars(owner)[name] for owner, name in places if name in vars(owner)}
+    model.hf_quantizer = MXQuantizer(state=state)
+    try:
+        yield
+    finally:
+        for owner, name in places:
+            vars(owner).pop(name, None)
+            if name in before:
+                vars(owner)[name] = before[name]
 
 
 def _layout_in(folder: Path) -> Layout | None:
@@ -62,7 +78,6 @@ def _staged(folder: Path, variant: str | None) -> Iterator[Path]:
         )
     with staged_folder(folder) as staged:
         yield staged
-        written = {file.name for file in staged.iterdir()}
-    for file in weight_files(folder, variant) if variant is not None else ():
-        if file.name not in written:
-            file.unlink()
+        stale = weight_files(folder, variant) - {folder / file.name for file in staged.iterdir()}
+    for file in stale if variant is not None else ():
+        file.unlink()

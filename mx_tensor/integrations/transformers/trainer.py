@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import TrainerCallback
 
-from ...checkpoint.files.shards import INDEX_FILE, SINGLE_FILE
+from ...checkpoint.files.shards import weight_files
 from ...checkpoint.layouts import NATIVE
 from ...checkpoint.reading import Checkpoint, declared_layout
 from ...common.messages import listed
@@ -18,39 +18,31 @@ from ...training.mixins import class_from
 from ...training.switching import is_training
 from ...workflow.layers.holders import identity
 from . import internals
-
-
-def _warn_if_mostly_frozen(model: nn.Module) -> None:
-    if any(class_from(module, "peft") is not None or is_training(module) for module in model.modules()):
-        return
-    parameters = dict(model.named_parameters())
-    packed = [p for p in parameters.values() if isinstance(local_part(p), MXTensor)]
-    if packed:
-        trained = [name for name, p in parameters.items() if p.requires_grad]
-        warnings.warn(
-            f"this model's {len(packed)} packed weights are frozen, and it has no adapter, so Trainer changes "
-            f"{'only ' + listed(trained) if trained else 'nothing'}. To adapt the packed layers, add LoRA with "
-            "peft.get_peft_model; or for QAT, call dequantize_ and then quantize_ with an MXQATConfig",
-            stacklevel=2,
-        )
+from .names import model_names
 
 
 class PackedWeightsCallback(TrainerCallback):
     def on_train_begin(self, *_: Any, model: nn.Module, **__: Any) -> None:
-        _warn_if_mostly_frozen(model)
-
-
-def _is_packed(folder: Path) -> bool:
-    """Whether it is from `save_pretrained`, whose files Trainer would take for a state dict, and has packed weights."""
-    return any((folder / name).is_file() for name in (SINGLE_FILE, INDEX_FILE)) and declared_layout(folder) is NATIVE
+        if any(class_from(module, "peft") is not None or is_training(module) for module in model.modules()):
+            return
+        if packed := [p for p in model.parameters() if isinstance(local_part(p), MXTensor)]:
+            trained = [name for name, p in model.named_parameters() if p.requires_grad]
+            warnings.warn(
+                f"this model's {len(packed)} packed weights are frozen, and it has no adapter, so Trainer changes "
+                f"{'only ' + listed(trained) if trained else 'nothing'}. To adapt the packed layers, add LoRA with "
+                "peft.get_peft_model; or for QAT, call dequantize_ and then quantize_ with an MXQATConfig",
+                stacklevel=1,
+            )
 
 
 def _restored(trainer: Any, model: nn.Module, folder: Any) -> bool:
-    """Loads a packed checkpoint in place, since the optimizer holds the parameters. False for any other."""
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or not _is_packed(Path(folder)):
-        return False
-    from .names import model_names
+    """Loads a packed checkpoint from `save_pretrained`, whose files Trainer would take for a state dict.
 
+    It does so in place, since the optimizer holds the parameters. False for any other checkpoint.
+    """
+    is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
+    if is_sharded or not weight_files(Path(folder)) or declared_layout(Path(folder)) is not NATIVE:
+        return False
     model = trainer.accelerator.unwrap_model(model, keep_torch_compile=False)
     checkpoint = Checkpoint(folder)
     names = model_names(model, checkpoint.names)
@@ -79,6 +71,6 @@ def _load_best(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
         original(trainer, *args, **kwargs)
 
 
-def set_up() -> None:
+def set_up(_: object) -> None:
     internals.DEFAULT_CALLBACKS.append(PackedWeightsCallback)
     internals.wrap_methods(resume=_resume, load_best=_load_best)

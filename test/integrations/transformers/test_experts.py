@@ -192,7 +192,7 @@ def test_copies_and_dequantize_keep_track_of_the_implementation():
     model = tiny_moe("Mixtral")
     default = model.config._experts_implementation
     quantize_(model, FP4)
-    # A new process registers the implementation as it imports this module.
+    # A new process registers the implementation as it imports mx_tensor for this name.
     assert b"mx_tensor.integrations.transformers.experts" in pickle.dumps(model.model.layers[0].mlp)
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         assert torch.equal(logits(twin), logits(model))

@@ -15,7 +15,7 @@ client = pytest.importorskip("huggingface_hub")
 from huggingface_hub.errors import LocalEntryNotFoundError  # noqa: E402
 from huggingface_hub.utils import filter_repo_objects  # noqa: E402
 
-from mx_tensor.integrations.transformers.hub import local_folder  # noqa: E402
+from mx_tensor.integrations.hub import local_folder  # noqa: E402
 
 
 def files_in(folder):

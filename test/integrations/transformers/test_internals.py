@@ -1,4 +1,4 @@
-"""If one of these fails, transformers has moved a name that transformers_internals.py or a hook of ours relies on."""
+"""If one of these fails, transformers has moved a name that internals.py or a hook of ours relies on."""
 
 import ast
 import dataclasses
@@ -139,11 +139,20 @@ model = peft.get_peft_model(torch.load(folder + "/model.pt", weights_only=False)
 want = model(x := torch.randn(3, 64))
 torch.testing.assert_close(model.merge_and_unload()(x), want)
 """
-# This starts in one of our modules, which is half imported when the hook fires.
+# This starts in one of the modules that the set-up needs.
 FROM_A_PICKLE = """
 import pickle
 pickle.load(open(folder + "/marker", "rb"))
 options = {}
+"""
+# No entry point of ours is called, and the hooks are still waiting when the package is reloaded.
+A_WHOLE_MODEL = """
+import importlib, mx_tensor
+importlib.reload(mx_tensor)
+model = torch.load(folder + "/whole.pt", weights_only=False)
+assert not hasattr(type(model).save_pretrained.__wrapped__, "__wrapped__")
+print(model(torch.tensor([[1]])).logits.ndim, type(model.hf_quantizer).__name__)
+assert not hasattr(model.dequantize(), "hf_quantizer") and model.config._experts_implementation != "mx_tensor"
 """
 TOO_OLD = """
 import mx_tensor, transformers
@@ -161,13 +170,14 @@ def test_an_import_in_any_order_is_enough_and_an_old_transformers_gets_one_warni
     pytest.importorskip("peft")
     quantize_(model := tiny_moe("Mixtral"), config := MXInferenceConfig(weight="mxfp4"))
     model.save_pretrained(tmp_path)
+    torch.save(model, tmp_path / "whole.pt")
     (tmp_path / "marker").write_bytes(pickle.dumps(model.model.layers[0].mlp.experts._implementation_before_mx_tensor))
     quantize_(model := torch.nn.Sequential(torch.nn.Linear(64, 64)), config)
     torch.save(model, tmp_path / "model.pt")
-    scripts = [*(start + LOAD for start in (OURS_FIRST, THEIRS_FIRST, FROM_A_PICKLE)), TOO_OLD]
+    scripts = [*(start + LOAD for start in (OURS_FIRST, THEIRS_FIRST, FROM_A_PICKLE)), A_WHOLE_MODEL, TOO_OLD]
     command = [sys.executable, "-c", EACH_IN_A_NEW_PROCESS, tmp_path, *scripts]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     message = "mx_tensor needs transformers 5.17 or later, and this is 4.57.0"
-    assert result.stdout.startswith("mxfp4 mx_tensor\n" * 3 + message)
+    assert result.stdout.startswith("mxfp4 mx_tensor\n" * 3 + "3 MXQuantizer\n" + message)
     assert result.stderr.count("could not set up") == result.stderr.count(message) == 1

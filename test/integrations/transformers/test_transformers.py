@@ -1,6 +1,7 @@
 import copy
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -166,9 +167,15 @@ def test_variants_subfolders_and_stale_files_never_give_another_model(tmp_path):
             mx_tensor.from_pretrained(folder, **options)
 
 
-@pytest.mark.parametrize("name", ["MXQuantizationConfig", "MXQuantizer", "PackedStateConfig", "_Pack"])
+@pytest.mark.parametrize("name", ["MXQuantizationConfig", "MXQuantizer", "_Pack"])
 def test_the_classes_that_pickled_models_name_are_still_there(name):
     assert pickle.loads(f"cmx_tensor.integrations.quantizer\n{name}\n.".encode()).__name__ == name
+
+
+def test_the_config_that_a_pickled_submodel_kept_from_its_load():
+    """As commit 4411328 left it in the encoder of a T5, with a record for each packed weight."""
+    config = pickle.loads((Path(__file__).parents[2] / "fixtures" / "loaded_config_v1.pkl").read_bytes())
+    assert pickle.loads(pickle.dumps(config)).to_dict() == {"quant_method": "mx_tensor", "version": 1}
 
 
 def test_layers_that_a_model_keeps_in_float32_stay_so(tmp_path):

@@ -9,9 +9,9 @@ from typing import Any
 
 import huggingface_hub
 
-from ...checkpoint.companions import CONFIGS, unwanted
-from ...checkpoint.files.paths import expanded
-from ...checkpoint.files.shards import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG_FILE, SINGLE_FILE, index_of
+from ..checkpoint.companions import CONFIGS, unwanted
+from ..checkpoint.files.paths import expanded
+from ..checkpoint.files.shards import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG_FILE, SINGLE_FILE, index_of
 
 
 def local_folder(folder_or_name: str | os.PathLike[str], subfolder: str = "", **hub_options: Any) -> Path:
