@@ -1,4 +1,4 @@
-"""The two grouped products of an expert layer of gpt-oss-20b's shape, in MXFP4 against torch's bf16, in the same run.
+"""The two grouped matmuls of an expert layer of gpt-oss-20b's shape, in MXFP4 against torch's bf16, in the same run.
 
 Tokens go to experts at random. Eight routings take turns, so that the weights are not left in the cache.
 """
@@ -20,7 +20,7 @@ def offsets_for(tokens: int) -> torch.Tensor:
     return chosen.flatten().bincount(minlength=EXPERTS).cumsum(0).int()
 
 
-def products(inputs: list[torch.Tensor], stacks: list[torch.Tensor], offsets: torch.Tensor) -> None:
+def matmuls(inputs: list[torch.Tensor], stacks: list[torch.Tensor], offsets: torch.Tensor) -> None:
     for x, stack in zip(inputs, stacks, strict=True):
         torch._grouped_mm(x, stack, offsets)
 
@@ -28,7 +28,7 @@ def products(inputs: list[torch.Tensor], stacks: list[torch.Tensor], offsets: to
 def compare(tokens: int, dense: list[torch.Tensor], packed: list[torch.Tensor]) -> str:
     inputs = [randn(tokens * ACTIVE, stack.shape[1]) for stack in dense]
     routings = [offsets_for(tokens) for _ in range(8 if tokens < 1024 else 2)]
-    calls = [[functools.partial(products, inputs, stacks, ends) for ends in routings] for stacks in (dense, packed)]
+    calls = [[functools.partial(matmuls, inputs, stacks, ends) for ends in routings] for stacks in (dense, packed)]
     rounds = [[microseconds(each, 2) for each in calls] for _ in range(3)]
     theirs, ours = map(statistics.median, zip(*rounds, strict=True))
     return f"{tokens:>6}  {theirs:>8.0f}  {ours:>9.0f}  {theirs / ours:>8.2f}"

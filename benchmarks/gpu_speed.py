@@ -35,7 +35,7 @@ def rate(layer: nn.Linear, m: int, us: float) -> str:
     return f"{2 * m * weight.numel() / us / 1e6:.0f} TFLOPS"
 
 
-def products() -> None:
+def matmuls() -> None:
     print("\nSpeed-up, with our microseconds. The rate is for the last shape, and a mean is geometric.\n")
     print_row("weights", "activations", "M", *(f"{n} x {k}" for n, k in SHAPES), "rate", "mean", *PEERS)
     dense = [rotation(layer_of(*shape)) for shape in SHAPES]
@@ -45,7 +45,7 @@ def products() -> None:
     def peer_layers(name: str, mode: tuple[str, str | None], index: int) -> list:
         return [PEERS[name](dense[index][0].weight, *mode) for _ in ours[mode][index]]
 
-    # Small products come first: a large one leaves the GPU hot, and slows what follows.
+    # Small matmuls come first: a large one leaves the GPU hot, and slows what follows.
     cases = [(m, mode) for mode, row_counts in WORK.items() for m in row_counts]
     for m, mode in sorted(cases, key=lambda case: case[0]):
         cells, ratios = [], {name: [] for name in ("ours", *PEERS)}
@@ -117,7 +117,7 @@ def host_time() -> None:
 if __name__ == "__main__":
     require_gpu()
     casts()
-    products()
+    matmuls()
     marked_rows()
     forced_routes()
     host_time()

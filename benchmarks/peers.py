@@ -1,4 +1,4 @@
-"""Other libraries' MX products, for gpu_speed.py to time beside ours.
+"""Other libraries' MX matmuls, for gpu_speed.py to time beside ours.
 
 PEERS holds those that are installed (written against humming-kernels 0.1.21.post1 and torchao 0.18).
 PEERS[name](weight, weight_format, activation_format) quantizes a bf16 weight [N, K] into storage of its own and returns
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-Product = Callable[[torch.Tensor], torch.Tensor]
+Matmul = Callable[[torch.Tensor], torch.Tensor]
 
 HUMMING_ELEMENTS = {"mxfp4": "float4e2m1", "mxfp6": "float6e2m3", "mxfp8": "float8e4m3"}
 HUMMING_INPUTS = {None: "bfloat16", "mxfp8": "float8e4m3"}
@@ -29,10 +29,10 @@ def humming_schedule(layer_config: Any, m: int) -> str:
     return next(json.dumps(entry) for above, up_to, entry in get_heuristics_config(layer_config) if above < m <= up_to)
 
 
-def humming_product(weight: torch.Tensor, weight_format: str, activation_format: str | None) -> Product | None:
+def humming_matmul(weight: torch.Tensor, weight_format: str, activation_format: str | None) -> Matmul | None:
     """Humming with MX weights.
 
-    Hopper has no block-scaled product, so "mxfp8" activations stand for Humming's plain e4m3 with one float32 scale a
+    Hopper has no block-scaled matmul, so "mxfp8" activations stand for Humming's plain e4m3 with one float32 scale a
     row, which is coarser than MX. They are quantized inside the call.
     """
     from humming.layer import HummingLayer
@@ -56,8 +56,8 @@ def compiled_linear() -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
     return torch._dynamo.config.patch(recompile_limit=256)(compiled)
 
 
-def torchao_product(weight: torch.Tensor, weight_format: str, activation_format: str | None) -> Product | None:
-    """torchao's emulated MX product, the only one it has before Blackwell, under torch.compile.
+def torchao_matmul(weight: torch.Tensor, weight_format: str, activation_format: str | None) -> Matmul | None:
+    """torchao's emulated MX matmul, the only one it has before Blackwell, under torch.compile.
 
     Its config requires activations in the weight's format, so it has no weight-only or mixed mode.
     """
@@ -73,8 +73,8 @@ def torchao_product(weight: torch.Tensor, weight_format: str, activation_format:
     return lambda x: compiled_linear()(x, layer.weight)
 
 
-PEERS: dict[str, Callable[[torch.Tensor, str, str | None], Product | None]] = {
+PEERS: dict[str, Callable[[torch.Tensor, str, str | None], Matmul | None]] = {
     name: build
-    for name, module, build in [("Humming", "humming", humming_product), ("torchao", "torchao", torchao_product)]
+    for name, module, build in [("Humming", "humming", humming_matmul), ("torchao", "torchao", torchao_matmul)]
     if importlib.util.find_spec(module)
 }

@@ -109,23 +109,10 @@ ATTENTION_PROJECTIONS = ("_in_projection", "_in_projection_packed")
 """The functions of torch.nn.functional through which multi_head_attention_forward calls `linear`."""
 COMPILED_CHILD = "_orig_mod"
 """The name under which torch.compile's wrapper holds a module."""
-
-
-def parameters_of(module: nn.Module) -> dict[str, Any]:
-    """The module's own table, not a copy. So are the next three."""
-    return module._parameters
-
-
-def buffers_of(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
-def children_of(module: nn.Module) -> dict[str, Any]:
-    return module._modules
-
-
-def unsaved_buffers_of(module: nn.Module) -> set[str]:
-    return module._non_persistent_buffers_set
+# A module's own tables, not copies.
+parameters_of, buffers_of, children_of = map(attrgetter, ("_parameters", "_buffers", "_modules"))
+unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")
+has_joined_projections = attrgetter("_qkv_same_embed_dim")
 
 
 def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
@@ -136,10 +123,6 @@ def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) 
                 del hooks[key]
     for key in module._forward_pre_hooks_with_kwargs.keys() - module._forward_pre_hooks.keys():
         del module._forward_pre_hooks_with_kwargs[key]
-
-
-def has_joined_projections(attention: nn.MultiheadAttention) -> bool:
-    return attention._qkv_same_embed_dim
 
 
 # DTensor and FSDP2, which are slow to import, and which some builds lack.

@@ -21,5 +21,5 @@ def check_layer(x, dense, fmt, device, bias=None, activation=None, block_size=32
     want = inputs.double() @ oracle.round_trip(dense, fmt, "rceil", block_size).double().T
     want += 0 if bias is None else bias.double()
     assert got.dtype == x.dtype
-    oracle.assert_product(got, want)
+    oracle.assert_matmul(got, want)
     return got, want

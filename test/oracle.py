@@ -97,7 +97,7 @@ def assert_identical(got, want):
     assert torch.equal(got.signbit() | got.isnan(), want.signbit() | want.isnan())
 
 
-def assert_product(got, want):
+def assert_matmul(got, want):
     """The accuracy promised of every route, against a float64 result."""
     assert got.shape == want.shape
     error = (got.detach().cpu().double() - want.cpu()).norm() / want.cpu().norm()

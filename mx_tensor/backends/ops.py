@@ -114,9 +114,8 @@ def grouped_across_blocks(
     backend: str,
 ) -> torch.Tensor:
     """As backward needs. It casts no input."""
-    return routed.grouped(
-        x, Parts(data, scale), offsets, length, resolve(fmt, block_size, None, "floor", backend), True
-    )
+    settings = resolve(fmt, block_size, None, "floor", backend)
+    return routed.grouped(x, Parts(data, scale), offsets, length, settings, True)
 
 
 # For graphs that call the ops themselves, as exported ones do. The activation cast passes gradients straight through.
@@ -135,9 +134,8 @@ def _linear_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None,
 
 
 def _grouped_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    return grouped_across_blocks(grad, *ctx.saved_tensors, ctx.length, ctx.fmt, ctx.block_size, ctx.backend), *[
-        None
-    ] * 8
+    x_grad = grouped_across_blocks(grad, *ctx.saved_tensors, ctx.length, ctx.fmt, ctx.block_size, ctx.backend)
+    return x_grad, *[None] * 8
 
 
 torch.library.register_autograd(linear, _linear_backward, setup_context=_save_weight)

@@ -1,3 +1,3 @@
 """MXTensor and its operations."""
 
-from . import ops, tracing  # noqa: F401
+from . import ops  # noqa: F401

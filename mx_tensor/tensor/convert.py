@@ -22,6 +22,7 @@ def to_mx(
 ) -> MXTensor:
     """Casts `x` to an MX format, in blocks of `block_size` along `axis`.
 
+    `x` is float16, bfloat16, float32 or float64. `format` is a `Format` or its name, such as "mxfp4" or "mxfp8".
     `rounding` picks each block's scale, and is "floor" if left out. Elements round to nearest, ties to even, and
     saturate. A block that holds NaN or Inf decodes to NaN throughout. The result is detached: no gradient flows to `x`.
 

@@ -146,11 +146,12 @@ class MXTensor(torch.Tensor):
         return base.as_strided(self.shape, self.stride(), spec.window.offset).clone()
 
     def tolist(self) -> Any:
+        """The dequantized values."""
         return self.dequantize().tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
+        """A copy of the dequantized values. It is read-only, since a write could not reach the tensor."""
         values = self.dequantize().numpy(force=force)
-        # A write to this copy could not reach the tensor.
         values.flags.writeable = False
         return values
 

@@ -11,7 +11,7 @@ import torch
 from backends.test_grouped import check as check_experts
 from expecttest import assert_expected_inline
 from layers import check_layer, quantized
-from training.test_training import MIXED, check, expected, three_products
+from training.test_training import MIXED, check, expected, three_matmuls
 
 from mx_tensor import explain_route, kernels, quantize_
 from mx_tensor.backends import linear
@@ -80,7 +80,7 @@ def test_training_goes_on(folds, compiles, kernel_device):
     quantize_(layer, MIXED)
     x, grad = (torch.randn(35, width).to(kernel_device, torch.bfloat16) for width in layer.weight.shape[::-1])
     with pytest.warns(UserWarning, match="_repair_lines" if folds else "_survey"):
-        got = three_products(layer, x, grad)
+        got = three_matmuls(layer, x, grad)
     check(got, expected(layer, x, grad, ("mxfp6_e2m3", "rne"), ("mxfp4", "floor"), ("mxfp8_e5m2", "rceil")))
 
 

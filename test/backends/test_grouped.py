@@ -42,9 +42,9 @@ def check(counts, n, k, route, dtype=torch.bfloat16, spare=0, backward=True, **f
     with on_fallback("raise"):
         out = torch._grouped_mm(x.requires_grad_(backward), stack, offsets_of(counts, route[1]))
         seen = oracle.round_trip(x, fields["activation"], "rceil") if "activation" in fields else x
-        oracle.assert_product(out, by_groups(seen, values, counts))
+        oracle.assert_matmul(out, by_groups(seen, values, counts))
         if backward:
-            oracle.assert_product(torch.autograd.grad(out, x, grad)[0], by_groups(grad, values.mT, counts))
+            oracle.assert_matmul(torch.autograd.grad(out, x, grad)[0], by_groups(grad, values.mT, counts))
 
 
 @pytest.mark.parametrize("fmt", Format)
@@ -94,9 +94,9 @@ def test_batched_and_transposed_forms(route):
     want, x = x.double() @ values, x.to(route[1])
     with on_fallback("raise"):
         for got in (x @ stack, torch._grouped_mm(x, stack), torch.bmm(stack.mT, x.mT).mT):
-            oracle.assert_product(got, want)
-        oracle.assert_product(torch._grouped_mm(stack.mT, x.flatten(0, 1).t(), offsets).t(), want.flatten(0, 1))
-        oracle.assert_product(x[:2] @ stack[::2, :, 1:], x[:2].cpu().double() @ values[::2, :, 1:])
+            oracle.assert_matmul(got, want)
+        oracle.assert_matmul(torch._grouped_mm(stack.mT, x.flatten(0, 1).t(), offsets).t(), want.flatten(0, 1))
+        oracle.assert_matmul(x[:2] @ stack[::2, :, 1:], x[:2].cpu().double() @ values[::2, :, 1:])
 
 
 def test_a_cpu_decodes_only_the_experts_in_use(monkeypatch):
@@ -117,8 +117,8 @@ def test_compiled_for_any_routing(device):
     for counts in ([2, 0, 3], [0, 11, 1]):
         x, grad = (torch.randn(sum(counts), width).to(device, torch.bfloat16) for width in (70, 45))
         out = run(x.requires_grad_(), offsets_of(counts, device))
-        oracle.assert_product(out, by_groups(x, values, counts))
-        oracle.assert_product(torch.autograd.grad(out, x, grad)[0], by_groups(grad, values.mT, counts))
+        oracle.assert_matmul(out, by_groups(x, values, counts))
+        oracle.assert_matmul(torch.autograd.grad(out, x, grad)[0], by_groups(grad, values.mT, counts))
 
 
 @pytest.mark.gpu
@@ -131,7 +131,7 @@ def test_a_cuda_graph_follows_new_offsets():
     for counts in ([20, 0, 0, 0], [1, 1, 1, 17], [0, 3, 0, 4]):
         offsets.copy_(offsets_of(counts, "cuda"))
         graph.replay()
-        oracle.assert_product(out, by_groups(x, values, counts))
+        oracle.assert_matmul(out, by_groups(x, values, counts))
 
 
 def test_bad_operands():

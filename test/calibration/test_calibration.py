@@ -73,9 +73,7 @@ def test_it_lowers_the_error_on_other_inputs_with_ordinary_mx_data(fmt, kind, wi
     assert data.is_contiguous() and ours.weight._data.shape == plain.weight._data.shape
     values = oracle.dequantize(data.cpu(), scale.cpu(), fmt.value)
     assert not values[:, width:].any()
-    oracle.assert_product(
-        ours(held_out.to(device)), held_out.double() @ values[:, :width].T + layer.bias.detach().cpu()
-    )
+    oracle.assert_matmul(ours(held_out.to(device)), held_out.double() @ values[:, :width].T + layer.bias.detach().cpu())
 
 
 def test_worked_example():

@@ -149,7 +149,7 @@ def test_export(strict, device):
         assert torch.equal(variant.module()(x), model(x))
     x.requires_grad_()
     got, want = (torch.autograd.grad(module(x).sum(), x)[0] for module in (lowered.module(), model))
-    oracle.assert_product(got, want.double())
+    oracle.assert_matmul(got, want.double())
 
 
 def test_fake_kernels_agree_with_real_ones(device):

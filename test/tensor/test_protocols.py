@@ -44,7 +44,7 @@ def test_backward_notices_an_overwritten_weight(autocast):
 
 
 @pytest.mark.parametrize(
-    "product",
+    "matmul",
     [
         lambda x, w: F.linear(x[:, 1:], w),
         lambda x, w: w @ x.mT,
@@ -53,12 +53,12 @@ def test_backward_notices_an_overwritten_weight(autocast):
         lambda x, w: x[..., 5:] @ w[:, 5:].T,
     ],
 )
-def test_gradients_for_strided_inputs_and_output_gradients(product, device):
+def test_gradients_for_strided_inputs_and_output_gradients(matmul, device):
     weight, x = to_mx(torch.randn(8, 70, device=device), "mxfp6"), torch.randn(2, 3, 70, device=device)
-    out, want = product(x.requires_grad_(), weight), product(x.double(), weight.dequantize().double())
+    out, want = matmul(x.requires_grad_(), weight), matmul(x.double(), weight.dequantize().double())
     for grad in (torch.randn_like(out.mT.contiguous()).mT, torch.randn_like(out[0]).expand_as(out)):
         got, expected = (torch.autograd.grad(y, x, grad.to(y.dtype), retain_graph=True)[0] for y in (out, want))
-        oracle.assert_product(got, expected.double())
+        oracle.assert_matmul(got, expected.double())
 
 
 @pytest.mark.parametrize("rows", [5, 0])
@@ -74,9 +74,9 @@ def test_a_weight_that_asks_for_its_gradient_gets_it(rows, device):
 def test_batched_products_stay_packed(device):
     weights = to_mx(torch.randn(2, 3, 8, 70, device=device), "mxfp4")
     x = torch.randn(2, 3, 5, 70, device=device)
-    for product in (lambda w: x @ w.mT, lambda w: w @ x.mT, lambda w: x @ w[0].mT, lambda w: x[0, 0] @ w.mT):
+    for matmul in (lambda w: x @ w.mT, lambda w: w @ x.mT, lambda w: x @ w[0].mT, lambda w: x[0, 0] @ w.mT):
         with on_fallback("raise"):
-            oracle.assert_product(product(weights), product(weights.dequantize()).double())
+            oracle.assert_matmul(matmul(weights), matmul(weights.dequantize()).double())
 
 
 @pytest.mark.parametrize("used_in", [torch.inference_mode, torch.no_grad, torch.enable_grad])

@@ -11,7 +11,7 @@ from oracle import assert_identical
 
 from mx_tensor import Format, MXTensor, Rounding, to_mx
 
-PRODUCTS = {
+MATMULS = {
     "linear": lambda x, w: F.linear(x, w, x[0, :8]),
     "linear of a vector": lambda x, w: F.linear(x[0], w),
     "linear of a token slice": lambda x, w: F.linear(x.view(2, 3, 70)[:, 1:], w, x[0, :8]),
@@ -30,31 +30,31 @@ PRODUCTS = {
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.parametrize("name", MATMULS)
 def test_products_quantize_the_other_operand(name, mode, device):
     weight = quantized(torch.randn(8, 70), None, device, weight="mxfp6", activation="mxfp4").weight
     x = torch.randn(6, 70)
     rounded = oracle.round_trip(x, "mxfp4", "rceil")
     x[:, :8] = rounded[:, :8]  # These columns double as addends, which are not quantized.
     with mode():
-        got = PRODUCTS[name](x.to(device), weight)
-    oracle.assert_product(
-        got, PRODUCTS[name](oracle.round_trip(x, "mxfp4", "rceil").double(), weight.dequantize().cpu().double())
+        got = MATMULS[name](x.to(device), weight)
+    oracle.assert_matmul(
+        got, MATMULS[name](oracle.round_trip(x, "mxfp4", "rceil").double(), weight.dequantize().cpu().double())
     )
 
 
 @pytest.mark.parametrize("rows", [4, 600])
 def test_products_of_two_mx_tensors_and_across_blocks(rows, device):
     a, b = (to_mx(torch.randn(n, 96, device=device).half(), fmt) for n, fmt in ((rows, "mxfp8"), (96, "mxfp4")))
-    for product in (F.linear, torch.mm, lambda a, b: a[:, 3:50] @ b[:, 3:50].T):
-        oracle.assert_product(product(a, b), product(a.dequantize().double(), b.dequantize().double()))
+    for matmul in (F.linear, torch.mm, lambda a, b: a[:, 3:50] @ b[:, 3:50].T):
+        oracle.assert_matmul(matmul(a, b), matmul(a.dequantize().double(), b.dequantize().double()))
 
 
 def test_a_product_that_cannot_cast_activations_raises():
     weight, x = quantized(torch.ones(8, 64), activation="mxfp4").weight, torch.ones(3, 64)
-    for product in (lambda: x[:, 5:] @ weight[:, 5:].T, lambda: x @ weight[0], lambda: x[0] @ weight[0]):
+    for matmul in (lambda: x[:, 5:] @ weight[:, 5:].T, lambda: x @ weight[0], lambda: x[0] @ weight[0]):
         with pytest.raises(RuntimeError, match="cannot cast activations"):
-            product()
+            matmul()
 
 
 def test_alpha_applies_before_float16_overflows():

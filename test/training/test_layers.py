@@ -79,7 +79,7 @@ def test_each_kind_of_layer_trains_in_mx(kind, device):
         out = each(x.requires_grad_())
         x_grad, weight_grad = torch.autograd.grad(out, (x, each.weight), grad)
         for ours, theirs in zip((out, x_grad, weight_grad.T if is_conv1d else weight_grad), want, strict=True):
-            oracle.assert_product(ours, factor * theirs)
+            oracle.assert_matmul(ours, factor * theirs)
 
     dequantize_(layer)
     assert type(layer) is kind and not hasattr(layer, "mx_recipe")
@@ -165,7 +165,7 @@ def test_layers_that_others_have_wrapped():
     layer, x = nn.Linear(64, 8, bias=False), torch.randn(4, 64)
     hooks.add_hook_to_module(layer, hooks.ModelHook())
     quantize_(layer, MXTrainingConfig())
-    oracle.assert_product(layer(x), times(x, layer.weight))
+    oracle.assert_matmul(layer(x), times(x, layer.weight))
     nn.utils.parametrize.register_parametrization(layer, "weight", nn.Tanh())
     dequantize_(layer)
     assert type(layer).__name__ == "ParametrizedLinear"

@@ -72,7 +72,7 @@ def test_gradients_pass_straight_through(fields, autocast, device):
         grads = torch.autograd.grad(out, (x, layer.weight, layer.bias), grad)
         assert out.dtype == dtype and all(t.dtype == torch.float32 for t in grads)
         for ours, theirs in zip((out, *grads), want, strict=True):
-            oracle.assert_product(ours.to(dtype), theirs)
+            oracle.assert_matmul(ours.to(dtype), theirs)
 
 
 def test_an_embedding_trains_through_its_rounded_rows(device):

@@ -22,30 +22,30 @@ def place(request, monkeypatch):
     return device
 
 
-def three_products(layer, x, grad, run=None):
+def three_matmuls(layer, x, grad, run=None):
     x = x.detach().requires_grad_()
     out = layer(x) if run is None else run(x)
     return out, *torch.autograd.grad(out, (x, layer.weight, layer.bias), grad)
 
 
 def expected(layer, x, grad, activation=E4M3, weight=E4M3, gradient=E4M3, exact=()):
-    def product(name, left, left_cast, right, right_cast):
+    def matmul(name, left, left_cast, right, right_cast):
         if name not in exact:
             left, right = oracle.round_trip(left, *left_cast), oracle.round_trip(right, *right_cast)
         return left.cpu().double() @ right.cpu().double().T
 
     w, x, grad = layer.weight.detach(), x.flatten(0, -2), grad.flatten(0, -2)
     return (
-        product("output", x, activation, w, weight) + layer.bias.detach().cpu(),
-        product("input_gradient", grad, gradient, w.T, weight),
-        product("weight_gradient", grad.T, gradient, x.T, activation),
+        matmul("output", x, activation, w, weight) + layer.bias.detach().cpu(),
+        matmul("input_gradient", grad, gradient, w.T, weight),
+        matmul("weight_gradient", grad.T, gradient, x.T, activation),
         grad.cpu().double().sum(0),
     )
 
 
 def check(got, want):
     for ours, theirs in zip(got, want, strict=True):
-        oracle.assert_product(ours.flatten(0, -2) if ours.ndim > 2 else ours, theirs)
+        oracle.assert_matmul(ours.flatten(0, -2) if ours.ndim > 2 else ours, theirs)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -68,7 +68,7 @@ def test_each_product_casts_along_its_own_axis(config, casts, dtype, device):
     quantize_(layer, config)
     # A token slice, and a gradient that is not contiguous.
     x, grad = torch.randn(2, 40, 70).to(device, dtype)[:, 3:], torch.randn(2, 45, 37).to(device, dtype).mT
-    check(three_products(layer, x, grad), expected(layer, x, grad, **casts))
+    check(three_matmuls(layer, x, grad), expected(layer, x, grad, **casts))
 
 
 @pytest.mark.parametrize("config", [MXTrainingConfig(), MXTrainingConfig(stochastic=True)])
@@ -91,9 +91,9 @@ def test_a_small_block_counts_beside_a_large_one_in_every_product(place):
     quantize_(layer, MXTrainingConfig())
     nn.init.zeros_(layer.bias)
     for a, b in ((uneven, halves), (halves, uneven)):
-        for product, operands in enumerate([(a, b, ones), (ones, b.T, a), (b.T, ones, a.T)]):
+        for matmul, operands in enumerate([(a, b, ones), (ones, b.T, a), (b.T, ones, a.T)]):
             x, layer.weight.data, grad = (t.to(place, torch.bfloat16) for t in operands)
-            assert (three_products(layer, x, grad)[product] == 32).all()
+            assert (three_matmuls(layer, x, grad)[matmul] == 32).all()
 
 
 @pytest.mark.gpu
@@ -110,9 +110,9 @@ def test_large_layers(kind, dtype):
         x[100, 64:96] *= 5000
         grad[2048:] /= 300
     x, grad = x.to("cuda", dtype), grad.to("cuda", dtype)
-    got = three_products(layer, x, grad)
+    got = three_matmuls(layer, x, grad)
     check(got, expected(layer, x.double(), grad.double()))
-    assert all(map(torch.equal, got, three_products(layer, x, grad)))
+    assert all(map(torch.equal, got, three_matmuls(layer, x, grad)))
 
 
 @pytest.mark.parametrize("operand", ["activation", "weight", "gradient"])
@@ -128,14 +128,14 @@ def test_stochastic_operands_are_seeded_and_right_on_average(operand, device):
     draws = []
     for seed in (0, *range(64)):
         torch.manual_seed(seed)
-        draws.append(three_products(layer, x, grad))
+        draws.append(three_matmuls(layer, x, grad))
     torch.manual_seed(0)
-    again = three_products(layer, x, grad, lambda x: checkpoint(layer, x, use_reentrant=False))
+    again = three_matmuls(layer, x, grad, lambda x: checkpoint(layer, x, use_reentrant=False))
     assert all(map(torch.equal, draws[0], draws[1])) and all(map(torch.equal, draws[0], again))
     exact = expected(layer, x, grad, exact=("output", "input_gradient", "weight_gradient"))
-    for products, want in zip(zip(*draws[1:], strict=True), exact, strict=True):
+    for matmuls, want in zip(zip(*draws[1:], strict=True), exact, strict=True):
         # To nearest, fp4 is about 0.11 off.
-        assert (torch.stack(products).cpu().double().mean(0) - want).norm() < 0.03 * want.norm()
+        assert (torch.stack(matmuls).cpu().double().mean(0) - want).norm() < 0.03 * want.norm()
 
 
 @pytest.mark.parametrize("kept", [(), "output"])
@@ -153,7 +153,7 @@ def test_autocast_saves_only_packed_operands(device):
     x, grad = torch.randn(128, 64, device=device), torch.randn(128, 96, device=device).bfloat16()
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t.nbytes) or t, lambda t: t)
     with hooks:
-        got = three_products(layer, x, grad, torch.autocast(device, torch.bfloat16)(layer.forward))
+        got = three_matmuls(layer, x, grad, torch.autocast(device, torch.bfloat16)(layer.forward))
     assert [t.dtype for t in got] == [torch.bfloat16, *[torch.float32] * 3]
     # The weight is the parameter itself. Where scales are folded, each input feature has a float32 besides.
     assert sum(saved) - layer.weight.nbytes - x.numel() * 8.25 / 8 in (0, 64 * 4)
@@ -170,4 +170,4 @@ def test_compiled_and_checkpointed(place):
     for rows in (9,) if is_interpreted else (33, 50):
         x, grad = (torch.randn(rows, width, device=place, dtype=torch.bfloat16) for width in (70, 45))
         for run in (compiled, lambda x: checkpoint(layer, x, use_reentrant=False))[: 1 if is_interpreted else 2]:
-            check(three_products(layer, x, grad, run), expected(layer, x, grad))
+            check(three_matmuls(layer, x, grad, run), expected(layer, x, grad))

@@ -61,7 +61,7 @@ def test_attention_casts_every_projection_s_input(cross, device):
     with torch.no_grad(), on_fallback("raise"):
         want = cast(twin(*map(cast, inputs))[0]).double() @ last.double().T
         for run in (attention, torch.compile(attention, backend="aot_eager")):
-            oracle.assert_product(run(*inputs)[0], want)
+            oracle.assert_matmul(run(*inputs)[0], want)
 
 
 def test_torch_s_transformer_there_and_back(device):
@@ -82,7 +82,7 @@ def test_torch_s_transformer_there_and_back(device):
     assert not any("mx_tensor" in name for module in model.modules() for name in vars(module))
     out = model(source, target)
     out.sum().backward()
-    oracle.assert_product(packed, out.detach().double())
+    oracle.assert_matmul(packed, out.detach().double())
 
 
 def test_ties_of_every_kind_and_layers_that_would_grow():
@@ -277,7 +277,7 @@ def test_accelerate_offloads_data_and_scales_together(device):
     runs += [accelerate.dispatch_model(copy.deepcopy(model), places)] if places else []
     for offloaded in runs:
         for _ in range(2):
-            oracle.assert_product(offloaded(x.to(device)), want)
+            oracle.assert_matmul(offloaded(x.to(device)), want)
             assert isinstance(offloaded[0].weight, nn.Parameter) and offloaded[0].weight.scale.is_meta
 
     report = quantize_(accelerate.cpu_offload(three_layers(), torch.device(device)), FP4)

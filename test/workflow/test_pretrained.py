@@ -41,5 +41,5 @@ def test_routes_agree_on_a_pretrained_encoder(weight, activation, backend, downl
         outputs = [model(**batch).last_hidden_state.float().mean(1) for model in (fast, plain)]
     assert len(compared) == 37
     for got, want in compared:
-        oracle.assert_product(got, want.double())
+        oracle.assert_matmul(got, want.double())
     assert torch.cosine_similarity(*outputs).min() > 0.99

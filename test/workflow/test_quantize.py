@@ -107,12 +107,12 @@ def test_moves_copies_and_state_dicts(device):
     want = model(x).double()
     moved = copy.deepcopy(model).to(device).half()
     assert packed_names(moved) == ["0.weight", "2.weight"]
-    oracle.assert_product(moved(x.to(device).half()), want)
+    oracle.assert_matmul(moved(x.to(device).half()), want)
 
     plain = mlp()
     for target in (other, plain):
         target.load_state_dict(model.state_dict())
-        oracle.assert_product(target(x), want)
+        oracle.assert_matmul(target(x), want)
     moved.load_state_dict(mlp().state_dict())
     assert torch.equal(model(x).double(), want)
 
@@ -133,7 +133,7 @@ def test_torch_encoder_does_not_take_its_fused_path():
     with torch.no_grad():
         want = encoder.train()(x, src_key_padding_mask=padding).double()
         for run in (encoder.eval(), torch.compile(encoder, backend="aot_eager")):
-            oracle.assert_product(run(x, src_key_padding_mask=padding)[~padding], want[~padding])
+            oracle.assert_matmul(run(x, src_key_padding_mask=padding)[~padding], want[~padding])
 
 
 @pytest.mark.parametrize("family", ["Llama", "GPT2"])
@@ -150,9 +150,9 @@ def test_language_model_matches_its_dequantized_twin(family, device):
     tokens = torch.randint(99, (2, 9), device=device)
     with torch.no_grad():
         want = twin(tokens).logits.double()
-        oracle.assert_product(model(tokens).logits, want)
+        oracle.assert_matmul(model(tokens).logits, want)
         compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-        oracle.assert_product(compiled(tokens, use_cache=False).logits, want)
+        oracle.assert_matmul(compiled(tokens, use_cache=False).logits, want)
 
 
 @pytest.mark.parametrize("text", ['{"text": "a\traw tab"}\n{"text": "b"}\n', '{}\n{"text": "b"}\n'])

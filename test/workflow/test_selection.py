@@ -93,7 +93,7 @@ def test_rwkv_keeps_the_weights_that_it_rescales(every):
     assert skipped_as(report, "rescales its weight in place") == (rescaled if every else [])
     twin.load_state_dict(model.state_dict())
     for training in (False, True, False):
-        oracle.assert_product(model.train(training)(ids).logits, twin.train(training)(ids).logits.detach().double())
+        oracle.assert_matmul(model.train(training)(ids).logits, twin.train(training)(ids).logits.detach().double())
 
 
 def test_an_embedding_with_a_max_norm_is_neither_packed_nor_changed_by_a_study():
@@ -129,7 +129,7 @@ def test_qat_does_not_claim_a_layer_that_is_never_called(name, fields):
     bypassed, got = skipped_as(report, "without calling it"), model(ids)[0]
     assert bypassed and not called & {*bypassed}
     quantize_(packed, dict.fromkeys(bypassed) | {"*": FP4})
-    oracle.assert_product(got, packed(ids)[0].detach().double())
+    oracle.assert_matmul(got, packed(ids)[0].detach().double())
 
 
 @pytest.mark.parametrize(

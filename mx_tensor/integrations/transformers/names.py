@@ -2,19 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import torch
-
+from ...checkpoint.layouts.layout import Tensors, reshaped
 from ...checkpoint.modules import without_ties
 from ...common.messages import listed
 from ...tensor.core import MXTensor
-from .internals import (
-    WeightConverter,
-    WeightRenaming,
-    declared_ties,
-    get_model_conversion_mapping,
-    rename_source_key,
-    revert_weight_conversion,
-)
+from . import internals
+from .internals import WeightConverter, WeightRenaming, get_model_conversion_mapping, rename_source_key
 
 
 class InModel(NamedTuple):
@@ -36,17 +29,17 @@ def model_names(model: Any, checkpoint_names: list[str]) -> dict[str, InModel]:
     return found
 
 
-def without_declared_ties(model: Any, state: dict[str, Any]) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+def without_declared_ties(model: Any, state: dict[str, Any]) -> tuple[Tensors, dict[str, str]]:
     """transformers restores only the ties that a model declares, so any other name gets a copy."""
     tensors, ties = without_ties(state)
-    declared = {name for pair in declared_ties(model).items() for name in pair}
+    declared = {name for pair in internals.declared_ties(model).items() for name in pair}
     copies = {name: tensors[first].clone() for name, first in ties.items() if name not in declared}
     return tensors | copies, {name: first for name, first in ties.items() if name in declared}
 
 
-def as_in_checkpoint(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def as_in_checkpoint(model: Any, tensors: Tensors) -> Tensors:
     """In the names and shapes of the model's original checkpoint, which outlast versions of transformers."""
-    stored = revert_weight_conversion(model, dict(tensors))
+    stored = internals.revert_weight_conversion(model, dict(tensors))
     before, after = (sum(t.numel() for t in d.values() if isinstance(t, MXTensor)) for d in (tensors, stored))
     if after != before:
         raise ValueError(
@@ -54,9 +47,3 @@ def as_in_checkpoint(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, 
             "not stay packed; give the layers that are joined one config, or use mx_tensor.save"
         )
     return stored
-
-
-def reshaped(tensors: dict[str, torch.Tensor], stored: dict[str, torch.Tensor]) -> list[str]:
-    """The packed tensors that were more than renamed."""
-    kept = {id(t) for t in stored.values()}
-    return [name for name, t in tensors.items() if isinstance(t, MXTensor) and id(t) not in kept]

@@ -14,7 +14,6 @@ from types import ModuleType
 from typing import Any
 
 import torch
-import wrapt
 
 from ...torch_internals import SHARDING_METHODS
 from ..core import MXTensor
@@ -59,10 +58,6 @@ def mark_methods(module: ModuleType) -> None:
                 setattr(owner, name, _marked_as_sharding(method))
             else:
                 _moved.append(f"{class_name}.{name}")
-
-
-for _name in SHARDING_METHODS:
-    wrapt.register_post_import_hook(mark_methods, _name)
 
 
 def _torch_is_sharding() -> bool:

@@ -214,8 +214,8 @@ def test_more_than_2_to_the_31_elements(backend, large):
     parts = [F.pad(part.cuda(), (0, 0, n - 16, 0)) for part in oracle.quantize(weight, "mxfp4")]
     settings = Settings(Format.mxfp4, 32, Format.mxfp8_e4m3, Rounding.FLOOR, backend)
     got = linear.linear(F.pad(x.cuda(), (0, 0, m - 16, 0)), Parts(*parts), None, settings)
-    oracle.assert_product(got[-16:-1, -16:], want[:-1])
-    oracle.assert_product(got[-1:, -16:], want[-1:])
+    oracle.assert_matmul(got[-16:-1, -16:], want[:-1])
+    oracle.assert_matmul(got[-1:, -16:], want[-1:])
     assert not got[:-16].any()
     del got, parts
     torch.cuda.empty_cache()

@@ -96,7 +96,7 @@ def test_the_call_means_the_matmul(fmt, is_amd, monkeypatch):
     weight, bias = to_mx(torch.randn(161, 384), fmt)[1:], 100 * torch.randn(160).bfloat16()
     bias = None if is_amd or fmt == FP4 else bias
     got = block_scaled.torch_matmul(operand(x), operand(weight), bias, torch.bfloat16, is_amd)
-    oracle.assert_product(got, exact(x) @ exact(weight).T + (0 if bias is None else bias))
+    oracle.assert_matmul(got, exact(x) @ exact(weight).T + (0 if bias is None else bias))
     assert got.is_contiguous()
 
 
@@ -108,7 +108,7 @@ def test_the_kernel_takes_e8m0_scales_and_leaves_them_alone(activation, fmt, ker
     x, weight = (to_mx(torch.randn(n, 256, device=kernel_device), f) for n, f in ((20, activation), (24, fmt)))
     a, b = operand(x), operand(weight)
     before = a.scale.view(torch.uint8).clone()
-    oracle.assert_product(kernels.dot_scaled.multiply(a, b, None, 256, torch.float16), exact(x) @ exact(weight).T)
+    oracle.assert_matmul(kernels.dot_scaled.multiply(a, b, None, 256, torch.float16), exact(x) @ exact(weight).T)
     assert torch.equal(a.scale.view(torch.uint8), before)
 
 

@@ -64,7 +64,7 @@ def test_every_tiling_of_the_portable_kernel(bits, m, n, k, block_size, kernel_d
     x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((m, k), (n, k), (n,)))
     weight[-1] *= 2**20  # sends its tile through the exact loop
     got, want = check_layer(x, weight, FORMAT_OF[bits], kernel_device, bias, block_size=block_size, backend="portable")
-    oracle.assert_product(got[:, :-1], want[:, :-1])
+    oracle.assert_matmul(got[:, :-1], want[:, :-1])
 
 
 def force(monkeypatch, module, **rules):
@@ -86,7 +86,7 @@ def check_fast_and_exact_loops(m, n, k, bits):
     want[:, n // 2] = torch.nan
     assert torch.equal(got.isnan(), want.isnan())
     for columns in (slice(None), slice(16), slice(n // 2 - 4, n // 2 + 12)):
-        oracle.assert_product(got[:, columns].nan_to_num(), want[:, columns].nan_to_num())
+        oracle.assert_matmul(got[:, columns].nan_to_num(), want[:, columns].nan_to_num())
 
 
 @pytest.mark.gpu
@@ -168,4 +168,4 @@ def test_strided_operands(fmt, m, backend, kernel_device):
     for x in (wide[:, :192], wide[:, 1:193], wide[:, :384:2], wide[:1, :192].expand(m, -1)):
         got = linear.linear(x, Parts(data, scale), bias, Settings(fmt, 32, activation, Rounding.FLOOR, backend))
         inputs = x.cpu() if activation is None else oracle.round_trip(x.cpu(), activation.value)
-        oracle.assert_product(got, inputs.double() @ oracle.dequantize(data, scale, fmt.value).T + bias.cpu())
+        oracle.assert_matmul(got, inputs.double() @ oracle.dequantize(data, scale, fmt.value).T + bias.cpu())

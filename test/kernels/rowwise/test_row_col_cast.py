@@ -129,4 +129,4 @@ def test_more_than_2_to_the_31_elements():
     rows = data[-128:].view(torch.float8_e4m3fn).float() * scale[-128:, None]
     columns = column_data[:, -128:].view(torch.float8_e4m3fn).float() * column_scale[:, None]
     for got, dense in ((rows, x[-128:]), (columns, x[-128:].T)):
-        oracle.assert_product(got, oracle.round_trip(dense.double(), "mxfp8_e4m3", "rceil"))
+        oracle.assert_matmul(got, oracle.round_trip(dense.double(), "mxfp8_e4m3", "rceil"))

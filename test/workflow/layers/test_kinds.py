@@ -35,7 +35,7 @@ def test_a_row_is_enough_to_quantize_run_and_dequantize(monkeypatch):
     assert quantize_(model, MXQATConfig()).layers[0].skipped == "this kind of layer has no MX training or QAT"
     (layer,) = quantize_(model, config).layers
     assert (layer.name, layer.format, model[0].kernel.axis) == ("0.kernel", "mxfp4", 0)
-    oracle.assert_product(model(x), x.double() @ rounded.double())
+    oracle.assert_matmul(model(x), x.double() @ rounded.double())
     dequantize_(model)
     assert not isinstance(model[0].kernel, MXTensor) and torch.equal(model[0].kernel, rounded)
 
