@@ -1,1 +1,1 @@
-"""Options of FSDP2. Plain sharding needs none of this: see tensor/sharding.py and training/parallel.py."""
+"""Options of FSDP2. Plain sharding needs none of this: see tensor/ops/sharding.py and training/parallel.py."""
