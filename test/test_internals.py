@@ -27,8 +27,9 @@ SHARDING_METHODS = [
 
 def private_names(tree, own):
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and re.match(r"_[^_]", node.attr) and node.attr not in own:
-            yield node.attr
+        if isinstance(node, ast.Attribute) and re.match(r"_[^_]", node.attr):
+            if node.attr not in own or ast.unparse(node).startswith("torch."):
+                yield node.attr
         elif isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
             for alias in node.names:
                 name = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
@@ -46,8 +47,10 @@ def defined_names(tree):
 
 def test_no_other_module_uses_a_private_name_of_another_library():
     own = {"_replace", "_asdict", "_fields"}.union(*map(defined_names, SOURCES.values()))
-    sample = ast.parse("import triton.runtime\nfrom torch.utils import _pytree\nmodule._parameters, t._spec")
-    assert list(private_names(sample, own)) == ["triton.runtime", "torch.utils._pytree", "_parameters"]
+    sample = ast.parse(
+        "import triton.runtime\nfrom torch.utils import _pytree\nmodule._parameters, t._spec, torch._map"
+    )
+    assert list(private_names(sample, own)) == ["triton.runtime", "torch.utils._pytree", "_parameters", "_map"]
     others = {path: tree for path, tree in SOURCES.items() if not path.stem.endswith("internals")}
     assert [(path.name, name) for path, tree in others.items() for name in private_names(tree, own)] == []
 

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ...tensor.core import MXTensor
+from ...torch_internals import grouped_mm
 from ...workflow.layers.experts import expert_weights
 from ..methods import any_packed
 from . import internals
@@ -42,7 +43,7 @@ def experts_forward(
         chosen = chosen.clamp(max=count - 1)
 
     def project(rows: torch.Tensor, weight: torch.Tensor, name: str) -> torch.Tensor:
-        rows = torch._grouped_mm(rows.to(weight.dtype), weight if experts.is_transposed else weight.mT, ends)
+        rows = grouped_mm(rows.to(weight.dtype), weight if experts.is_transposed else weight.mT, ends)
         return rows + getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else rows
 
     rows = project(hidden_states[order // top_k], up, first)
@@ -58,7 +59,7 @@ def grouped_mm_fallback(op: Any, x: torch.Tensor, weight: torch.Tensor, ends: to
     """transformers' "grouped_mm" compiles to this unless in bfloat16. Dequantizing would skip an activation cast."""
     if not isinstance(weight, MXTensor):
         return NotImplemented
-    return torch._grouped_mm(x.to(weight.dtype), weight, ends.int())
+    return grouped_mm(x.to(weight.dtype), weight, ends.int())
 
 
 def update_implementations(model: nn.Module) -> None:
