@@ -72,8 +72,10 @@ def _decoded(path: str | os.PathLike[str]) -> Iterator[str]:
         if not total:
             if kind := next((kind for start, kind in _NOT_TEXT.items() if data.startswith(start)), None):
                 raise ValueError(f"{path} is a {kind} file; save its text as UTF-8")
-            # It names no encoding for a damaged text, nor for one that starts as a binary file does, with "GIF89a".
-            encoding = chardet.detect(data, include_encodings=_ENCODINGS, no_match_encoding=None)["encoding"] or "utf-8"
+            # It names none for a text that is tiny, damaged, full of control codes, or starts as "GIF89a" does.
+            found = chardet.detect(data, include_encodings=_ENCODINGS, no_match_encoding=None)["encoding"]
+            wide = (name for at, name in enumerate(("utf-16-be", "utf-16-le")) if data[at::2].count(0) > len(data) / 4)
+            encoding = found or next(wide, "utf-8")
             decoder = codecs.getincrementaldecoder(encoding)()
         if (total := total + len(data)) > MOST_BYTES:
             raise ValueError(f"over 1 GiB of {path} would be used; ask for less of it")

@@ -91,15 +91,17 @@ def test_tiny_odd_and_joined_files_are_read(text, encoding, tmp_path):
         assert read_text(tmp_path / "text") == text * copies
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["a", "Hi\n", "\x1b[31mred\x1b[0m ✓ log\n" * 9], ids=["letter", "word", "log"])
+def test_utf16_needs_no_mark_when_tiny_or_full_of_control_codes(text, encoding, tmp_path):
+    (tmp_path / "text").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "text") == text
+
+
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [
-        ("天下大势", "gbk"),
-        ("吾輩は猫である", "shift_jis"),
-        ("Это текст.", "cp1251"),
-        ("\x1b[31mred\x1b[0m log\n" * 9, "utf-16-le"),
-    ],
-    ids=["gbk", "shift_jis", "cp1251", "unmarked"],
+    [("天下大势", "gbk"), ("吾輩は猫である", "shift_jis"), ("Это текст.", "cp1251")],
+    ids=["gbk", "shift_jis", "cp1251"],
 )
 def test_a_file_is_read_rightly_or_refused(text, encoding, tmp_path):
     (tmp_path / "text").write_bytes(text.encode(encoding))
