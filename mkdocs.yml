@@ -41,6 +41,7 @@ nav:
   - Home: index.md
   - Guides:
       - models.md
+      - generation.md
       - migrating.md
       - calibration.md
       - checkpoints.md

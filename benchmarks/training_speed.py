@@ -9,13 +9,18 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from decoder_speed import HEAD_WIDTH, HEADS, HIDDEN, KV_HEADS, WIDTH, rotate
 from timing import layer_of, microseconds, randn, require_gpu
 from torch import nn
 
 from mx_tensor import MXTrainingConfig, quantize_
 
 DEFAULT = MXTrainingConfig()
+WIDTH, HIDDEN, HEADS, KV_HEADS, HEAD_WIDTH = 4096, 14336, 32, 8, 128
+
+
+def rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    first, second = x.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
 
 
 class Block(nn.Module):

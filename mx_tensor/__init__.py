@@ -10,7 +10,8 @@ from .checkpoint.modules import load, save
 from .distributed.configure import configure_fsdp_
 from .integrations import install as _install
 from .integrations import lazy as _lazy
-from .integrations.lazy import export, from_pretrained
+from .integrations.generation_report import GenerationReport
+from .integrations.lazy import export, from_pretrained, optimize_for_generation_
 from .kernels.common.arguments import as_bytes
 from .numerics.formats import Format
 from .numerics.rounding import Rounding
@@ -30,6 +31,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DenseReport",
     "Format",
+    "GenerationReport",
     "LayerReport",
     "LayerSensitivity",
     "MXInferenceConfig",
@@ -49,6 +51,7 @@ __all__ = [
     "has_nan",
     "load",
     "on_fallback",
+    "optimize_for_generation_",
     "quantize_",
     "raise_if_nan",
     "save",

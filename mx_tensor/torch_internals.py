@@ -115,6 +115,18 @@ unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")
 has_joined_projections = attrgetter("_qkv_same_embed_dim")
 
 
+def forward_hooks_of(module: nn.Module) -> list[Any]:
+    """With pre-hooks, and those of all modules."""
+    every = nn.modules.module
+    tables = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        every._global_forward_pre_hooks,
+        every._global_forward_hooks,
+    )
+    return [hook for table in tables for hook in table.values()]
+
+
 def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
     """Without their handles. It also takes pre-hooks."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):

@@ -98,6 +98,8 @@ def test_the_tables_and_hooks_of_a_module():
     layer.register_forward_pre_hook(pytest.fail, with_kwargs=True)
     layer.register_forward_hook(pytest.fail)
     layer.register_forward_hook(lambda *_: calls.append(1))
+    with nn.modules.module.register_module_forward_hook(print):
+        assert len(internals.forward_hooks_of(layer)) == 4 and internals.forward_hooks_of(module) == [print]
     internals.remove_forward_hooks(layer, lambda hook: hook is pytest.fail)
     layer(torch.ones(2))
     assert calls == [1]

@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from ..checkpoint.layouts import layout_named, native
+from .generation_report import GenerationReport
 
 
 def check_for_transformers() -> None:
@@ -39,6 +40,15 @@ def export(model: nn.Module, folder: str | os.PathLike[str], layout: str = "comp
     before anything is written. Merge any adapters first, and save the tokenizer there yourself.
     """
     module_needing_transformers("exporting").export(model, folder, layout_named(layout))
+
+
+def optimize_for_generation_(model: nn.Module, compile: bool = False) -> GenerationReport:
+    """Makes a transformers model's own `generate` fast on a GPU, by replaying each decoding step as a CUDA graph.
+
+    The weights may be packed or dense. With `compile`, Inductor also compiles the torch ops that remain in a step.
+    A model or a call that cannot be captured runs the ordinary way, and the report says why.
+    """
+    return module_needing_transformers("generation.optimize").optimize_for_generation_(model, compile)
 
 
 class _ConfigOnFirstUse:

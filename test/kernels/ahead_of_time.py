@@ -22,9 +22,10 @@ from mx_tensor.backends.common import casts, nan
 from mx_tensor.backends.common.architectures import architecture_named
 from mx_tensor.backends.common.hardware import Hardware
 from mx_tensor.kernels.common import heuristics
+from mx_tensor.kernels.generation.arguments import Norm, Update
 from mx_tensor.kernels.nvidia import gemm_sm90
 from mx_tensor.numerics.parts import empty_parts
-from mx_tensor.numerics.settings import Settings
+from mx_tensor.numerics.settings import Matmul, Settings
 
 E4M3, E5M2, FP6, FP4 = Format.mxfp8_e4m3, Format.mxfp8_e5m2, Format.mxfp6_e2m3, Format.mxfp4
 LARGE = os.environ.get("MX_TEST_LARGE") == "1"
@@ -104,6 +105,24 @@ def train(rows=1024):
     kernels.repair_lines.repair(dense(rows, rows), left, E4M3, right, None)
 
 
+def decoding_step(width=128):
+    """With every optional part."""
+    norm, head_norm = Norm(dense(1)[0], 1e-6, "one plus"), Norm(dense(1, width)[0], 1e-6, "round first")
+    kernels.norm.add_norm(dense(1), Update(dense(2), dense(1, 2), norm), norm)
+    kernels.gate.gate(dense(1), "clamped", 1.702, 7)
+    kernels.router.route(dense(1, 32), 4, True)
+    rotation, ring = (dense(1, width),) * 2, dense(1, 8, torch.int64)[0]
+    kernels.attention.attend(dense(1, 12 * width), rotation, ring, width, 4, 0.1, (head_norm,) * 2, dense(1, 8)[0])
+
+
+def generation_on_hopper():
+    decoding_step()
+    for fmt in (FP4, FP6, E4M3) if LARGE else (FP4,):
+        parts = empty_parts(dense(4096, 2880), fmt, 32).map(lambda part: part.view(4, 1024, -1))
+        matmul = Matmul(2, 1024, 2880, torch.bfloat16, Settings(fmt), True)
+        kernels.gathered_gemv.linear(dense(1, 2880), parts, dense(4), dense(1, 2, torch.int64), matmul)
+
+
 def compile_what_routing_picks(architecture):
     casts.quantize(dense(128), E4M3, Rounding.RCEIL, 32)
     nan.has_nan(dense(128), torch.bfloat16)
@@ -112,6 +131,7 @@ def compile_what_routing_picks(architecture):
     if architecture.mma_sync and architecture.fp8 is None:
         multiply(1, FP6)  # There, fp8 does not reach the kernel for a GEMV.
     experts(4)
+    decoding_step()
     if architecture.torch_row_scaled:
         train()
     if architecture.block_scaled:
@@ -167,6 +187,7 @@ HOPPER = {
     "gemv": gemv_on_hopper,
     "gemm": gemm_on_hopper,
     "experts": experts_on_hopper,
+    "generation": generation_on_hopper,
     "the rest": the_rest_on_hopper,
 }
 

@@ -47,6 +47,10 @@ class Backend(ABC):
         """For experts of [n, k]. The sum runs over k, or over n if `across_blocks`."""
         raise NotImplementedError
 
+    def prepare_gathered(self, matmul: Matmul, hardware: Hardware) -> Callable[..., torch.Tensor] | None:
+        """For m rows with an expert each. The call takes the input, the parts, the biases and the experts' indices."""
+        return None
+
     def obstacle(self, matmul: Matmul, hardware: Hardware) -> str | None:
         if not self.uses_triton:
             return self.why_not(matmul, hardware)

@@ -1,6 +1,7 @@
 """NVIDIA's tensor cores, on weights that are decoded to 16 bits in registers. Where those cannot run, `portable`."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -62,6 +63,10 @@ class Fused(Portable):
             return out.masked_fill_(torch.arange(len(x), device=x.device)[:, None] >= offsets[-1], 0)
 
         return multiply
+
+    def prepare_gathered(self, matmul: Matmul, hardware: Hardware) -> Callable[..., torch.Tensor] | None:
+        has_kernel = _has_kernel(matmul._replace(m=1), hardware)
+        return functools.partial(kernels.gathered_gemv.linear, matmul=matmul) if has_kernel else None
 
 
 def _has_kernel(matmul: Matmul, hardware: Hardware) -> bool:

@@ -18,7 +18,11 @@ from ..methods import wrapped
 LOWEST_VERSION = "5.17"
 HOMES = {
     "ALL_EXPERTS_FUNCTIONS": "integrations.moe",
+    "batched_mm_experts_forward": "integrations.moe",
     "grouped_mm_experts_forward": "integrations.moe",
+    "DynamicLayer": "cache_utils",
+    "DynamicSlidingWindowLayer": "cache_utils",
+    "GenerationMixin": "generation",
     "get_model_conversion_mapping": "conversion_mapping",
     "ConversionOps": "core_model_loading",
     "WeightConverter": "core_model_loading",
@@ -26,6 +30,7 @@ HOMES = {
     "rename_source_key": "core_model_loading",
     "revert_weight_conversion": "core_model_loading",
     "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES": "models.auto.modeling_auto",
+    "CausalLMOutputWithPast": "modeling_outputs",
     "PreTrainedModel": "modeling_utils",
     "HfQuantizer": "quantizers",
     "AUTO_QUANTIZATION_CONFIG_MAPPING": "quantizers.auto",
@@ -40,12 +45,18 @@ WRAPPED = {
     "save": ("PreTrainedModel", "save_pretrained", "self", "save_directory"),
     "footprint": ("PreTrainedModel", "get_memory_footprint", "self", "return_buffers"),
     "dequantize": ("PreTrainedModel", "dequantize", "self", "dtype"),
+    "generate": ("GenerationMixin", "generate", "self"),
+    "sample": (
+        *("GenerationMixin", "_sample", "self", "input_ids", "logits_processor", "stopping_criteria"),
+        *("generation_config", "synced_gpus"),
+    ),
     "resume": ("Trainer", "_load_from_checkpoint", "self", "resume_from_checkpoint", "model"),
     "load_best": ("Trainer", "_load_best_model", "self"),
 }
 """The methods that we wrap, each with its class and its first parameters."""
 CONVERSIONS = "_weight_conversions"
 """A model's attribute: what loading did to the checkpoint's tensors, for save_pretrained to undo."""
+_FLASH_ON_THE_HUB = ("kernels-community/flash-attn", "kernels-community/vllm-flash-attn")
 
 if Version(transformers.__version__).release < Version(LOWEST_VERSION).release:
     raise ImportError(
@@ -133,6 +144,22 @@ def has_expert_norm(experts: Any) -> bool:
 
 def apply_expert_norm(experts: Any, rows: Any, chosen: Any) -> Any:
     return experts._apply_post_expert_norm(rows, chosen)
+
+
+def cache_argument(arguments: dict[str, Any]) -> str:
+    """The name under which a model gets its cache, and gives it back. transformers 5.17 has the second."""
+    return "cache" if "cache" in arguments else "past_key_values"
+
+
+def attends_plainly(config: Any) -> bool:
+    """Whether the model's implementation of attention is one of those that compute the same."""
+    name = config._attn_implementation or "eager"
+    return name in ("eager", "sdpa", "flex_attention") or name.startswith(("flash_attention_", *_FLASH_ON_THE_HUB))
+
+
+def is_idle_hook(hook: Any) -> bool:
+    """transformers leaves these on a model, and they change no value."""
+    return getattr(hook, "__name__", None) in ("output_capturing_hook", "make_inputs_require_grads")
 
 
 def grouped_mm_fallback() -> Any:

@@ -50,8 +50,14 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The float32 that `x` would be after a stay in `dtype`."""
+    return widen(narrow(x, dtype))
+
+
+@triton.jit
 def plain_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if INTERPRETED:
+    if INTERPRETED or a.dtype == tl.float32:
         return tl.dot(widen(a), widen(b), total, input_precision="ieee")
     else:
         return tl.dot(a, b, total)

@@ -15,7 +15,7 @@ import torch
 from tiny_experts import tiny_moe
 from tiny_models import tiny, transformers
 
-from mx_tensor import MXInferenceConfig, quantize_
+from mx_tensor import MXInferenceConfig, optimize_for_generation_, quantize_
 from mx_tensor.integrations.transformers import internals, quantizer
 
 ROOT = Path(__file__).parents[3]
@@ -30,10 +30,16 @@ def test_each_name_is_where_we_look(name):
 def test_each_wrapped_method_is_there_and_still_called(key):
     class_name, name, *parameters = internals.WRAPPED[key]
     owner = getattr(internals, class_name)
+    optimize_for_generation_(tiny("Llama"))
     original = getattr(owner, name).__wrapped__
     assert list(inspect.signature(original).parameters)[: len(parameters)] == parameters
     if name.startswith("_"):
-        assert re.search(rf"(cls|self)\.{name}\(", inspect.getsource(inspect.getmodule(owner)))
+        assert re.search(rf'(cls|self)\.{name}\(|: "{name}",', inspect.getsource(inspect.getmodule(owner)))
+
+
+def test_the_decoding_loop_calls_what_our_stand_in_defines():
+    source = inspect.getsource(transformers.GenerationMixin._sample)
+    assert "self.__call__" in source and "while self._has_unfinished_sequences(" in source
 
 
 def test_each_hook_of_ours_overrides_one_of_theirs():

@@ -1,0 +1,1 @@
+"""Replaying the decoding steps of transformers' own `generate` as CUDA graphs."""

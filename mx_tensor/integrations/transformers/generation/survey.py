@@ -1,0 +1,138 @@
+"""Whether a model's decoding step can be a CUDA graph, and all that such a graph would take for granted."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .... import kernels
+from ....backends.common.hardware import hardware_of
+from ....kernels.generation.arguments import MOST_HEADS_IN_A_GROUP
+from ....numerics.formats import Format
+from ....tensor.core import MXTensor
+from ....torch_internals import buffers_of, children_of, forward_hooks_of, parameters_of
+from ....workflow.layers.experts import expert_weights
+from .. import internals
+from .families import ACTIVATIONS, MEMBERS, decoder_of, family_of, windows_of
+from .mixture import why_not_capturable
+
+_LORA = "peft.tuners.lora.layer.Linear"
+_CONTAINERS = (dict, list, set, tuple)
+_VALUES = {bool, int, float, str, type(None)}
+_OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
+_REPLACED_METHODS = ("forward", "prepare_inputs_for_generation")
+_ONLY_IN_TRAINING = ("p", "attention_dropout", "jitter_noise", "gradient_checkpointing")
+
+
+class Fingerprint(NamedTuple):
+    key: tuple[Any, ...]
+    """Equal for two states of a model if one graph serves both. Values that are written in place do not count."""
+    storages: list[torch.UntypedStorage]
+    """What the graph reads. Whoever replays it holds these, in case a weight is replaced meanwhile."""
+
+
+def why_not_on(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return f"the model is on {device}, and CUDA graphs need a GPU"
+    hardware = hardware_of(device)
+    return hardware.no_kernels_because or ("Triton's interpreter is on" if hardware.interpreted else None)
+
+
+def why_not(model: Any) -> str | None:
+    if family_of(model) is None:
+        return f"{type(model).__name__} is not an architecture whose decoding step is known"
+    decoder = decoder_of(model)
+    modules = [("the model", model), ("model", model.model), *_modules(model)]
+    tensors = [t for _, module in modules for t in _tensors(module)]
+    if len(devices := {t.device for t in tensors}) > 1 or any("_hf_hook" in vars(module) for _, module in modules):
+        return "the model is offloaded, or spread over several devices"
+    if others := {type(t) for t in tensors} - {torch.Tensor, nn.Parameter, MXTensor}:
+        return f"some weights are of class {others.pop().__name__}"
+    device = devices.pop()
+    return (
+        why_not_on(device)
+        or kernels.why_none_for(model.dtype, Format.mxfp4)
+        or next(filter(None, (_why_not_skipped(name, module) for name, module in modules)), None)
+        or _why_unknown("lm_head", model.lm_head, "")
+        or _why_unknown(family_of(model).decoder, decoder, type(decoder).__module__)  # type: ignore[union-attr]
+        or _why_not_attending(decoder)
+        or next(filter(None, (why_not_capturable(module) for _, module in modules if expert_weights(module))), None)
+    )
+
+
+def fingerprint_of(model: Any) -> Fingerprint:
+    config = decoder_of(model).config
+    key: list[Any] = [*windows_of(model), getattr(config, "final_logit_softcapping", None)]
+    storages = []
+    for _, module in _modules(model):
+        attributes = vars(module)
+        key += type(module), *(_frozen(value) for name, value in attributes.items() if name not in _OF_EVERY_MODULE)
+        for t in _tensors(module):
+            parts = t._parts if isinstance(t, MXTensor) else (t,)
+            key += getattr(t, "_spec", None), t.dtype, *((part.data_ptr(), part.shape, part.stride()) for part in parts)
+            storages += [part.untyped_storage() for part in parts]
+    return Fingerprint(tuple(key), storages)
+
+
+def _frozen(value: Any) -> Any:
+    """A setting, such as an epsilon or the scaling of each adapter."""
+    if type(value) in _VALUES:
+        return value
+    if isinstance(value, _CONTAINERS):
+        return tuple(map(_frozen, value.items() if isinstance(value, dict) else value))
+    return value.data_ptr() if isinstance(value, torch.Tensor) else type(value)
+
+
+def _modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
+    """Those that a decoding step runs."""
+    yield from decoder_of(model).named_modules(prefix=family_of(model).decoder)  # type: ignore[union-attr]
+    yield from model.lm_head.named_modules(prefix="lm_head")
+
+
+def _tensors(module: nn.Module) -> list[torch.Tensor]:
+    return [t for t in (*parameters_of(module).values(), *buffers_of(module).values()) if t is not None]
+
+
+def _why_not_skipped(name: str, module: nn.Module) -> str | None:
+    """A replay runs no Python."""
+    attributes = vars(module)
+    if not all(map(internals.is_idle_hook, forward_hooks_of(module))):
+        return f"{name} has a forward hook"
+    if replaced := [method for method in _REPLACED_METHODS if method in attributes]:
+        return f"{name} has a {replaced[0]} of its own"
+    if module.training and any(attributes.get(setting) for setting in _ONLY_IN_TRAINING):
+        return f"{name} is in training mode, with dropout or checkpointing; call model.eval()"
+    return None
+
+
+def _why_unknown(name: str, module: nn.Module, home: str) -> str | None:
+    """`home` is the file of transformers that defines the architecture."""
+    kind = type(module)
+    if f"{kind.__module__}.{kind.__name__}" == _LORA:
+        return _why_unknown(f"{name}.base_layer", module.get_submodule("base_layer"), home)
+    is_activation = kind.__name__ in ACTIVATIONS and kind.__module__.startswith(("torch.", "transformers."))
+    is_plain = kind in (nn.Linear, nn.Embedding, nn.ModuleList) or is_activation
+    if not is_plain and not kind.__module__ == kind.forward.__module__ == home:
+        return f"{name} is a {kind.__name__} whose forward is not the architecture's own"
+    children = children_of(module)
+    if kind is not nn.ModuleList and (others := (children.keys() | parameters_of(module).keys()) - MEMBERS):
+        return f"{name} has a member that the architecture does not: {min(others)}"
+    return next(filter(None, (_why_unknown(f"{name}.{key}", child, home) for key, child in children.items())), None)
+
+
+def _why_not_attending(decoder: Any) -> str | None:
+    config, kinds = decoder.config, decoder.rotary_emb.rope_type
+    if not internals.attends_plainly(config):
+        return "the model has an attention implementation of its own"
+    if not getattr(config, "is_causal", True) or not all(layer.self_attn.is_causal for layer in decoder.layers):
+        return "its attention is not causal"
+    if any(
+        "dynamic" in kind or kind == "longrope" for kind in (kinds.values() if isinstance(kinds, dict) else [kinds])
+    ):
+        return "its rotary embedding changes with the length"
+    if any(layer.self_attn.num_key_value_groups > MOST_HEADS_IN_A_GROUP for layer in decoder.layers):
+        return f"more than {MOST_HEADS_IN_A_GROUP} query heads share a head of keys"
+    if len(decoder.layers) != config.num_hidden_layers:
+        return f"it has {len(decoder.layers)} layers, and its config says {config.num_hidden_layers}"
+    return None
