@@ -58,7 +58,7 @@ def assert_near_with_the_same_tokens(model, report, inputs, tolerance):
     got, want = torch.stack(got.logits[1:]), torch.stack(want.logits[1:])
     # A near tie in a router swaps a whole expert for that token.
     is_near = (got - want).norm(dim=-1) <= tolerance * want.norm(dim=-1)
-    assert is_near.float().mean() >= (0.8 if "Moe" in type(model).__name__ or hasattr(model, "num_experts") else 1)
+    assert is_near.float().mean() >= (0.8 if hasattr(model.config, "num_experts_per_tok") else 1)
     assert (got.argmax(-1) == want.argmax(-1)).float().mean() >= 0.8
 
 
@@ -84,7 +84,7 @@ def test_with_inductor(family):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     "backend, activation",
-    [(name, None) for name in ("reference", "dequantize", "portable")]
+    [(name, None) for name in ("torch", "dequantize", "portable")]
     + [(name, "mxfp8") for name in ("auto", "scaled_mm", "triton_fp8", "dot_scaled")],
 )
 def test_each_backend_is_captured_with_a_packed_embedding_and_head(backend, activation):
