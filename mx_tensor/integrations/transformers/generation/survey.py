@@ -11,7 +11,7 @@ from ....backends.common.hardware import hardware_of
 from ....kernels.generation.arguments import MOST_HEADS_IN_A_GROUP
 from ....numerics.formats import Format
 from ....tensor.core import MXTensor
-from ....torch_internals import buffers_of, children_of, forward_hooks_of, parameters_of
+from ....torch_internals import buffers_of, children_of, forward_hooks_of, parameters_of, without_subclass_functions
 from ....workflow.layers.experts import expert_weights
 from .. import internals
 from .families import ACTIVATIONS, MEMBERS, decoder_of, family_of, windows_of
@@ -45,7 +45,9 @@ def why_not(model: Any) -> str | None:
     decoder = decoder_of(model)
     modules = [("the model", model), ("model", model.model), *_modules(model)]
     tensors = [t for _, module in modules for t in _tensors(module)]
-    if len(devices := {t.device for t in tensors}) > 1 or any("_hf_hook" in vars(module) for _, module in modules):
+    with without_subclass_functions():
+        devices = {t.device for t in tensors}
+    if len(devices) > 1 or any("_hf_hook" in vars(module) for _, module in modules):
         return "the model is offloaded, or spread over several devices"
     if others := {type(t) for t in tensors} - {torch.Tensor, nn.Parameter, MXTensor}:
         return f"some weights are of class {others.pop().__name__}"
@@ -65,13 +67,17 @@ def fingerprint_of(model: Any) -> Fingerprint:
     config = decoder_of(model).config
     key: list[Any] = [*windows_of(model), getattr(config, "final_logit_softcapping", None)]
     storages = []
-    for _, module in _modules(model):
-        attributes = vars(module)
-        key += type(module), *(_frozen(value) for name, value in attributes.items() if name not in _OF_EVERY_MODULE)
-        for t in _tensors(module):
-            parts = t._parts if isinstance(t, MXTensor) else (t,)
-            key += getattr(t, "_spec", None), t.dtype, *((part.data_ptr(), part.shape, part.stride()) for part in parts)
-            storages += [part.untyped_storage() for part in parts]
+    # Every call of generate pays for this, and a packed weight's dtype would go through its __torch_function__.
+    with without_subclass_functions():
+        for _, module in _modules(model):
+            key.append(type(module))
+            key += [_frozen(value) for name, value in vars(module).items() if name not in _OF_EVERY_MODULE]
+            for t in _tensors(module):
+                spec, parts = (t._spec, t._parts) if isinstance(t, MXTensor) else (None, (t,))
+                key += spec, t.dtype
+                for part in parts:
+                    key += part.data_ptr(), part.shape, part.stride()
+                    storages.append(part.untyped_storage())
     return Fingerprint(tuple(key), storages)
 
 
