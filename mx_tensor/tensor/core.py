@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling, is_exporting
 
 from ..backends import ops
 from ..numerics.formats import Format, FormatLike, as_format, check_block_size, check_dense_dtype
@@ -18,6 +19,11 @@ from .table import ANY_OTHER_OP, ATEN_HANDLERS, SHORTCUTS
 
 PICKLE_VERSION = 1
 _ATTRIBUTES = [f"_{name}" for name in Parts._fields]
+# What models ask of a weight on every call. These need none of the checks in __torch_function__.
+_READS = frozenset(
+    [getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "requires_grad")]
+    + [torch.Tensor.size, torch.Tensor.stride, torch.Tensor.storage_offset, torch.Tensor.dim]
+)
 
 
 class MXTensor(torch.Tensor):
@@ -171,7 +177,9 @@ class MXTensor(torch.Tensor):
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Spec, torch.dtype, int]]:
         # torch passes back the shape and strides, but needs the offset too to rebuild a view that a graph returns.
-        return list(_ATTRIBUTES), (self._spec, self.dtype, int(self.storage_offset()))
+        # It can run several times for each call of a compiled function, so its reads skip __torch_function__.
+        with without_subclass_functions():
+            return [*_ATTRIBUTES], (self._spec, self.dtype, int(self.storage_offset()))
 
     @staticmethod
     def __tensor_unflatten__(
@@ -274,12 +282,16 @@ class MXTensor(torch.Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        # Before the shortcuts, whose own calls do not come back here.
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():
-            ops.refuse_onnx_export()
+        # After a graph break, Dynamo traces this method. It has to be kept from the tables, which it cannot follow.
+        is_eager = not is_compiling()
         with without_subclass_functions():
-            if not torch.compiler.is_compiling() and (shortcut := SHORTCUTS.get(func)):
+            if is_eager and func in _READS and not kwargs:
+                return func(*args)
+            kwargs = kwargs or {}
+            # Before the shortcuts, whose own calls do not come back here.
+            if is_exporting() or torch.jit.is_tracing():
+                ops.refuse_onnx_export()
+            if is_eager and (shortcut := SHORTCUTS.get(func)):
                 result = shortcut(*args, **kwargs)
                 if result is not NotImplemented:
                     return result

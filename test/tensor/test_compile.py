@@ -107,6 +107,18 @@ def test_onnx_export_names_the_cure(config, dynamo, tmp_path):
     assert (tmp_path / "model.onnx").stat().st_size > model.weight.nbytes
 
 
+def test_a_function_that_dynamo_gives_up_on_does_not_lead_it_into_the_routing():
+    def function(x, weight):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+            out = F.linear(x + weight.shape[0] + weight.size(dim=1), weight)
+        return out
+
+    args = torch.randn(2, 64), to_mx(torch.randn(8, 64), "mxfp4")
+    assert torch.equal(torch.compile(function, backend="aot_eager")(*args), function(*args))
+    assert [reason for reason in torch._dynamo.utils.counters["graph_break"] if "graph_break()" not in reason] == []
+
+
 def test_views_returned_from_a_graph():
     t = to_mx(torch.randn(8, 96), "mxfp4")
     for view in (lambda t: t.t(), lambda t: t[2:4, 32:]):
