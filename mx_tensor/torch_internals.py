@@ -76,6 +76,63 @@ def trace_property(dynamo_tensors: ModuleType, owner: type, name: str) -> None:
     setattr(variables, f"method_attr_{name}", read)
 
 
+DYNAMO_GRAPHS = "torch._dynamo.output_graph"
+
+
+def rewrite_compiled_graphs(dynamo_graphs: ModuleType, rewrite: Callable[[torch.fx.Graph], None]) -> None:
+    """Has Dynamo call `rewrite` on each finished graph, before it drops unused inputs. Exported graphs are left out."""
+    drop_unused_inputs = dynamo_graphs.OutputGraph.remove_unused_graphargs
+
+    @functools.wraps(drop_unused_inputs)
+    def finish(output: Any) -> None:
+        if not output.export and not torch.compiler.is_exporting():
+            rewrite(output.graph)
+        drop_unused_inputs(output)
+
+    dynamo_graphs.OutputGraph.remove_unused_graphargs = finish
+
+
+def traced_value(node: Any) -> Any:
+    """What stood for a node's result while Dynamo traced it, or None."""
+    return node.meta.get("example_value") if isinstance(node, torch.fx.Node) else None
+
+
+def is_plain_fake(t: Any) -> bool:
+    """Not for a subclass, nor for what vmap and its kin wrap around a tensor."""
+    return type(t) is torch._subclasses.FakeTensor and t.layout == torch.strided
+
+
+def has_forward_gradients(graph: torch.fx.Graph) -> bool:
+    is_inside = torch.autograd.forward_ad._current_level >= 0
+    # By name, since the function's home differs between releases.
+    return is_inside or any(getattr(node.target, "__name__", "") == "_enter_dual_level" for node in graph.nodes)
+
+
+def share_static_address(source: torch.fx.Node, target: torch.fx.Node) -> None:
+    """If CUDA graphs read the input `source` where it lies, as they do a parameter, they will not copy `target`."""
+    if kind := source.meta["tensor_dict"].get("_dynamo_static_input_type"):
+        target.meta["tensor_dict"].setdefault("_dynamo_static_input_type", kind)
+
+
+def guard_by_attribute(nodes: list[torch.fx.Node], attribute: str) -> None:
+    """Guards each of these subclass inputs by a tuple of constants that it holds, and no longer by __tensor_flatten__.
+
+    Its type, shape, dtype and inner tensors stay guarded. All those checks run in C++.
+    """
+    from torch._dynamo.guards import GuardBuilder
+    from torch._dynamo.source import AttrSource, SubclassAttrListSource
+
+    guards = torch._guards.TracingContext.get().guards_context.dynamo_guards
+    sources = dict.fromkeys(node.meta["grapharg"].source for node in nodes)
+    for guard in list(guards):
+        source = guard.originating_source
+        lists_parts = isinstance(source, SubclassAttrListSource) and source.base in sources
+        if lists_parts or (guard.create_fn is GuardBuilder.TENSOR_SUBCLASS_METADATA_MATCH and source in sources):
+            guards.inner.discard(guard)
+    for source in sources:
+        guards.add(AttrSource(source, attribute).make_guard(GuardBuilder.EQUALS_MATCH))
+
+
 # Ops.
 grouped_mm = torch._grouped_mm
 scaled_mm = torch._scaled_mm

@@ -88,6 +88,32 @@ def test_a_constant_is_marked_as_torch_marks_it():
     assert vars(ours).items() <= vars(theirs).items()
 
 
+def test_what_dynamo_tells_of_a_graph():
+    """test_unwrapping.py tries the guards."""
+    graphs, dynamo_graphs = [], importlib.import_module(internals.DYNAMO_GRAPHS)
+
+    def look(graph):
+        inputs = {tuple(internals.traced_value(node).shape): node for node in graph.find_nodes(op="placeholder")}
+        internals.share_static_address(inputs[2,], inputs[1,])
+        graphs.append((internals.has_forward_gradients(graph), inputs))
+
+    def function(x, parameter):
+        with torch.autograd.forward_ad.dual_level():
+            return x + parameter
+
+    args, original = (torch.ones(1), nn.Parameter(torch.ones(2))), dynamo_graphs.OutputGraph.remove_unused_graphargs
+    internals.rewrite_compiled_graphs(dynamo_graphs, look)
+    try:
+        for each in (function, lambda x, parameter: x + parameter):
+            torch.compile(each, backend="eager", fullgraph=True)(*args)
+    finally:
+        dynamo_graphs.OutputGraph.remove_unused_graphargs = original
+    assert [has_forward_gradients for has_forward_gradients, _ in graphs] == [True, False]
+    node = graphs[1][1][1,]
+    assert internals.is_plain_fake(internals.traced_value(node)) and not internals.is_plain_fake(args[0])
+    assert node.meta["tensor_dict"] == graphs[1][1][2,].meta["tensor_dict"] != {}
+
+
 def test_the_tables_and_hooks_of_a_module():
     module = nn.Sequential(layer := nn.Linear(2, 2, bias=False))
     layer.register_buffer("table", torch.ones(1), persistent=False)

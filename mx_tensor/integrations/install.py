@@ -7,9 +7,10 @@ from types import ModuleType
 
 import wrapt
 
-from ..torch_internals import DYNAMO_TENSORS, SHARDING_METHODS
+from ..torch_internals import DYNAMO_GRAPHS, DYNAMO_TENSORS, SHARDING_METHODS
 
 INTEGRATIONS = {
+    DYNAMO_GRAPHS: "tensor.unwrapping:set_up",
     DYNAMO_TENSORS: "tensor.tracing:trace_parts",
     **dict.fromkeys(SHARDING_METHODS, "tensor.ops.sharding:mark_methods"),
     "accelerate": "integrations.safetensors:set_up_accelerate",
