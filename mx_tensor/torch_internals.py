@@ -2,7 +2,8 @@
 
 import functools
 import importlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from types import ModuleType
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import is_fake as is_fake
+from torch.autograd import forward_ad
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.utils import _python_dispatch, _pytree
 
@@ -32,15 +34,23 @@ def base_of(t: torch.Tensor) -> torch.Tensor | None:
     return t._base
 
 
+_is_transforming, _is_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
+
+
+def ops_are_watched() -> bool:
+    """Whether a call that went around the dispatcher would be missed by a mode, a transform or a tracer."""
+    return is_in_dispatch_mode() or _is_transforming() or _is_tracing() or forward_ad._current_level >= 0
+
+
 def dispatcher_is_watched() -> bool:
-    """Whether a call that went around the dispatcher would be missed by autocast, a mode, a transform or a tracer."""
-    return (
-        is_autocasting()
-        or is_in_dispatch_mode()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
+    """As `ops_are_watched`, or by autocast."""
+    return is_autocasting() or ops_are_watched()
+
+
+def bare_transpose(t: torch.Tensor) -> Any:
+    """`t.detach().t()` of a wrapper subclass, without its `__torch_dispatch__`, and so without its attributes."""
+    with torch._C._DisableTorchDispatch():
+        return torch.Tensor._make_subclass(type(t), t.t())
 
 
 def is_composite(op: Any) -> bool:
@@ -102,6 +112,24 @@ def wait_for_collective(t: torch.Tensor) -> torch.Tensor:
 # A launch cannot afford the public forms. Builds for CPUs have only those.
 current_cuda_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_cuda_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream)
+# Inductor's own forms, which skip the dispatcher. The first takes plain tuples, and allocates on the current device.
+empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+restrided = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+"""`t.as_strided(shape, strides)`, unchecked, and no view to autograd. A last argument adds to the offset of `t`."""
+
+
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) or 1 for axis in range(len(shape)))
+
+
+def allocator(device: torch.device, shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """Gives empty contiguous tensors, on a GPU in less host time than `torch.empty`."""
+    shape, strides, index = tuple(shape), contiguous_strides(shape), device.index
+    anywhere = functools.partial(torch.empty, shape, dtype=dtype, device=device)
+    if device.type != "cuda":
+        return anywhere
+    return lambda: empty_strided_cuda(shape, strides, dtype) if current_cuda_device() == index else anywhere()
+
 
 # Modules.
 AttentionOutput = NonDynamicallyQuantizableLinear

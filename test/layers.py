@@ -2,8 +2,16 @@
 
 import oracle
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from mx_tensor import MXInferenceConfig, quantize_
+
+
+class Dispatched(TorchDispatchMode):
+    """Under a mode, no call goes around the dispatcher."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        return op(*args, **(kwargs or {}))
 
 
 def quantized(dense, bias=None, device="cpu", **config):

@@ -1,6 +1,7 @@
 """If one of these fails, torch or Triton has moved a name. Mend torch_internals.py or triton_internals.py."""
 
 import ast
+import functools
 import importlib
 import inspect
 import re
@@ -10,11 +11,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from layers import quantized
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from mx_tensor import MXTensor, kernels, to_mx
 from mx_tensor import torch_internals as internals
 from mx_tensor.kernels.common.errors import CompileError
+from mx_tensor.numerics.settings import Matmul, resolve
 
 SOURCES = {path: ast.parse(path.read_text()) for path in Path(internals.__file__).parent.rglob("*.py")}
 SHARDING_METHODS = [
@@ -168,11 +172,80 @@ def test_a_name_of_triton_that_has_moved_is_named(triton_internals, monkeypatch)
         _ = triton_internals.barrier
 
 
-def test_the_launcher_takes_its_arguments_in_the_order_that_we_know(triton_internals):
-    """If not, calls are still right, but each takes Triton's slower way."""
+def nvidia_launcher(monkeypatch, launch, **fields):
+    """Triton's own class, around `launch` in place of the function that it would build for a GPU."""
     from triton.backends.nvidia.driver import CudaLauncher
 
-    compiled = types.SimpleNamespace(run=object.__new__(CudaLauncher), function=1, packed_metadata=2)
-    assert triton_internals.launcher_of(compiled) == (compiled.run, (1, 2, None, None, None))
+    monkeypatch.setattr("triton.runtime.driver", types.SimpleNamespace(active=None))
+    launcher = object.__new__(CudaLauncher)
+    vars(launcher).update(launch=launch, num_ctas=1, launch_cooperative_grid=False, launch_pdl=True, gsan_enabled=False)
+    vars(launcher).update(
+        global_scratch_size=0, global_scratch_align=1, profile_scratch_size=0, profile_scratch_align=1
+    )
+    vars(launcher).update(arg_annotations="annotations", kernel_signature="signature", **fields)
+    return types.SimpleNamespace(run=launcher, function=1, packed_metadata=2)
+
+
+@pytest.mark.parametrize("is_known", [True, False])
+def test_a_launcher_passes_on_what_triton_would(is_known, triton_internals, monkeypatch):
+    """If this fails, calls are still right, but each takes a slower way."""
+    from triton.backends.nvidia import driver
+
+    calls, encoded = [], []
+
+    def encode(descriptor, metadata, *_):
+        encoded.append(descriptor)
+        return [f"{descriptor.name} as {metadata['swizzle']}", 3, 4, 4, 1]
+
+    def in_c(*arguments):
+        calls.append([list(each) if isinstance(each, tuple) else each for each in arguments])
+
+    monkeypatch.setattr(driver, "make_tensordesc_arg", functools.wraps(driver.make_tensordesc_arg)(encode))
+    monkeypatch.setattr(inspect, "isbuiltin", lambda function: is_known and function is in_c)
+    kinds = ["*bf16", "tensordesc<bf16[8, 8]>", "constexpr", "tensordesc<bf16[8, 8]>", "i32"]
+    launch = driver.wrap_handle_tensordesc(in_c, dict(enumerate(kinds)), [{"swizzle": 1}, {"swizzle": 2}])
+    compiled = nvidia_launcher(monkeypatch, launch)
+    first, second = (types.SimpleNamespace(name=name, block_shape=[8, 8]) for name in "ab")
+    launcher = triton_internals.launcher_of(compiled, (5, 1, 1), (16, first, None, second), (9,))
+    for _ in range(2):
+        launcher.run(77, 16, *launcher.expand(1, first), None, *launcher.expand(3, second))
+    assert len(encoded) == (2 if is_known else 4)
+    compiled.run(5, 1, 1, 77, 1, 2, None, None, None, 16, first, None, second, 9)
+    assert calls == [calls[-1]] * 3 and "b as 2" in str(calls[0])
+
+
+def test_a_launcher_that_does_more_or_has_changed_is_not_skipped(triton_internals, monkeypatch):
+    for fields, is_skipped in (({}, True), ({"global_scratch_size": 8}, False), ({"gsan_enabled": True}, False)):
+        compiled = nvidia_launcher(monkeypatch, print, **fields)
+        run = triton_internals.launcher_of(compiled, (1, 1, 1), (), ()).run
+        assert inspect.getclosurevars(run).nonlocals["launch"] is (print if is_skipped else compiled.run)
     compiled.run = lambda grid, *args: None
-    assert triton_internals.launcher_of(compiled) is None
+    assert triton_internals.launcher_of(compiled, (1, 1, 1), (), ()) is None
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_launches_reach_the_function_in_c():
+    layer = quantized(torch.randn(72, 512).bfloat16(), None, "cuda", weight="mxfp4", backend="triton")
+    layer(x := torch.randn(16, 512, device="cuda").bfloat16())
+    matmul = Matmul(16, 72, 512, x.dtype, resolve(*layer.weight._spec.named_settings))
+    plan = kernels.gemm_sm90._plan(x.device, matmul, (x.stride(), 256, 16))
+    for launch in (plan.cast, plan.multiply):
+        assert inspect.isbuiltin(inspect.getclosurevars(launch.launcher.run).nonlocals["launch"])
+
+
+def test_allocating_and_viewing_without_the_dispatcher(device):
+    home = torch.empty(0, device=device).device
+    t = internals.allocator(home, torch.Size([2, 3, 4]), torch.int32)()
+    assert (t.shape, t.stride(), t.dtype, t.device) == ((2, 3, 4), (12, 4, 1), torch.int32, home)
+    assert internals.allocator(home, (0, 3), torch.uint8)().shape == (0, 3)
+    view = internals.restrided(t.view(-1).copy_(torch.arange(24))[1:], (2, 2), (1, 4), 2)
+    assert view.tolist() == [[3, 7], [4, 8]] and internals.base_of(view) is None
+
+
+def test_a_bare_transpose_shares_the_version_and_holds_no_base():
+    t = to_mx(torch.ones(3, 32), "mxfp4")
+    alias = internals.bare_transpose(t)
+    t.zero_()
+    assert (type(alias), alias.shape, alias.stride(), vars(alias)) == (MXTensor, (32, 3), (1, 32), {})
+    assert internals.version_of(alias) == internals.version_of(t) > 0 and t._use_count() == 1

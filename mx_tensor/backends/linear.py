@@ -7,18 +7,33 @@ In a grouped one, each group of the input's rows has a weight of its own, and th
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from ..kernels.common.arguments import PackedCall
 from ..kernels.common.errors import CompileError
 from ..numerics.parts import Parts
 from ..numerics.settings import Matmul, Settings
-from ..torch_internals import without_autocast
+from ..torch_internals import UNSAFE_VIEW, base_of, without_autocast
 from .common import casts
 from .common.hardware import give_up_tuned_kernels, hardware_of
 from .matmul.backend import Backend, Call
 from .routing import BACKENDS, choose_grouped, choose_route
+
+Result = TypeVar("Result")
+_CACHES: list[Any] = []
+
+
+def cached_with_routes(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Keeps its results until `forget_routes`."""
+    _CACHES.append(cached := functools.lru_cache(maxsize=4096)(function))
+    return cached
+
+
+def forget_routes() -> None:
+    for cache in _CACHES:
+        cache.cache_clear()
 
 
 def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, settings: Settings) -> torch.Tensor:
@@ -26,6 +41,22 @@ def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, settings: 
     (m, k), n = x.shape, weight.data.shape[0]
     call = _dense_call(x.device, m, n, k, x.dtype, settings, bias is not None)
     return call(x, weight, None if bias is None else bias.contiguous())
+
+
+def prepare_linear(device: torch.device, matmul: Matmul, batch: tuple[int, ...]) -> PackedCall:
+    """`linear` in the least host time, for an input of [*batch, k] that is not empty. The output is no view."""
+    (m, n, k), hardware = matmul[:3], hardware_of(device)
+    shape = (*batch, n)
+
+    def call(x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        # A single row may have any stride, and kernels are planned for each.
+        out = linear(x.as_strided((m, k), (k, 1)), Parts(data, scale), bias, matmul.settings)
+        return out if len(shape) == 2 and base_of(out) is None else UNSAFE_VIEW.default(out, shape)
+
+    try:
+        return BACKENDS[choose_route(matmul, hardware).backend].shortcut(matmul, hardware, device, shape, call)
+    except CompileError:
+        return call  # It meets the same error, and knows what to do.
 
 
 def grouped(
@@ -39,7 +70,7 @@ def grouped(
     return call(x, weight, None if offsets is None else offsets.contiguous())
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_with_routes
 def _dense_call(device: torch.device, *fields: Any) -> Call:
     """Takes the fields of a Matmul, which is slow to make on every call."""
     matmul, hardware = Matmul(*fields), hardware_of(device)
@@ -49,7 +80,7 @@ def _dense_call(device: torch.device, *fields: Any) -> Call:
     return _guarded(backend, matmul, lambda: backend.prepare(matmul, hardware), lambda: _dense_call(device, *fields))
 
 
-@functools.lru_cache(maxsize=4096)
+@cached_with_routes
 def _grouped_call(device: torch.device, offsets: int, across_blocks: bool, *fields: Any) -> Call:
     matmul, hardware = Matmul(*fields), hardware_of(device)
     if (backend := choose_grouped(matmul._replace(m=1), offsets, hardware)) is None:
@@ -76,11 +107,6 @@ def _guarded(backend: Backend, matmul: Matmul, prepare: Callable[[], Call], rout
         return route_again()(x, weight, other)
 
     return call
-
-
-def forget_routes() -> None:
-    _dense_call.cache_clear()
-    _grouped_call.cache_clear()
 
 
 def _each_expert(

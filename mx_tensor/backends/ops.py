@@ -13,11 +13,14 @@ from ..numerics.formats import as_format
 from ..numerics.parts import Parts, empty_parts
 from ..numerics.rounding import as_rounding
 from ..numerics.settings import resolve
-from ..torch_internals import without_autocast
+from ..torch_internals import ops_are_watched, without_autocast
 from . import linear as routed
 from .common import casts, nan
 
 _library = torch.library.Library("mx_tensor", "DEF")
+_FUNCTION_OF: dict[Any, Callable[..., Any]] = {}
+PLAIN_TYPES = frozenset((torch.Tensor, torch.nn.Parameter, type(None)))
+"""Of operands that bring no dispatch of their own."""
 
 
 def refuse_onnx_export() -> None:
@@ -41,6 +44,7 @@ def custom_op(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
         _library.impl(function.__name__, function, "CompositeExplicitAutograd")
         op = getattr(torch.ops.mx_tensor, function.__name__).default
         torch.library.register_fake(op, shapes)
+        _FUNCTION_OF[op] = function
         return op
 
     def shapes(*args: Any) -> Any:
@@ -48,6 +52,16 @@ def custom_op(fake: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
         return fake(*args)
 
     return define
+
+
+def needs_dispatcher(*operands: torch.Tensor | None) -> bool:
+    """Whether it has more to do for these operands than autocast and autograd."""
+    return torch.compiler.is_compiling() or ops_are_watched() or not PLAIN_TYPES.issuperset(map(type, operands))
+
+
+def undispatched(op: Any, *operands: torch.Tensor | None) -> Any:
+    """The function behind one of our ops, or else the op. For operands with data, where no gradient is recorded."""
+    return op if needs_dispatcher(*operands) else _FUNCTION_OF[op]
 
 
 @custom_op(lambda x, fmt, rounding, block_size, seed=None: tuple(empty_parts(x, as_format(fmt), block_size)))

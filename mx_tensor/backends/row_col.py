@@ -1,6 +1,8 @@
 """The custom ops for training on fp8 tensor cores that know nothing of blocks. An operand is a list: its `Lines`."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -11,15 +13,22 @@ from ..numerics import e8m0
 from ..numerics.formats import Format, as_format
 from ..numerics.parts import Parts
 from ..numerics.rounding import Rounding, as_rounding
-from ..torch_internals import constant_when_compiled, without_autocast
+from ..torch_internals import allocator, constant_when_compiled, restrided, without_autocast
 from .common import casts
 from .common.hardware import give_up_tuned_kernels, hardware_of
+from .linear import cached_with_routes
 from .matmul.rowwise import row_scaled_matmul
 from .ops import custom_op
 
 
 @constant_when_compiled
 def serves(device: torch.device, dtype: torch.dtype, activation: str, weight: str, gradient: str) -> bool:
+    # The compiler would trace through a cache, and so ignore the mark.
+    return _serves(device, dtype, activation, weight, gradient)
+
+
+@cached_with_routes
+def _serves(device: torch.device, dtype: torch.dtype, activation: str, weight: str, gradient: str) -> bool:
     hardware = hardware_of(device)
     if not hardware.prefers_kernels or dtype not in hardware.architecture.torch_row_scaled:
         return False
@@ -29,22 +38,31 @@ def serves(device: torch.device, dtype: torch.dtype, activation: str, weight: st
     return Format.mxint8 not in (activation, weight, gradient) and Format.mxfp8_e5m2 not in (activation, weight)
 
 
-def _empty_lines(x: torch.Tensor, block_size: int) -> Lines:
-    lines, blocks = (x.shape[0] + 15) // 16 * 16, (x.shape[1] + block_size - 1) // block_size
-    data, block_scale = (x.new_empty(lines, length, dtype=torch.uint8) for length in (blocks * block_size, blocks))
-    return Lines(data, block_scale, x.new_empty(lines, dtype=torch.float32))
+def layouts_of_lines(count: int, length: int, block_size: int) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    lines, blocks = (count + 15) // 16 * 16, (length + block_size - 1) // block_size
+    return [((lines, blocks * block_size), torch.uint8), ((lines, blocks), torch.uint8), ((lines,), torch.float32)]
 
 
-def _ran(device: torch.device, launch: Callable[[], object]) -> bool:
-    """Runs a tuned kernel, unless Triton cannot compile them. `serves` stays true, since graphs rely on it."""
-    if hardware_of(device).only_portable_because:
-        return False
-    try:
-        launch()
-    except CompileError as error:
-        give_up_tuned_kernels(device, error)
-        return False
-    return True
+def lines_allocator(device: torch.device, count: int, length: int, block_size: int) -> Callable[[], Lines]:
+    data, block_scale, scale = (allocator(device, *layout) for layout in layouts_of_lines(count, length, block_size))
+    return lambda: Lines(data(), block_scale(), scale())
+
+
+def _tuned(device: torch.device, plan: Callable[[], Callable[..., None]]) -> Callable[..., bool]:
+    """Runs tuned kernels and says so, unless Triton cannot compile them. `serves` stays true: graphs rely on it."""
+    planned = functools.cache(plan)
+
+    def ran(*arguments: Any) -> bool:
+        if hardware_of(device).only_portable_because:
+            return False
+        try:
+            planned()(*arguments)
+        except CompileError as error:
+            give_up_tuned_kernels(device, error)
+            return False
+        return True
+
+    return ran
 
 
 def _fill_unfolded(
@@ -69,14 +87,40 @@ def _dequantized(lines: Lines, fmt: Format, count: int, dtype: torch.dtype) -> t
 def _fold(
     x: torch.Tensor, seeds: torch.Tensor | None, fmt: str, rounding: str, block_size: int, rows: bool, columns: bool
 ) -> list[torch.Tensor]:
-    along = _empty_lines(x, block_size) if rows else None
-    down = _empty_lines(x.t(), block_size) if columns else None
-    cast = as_format(fmt), as_rounding(rounding), block_size
-    if x.numel() and not _ran(x.device, lambda: kernels.row_col_cast.fold(x, along, down, seeds, *cast)):
-        for index, (lines, t) in enumerate(((along, x), (down, x.t()))):
-            if lines is not None:
-                _fill_unfolded(lines, t, *cast, None if seeds is None else seeds[index : index + 1])
-    return [*(along or ()), *(down or ())]
+    """`x` or its transpose is contiguous."""
+    variant = x.device, x.dtype, x.shape, not x.is_contiguous(), seeds is not None
+    return _prepare_fold(*variant, fmt, rounding, block_size, rows, columns)(x, seeds)
+
+
+@cached_with_routes
+def _prepare_fold(
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: tuple[int, int],
+    is_transposed: bool,
+    is_stochastic: bool,
+    fmt: str,
+    rounding: str,
+    block_size: int,
+    rows: bool,
+    columns: bool,
+) -> Callable[[torch.Tensor, torch.Tensor | None], list[torch.Tensor]]:
+    (height, width), cast = shape, (as_format(fmt), as_rounding(rounding), block_size)
+    empty_rows, empty_columns = (lines_allocator(device, *sizes, block_size) for sizes in (shape, (width, height)))
+    in_memory = ((width, height), (columns, rows)) if is_transposed else ((height, width), (rows, columns))
+    ran = _tuned(device, lambda: kernels.row_col_cast.plan(device, dtype, is_stochastic, *in_memory, cast))
+
+    def fold(x: torch.Tensor, seeds: torch.Tensor | None) -> list[torch.Tensor]:
+        along, down = empty_rows() if rows else None, empty_columns() if columns else None
+        # The kernels read only the address of x.
+        others = (None if seeds is None else seeds.flip(0), down, along) if is_transposed else (seeds, along, down)
+        if height and width and not ran(x, *others):
+            for index, (lines, t) in enumerate(((along, x), (down, x.t()))):
+                if lines is not None:
+                    _fill_unfolded(lines, t, *cast, None if seeds is None else seeds[index : index + 1])
+        return [*(along or ()), *(down or ())]
+
+    return fold
 
 
 def _multiply(
@@ -88,27 +132,42 @@ def _multiply(
     n: int,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    left, right, stored = Lines(*a), Lines(*b), folded_format(as_format(fmt))
-    if m * n * left.data.shape[1] == 0:
-        out = left.data.new_zeros(m, n, dtype=dtype)
-        return out if bias is None else out.add_(bias)
-    bias = None if bias is None else bias.contiguous()
-    elements = left.data[:m].view(stored.storage_dtype), right.data.view(torch.float8_e4m3fn).t()
+    multiply = _prepare_multiply(a[0].device, dtype, bias is not None, fmt, m, n, a[0].shape[1], a[1].shape[1])
     with without_autocast():
-        if not hardware_of(left.data.device).only_portable_because:
-            out = row_scaled_matmul(*elements, left.scale[:m, None], right.scale[None], bias, n, dtype)
-            if _ran(out.device, lambda: kernels.repair_lines.repair(out, left, stored, right, bias)):
+        return multiply(a, b, None if bias is None else bias.contiguous())
+
+
+@cached_with_routes
+def _prepare_multiply(
+    device: torch.device, dtype: torch.dtype, has_bias: bool, fmt: str, m: int, n: int, k: int, blocks: int
+) -> Callable[[list[torch.Tensor], list[torch.Tensor], torch.Tensor | None], torch.Tensor]:
+    if m * n * k == 0:
+        return lambda a, _, bias: a[0].new_zeros(m, n, dtype=dtype).add_(0 if bias is None else bias)
+    stored, width = folded_format(as_format(fmt)), n + -n % 16
+    repaired = _tuned(
+        device, lambda: kernels.repair_lines.plan(device, dtype, has_bias, m, n, blocks, stored, k // blocks)
+    )
+
+    def multiply(a: list[torch.Tensor], b: list[torch.Tensor], bias: torch.Tensor | None) -> torch.Tensor:
+        if not hardware_of(device).only_portable_because:
+            left = (a[0][:m] if m % 16 else a[0]).view(stored.storage_dtype)
+            right = b[0].view(torch.float8_e4m3fn).t()
+            scales = restrided(a[2], (m, 1), (1, 1)), restrided(b[2], (1, width), (width, 1))
+            out = row_scaled_matmul(left, right, *scales, bias, n, dtype)
+            if repaired(*a, *b, bias, out):
                 return out
-        operands = _dequantized(left, stored, m, dtype), _dequantized(right, Format.mxfp8_e4m3, n, dtype)
+        operands = _dequantized(Lines(*a), stored, m, dtype), _dequantized(Lines(*b), Format.mxfp8_e4m3, n, dtype)
         return torch.nn.functional.linear(*operands, bias)
+
+    return multiply
 
 
 def _empty_both_ways(
     x: torch.Tensor, seeds: object, fmt: str, rounding: str, size: int, *wanted: bool
 ) -> list[torch.Tensor]:
-    return [
-        part for t, is_wanted in zip((x, x.t()), wanted, strict=True) if is_wanted for part in _empty_lines(t, size)
-    ]
+    shapes = (shape for shape, is_wanted in zip((x.shape, x.shape[::-1]), wanted, strict=True) if is_wanted)
+    layouts = (layout for count, length in shapes for layout in layouts_of_lines(count, length, size))
+    return [x.new_empty(shape, dtype=dtype) for shape, dtype in layouts]
 
 
 @custom_op(_empty_both_ways)
@@ -141,5 +200,6 @@ def folded_by_dense(
     block_size: int,
 ) -> torch.Tensor:
     """`a @ b.T + bias`. Were the cast of `b` an op of its own, the compiler could run it early and keep a copy."""
-    folded = _fold(b if b.t().is_contiguous() else b.contiguous(), seeds, b_format, b_rounding, block_size, True, False)
-    return _multiply(a, folded, bias, a_format, m, len(b), dtype)
+    n = b.shape[0]
+    b = b if b.stride() == (1, n) else b.contiguous()
+    return _multiply(a, _fold(b, seeds, b_format, b_rounding, block_size, True, False), bias, a_format, m, n, dtype)

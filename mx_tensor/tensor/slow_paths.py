@@ -32,8 +32,12 @@ class on_fallback:
         on_fallback._action = self._before
 
 
+def fallbacks_are_silent() -> bool:
+    return on_fallback._action == "allow"
+
+
 def report_fallback(op: Any, t: torch.Tensor) -> None:
-    if on_fallback._action == "allow":
+    if fallbacks_are_silent():
         return
     event = f"{op} has no packed form for {t!r}"
     if on_fallback._action == "raise":

@@ -5,6 +5,14 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from ..backends import row_col
+from ..backends.linear import cached_with_routes
+from ..backends.ops import needs_dispatcher
+from ..backends.row_col_step import Step
+from ..kernels.common.arguments import Lines
+from ..kernels.common.errors import CompileError
+from ..numerics.formats import as_format
+from ..numerics.rounding import as_rounding
 from .operands import in_common_dtype, on_rows
 from .recipe import Recipe
 from .routes import route_for
@@ -29,28 +37,83 @@ class _Linear(torch.autograd.Function):
         return route.times_weight(rows, recipe.activation, x.shape[0], weight, recipe.weight, bias)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        recipe, (weight, *saved), (m, n) = ctx.recipe, ctx.saved_tensors, grad.shape
-        route, kept = route_for(grad, recipe), recipe.high_precision
-        x_needs_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad[:3]
-        wanted = x_needs_grad and "input_gradient" not in kept, weight_needs_grad and "weight_gradient" not in kept
-        rows, columns = route.cast(grad, recipe.gradient, *wanted, is_saved=False)
-        x_grad = weight_grad = None
-        if x_needs_grad:
-            if rows:
-                x_grad = route.times_weight(rows, recipe.gradient, m, weight.t(), recipe.weight, None)
-            else:
-                x_grad = grad @ weight.to(grad.dtype)
-        if weight_needs_grad:
-            if columns:
-                weight_grad = route.times_saved(columns, recipe.gradient, n, saved, recipe.activation, ctx.width)
-            else:
-                weight_grad = grad.t() @ saved[0]
-            weight_grad = weight_grad.to(ctx.weight_dtype)
-        return x_grad, weight_grad, grad.sum(0) if bias_needs_grad else None, None, None
+        return _gradients(ctx, grad, ctx.saved_tensors)
+
+
+@torch.autograd.function.once_differentiable
+def _gradients(ctx: Any, grad: torch.Tensor, tensors: Any) -> tuple[Any, ...]:
+    recipe, (weight, *saved), (m, n) = ctx.recipe, tensors, grad.shape
+    route, kept = route_for(grad, recipe), recipe.high_precision
+    x_needs_grad, weight_needs_grad, bias_needs_grad = ctx.needs_input_grad[:3]
+    wanted = x_needs_grad and "input_gradient" not in kept, weight_needs_grad and "weight_gradient" not in kept
+    rows, columns = route.cast(grad, recipe.gradient, *wanted, is_saved=False)
+    x_grad = weight_grad = None
+    if x_needs_grad:
+        if rows:
+            x_grad = route.times_weight(rows, recipe.gradient, m, weight.t(), recipe.weight, None)
+        else:
+            x_grad = grad @ weight.to(grad.dtype)
+    if weight_needs_grad:
+        if columns:
+            weight_grad = route.times_saved(columns, recipe.gradient, n, saved, recipe.activation, ctx.width)
+        else:
+            weight_grad = grad.t() @ saved[0]
+        weight_grad = weight_grad.to(ctx.weight_dtype)
+    return x_grad, weight_grad, grad.sum(0) if bias_needs_grad else None, None, None
+
+
+class _PreparedLinear(torch.autograd.Function):
+    """`_Linear` by a `Step`, for an input of any rank. It saves the same, so a checkpoint may mix the two."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: Recipe, step: Step
+    ) -> torch.Tensor:
+        out, columns = step.forward(x, weight, bias)
+        ctx.recipe, ctx.weight_dtype, ctx.width, ctx.step = recipe, weight.dtype, weight.shape[1], step
+        ctx.save_for_backward(weight, *columns)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        step, tensors = ctx.step, ctx.saved_tensors  # A checkpoint lets them be unpacked only once.
+        weight, *saved = tensors
+        is_watched = needs_dispatcher(grad, *tensors) or torch.is_grad_enabled()
+        if is_watched or weight.shape != step.weight_shape or not step.backward_pass.takes(grad, *tensors):
+            x_grad, *others = _gradients(ctx, grad.reshape(-1, grad.shape[-1]), tensors)
+            return x_grad.reshape(*grad.shape[:-1], ctx.width), *others
+        x_grad, weight_grad = step.backward(grad, weight, Lines(*saved))
+        bias_grad = grad.view(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
+        return x_grad, weight_grad.to(ctx.weight_dtype), bias_grad, None, None
+
+
+@cached_with_routes
+def _step_for(
+    device: torch.device,
+    dtypes: tuple[torch.dtype, torch.dtype],
+    x_shape: torch.Size,
+    n: int,
+    has_bias: bool,
+    recipe: Recipe,
+) -> Step | None:
+    casts, (*batch, k) = recipe[:3], x_shape
+    if recipe.high_precision or any(cast.stochastic for cast in casts) or 0 in (*x_shape, n) or n % 16 or k % 16:
+        return None
+    if not row_col.serves(device, dtypes[0], *(cast.format for cast in casts)):
+        return None
+    resolved = [(as_format(cast.format), as_rounding(cast.rounding), recipe.block_size) for cast in casts]
+    try:
+        return Step(device, dtypes, tuple(batch), (n, k), has_bias, resolved)
+    except CompileError:
+        return None
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: Recipe) -> torch.Tensor:
     x, bias = in_common_dtype(x, weight, bias, weight.dtype)
-    return on_rows(lambda rows: _Linear.apply(rows, weight, bias, recipe, torch.is_grad_enabled()), x)
+    trains = torch.is_grad_enabled()
+    if not needs_dispatcher(x, weight, bias) and trains and x.requires_grad and weight.requires_grad:
+        step = _step_for(x.device, (x.dtype, weight.dtype), x.shape, weight.shape[0], bias is not None, recipe)
+        if step is not None and step.forward_pass.takes(x, weight, *(() if bias is None else (bias,))):
+            return _PreparedLinear.apply(x, weight, bias, recipe, step)
+    return on_rows(lambda rows: _Linear.apply(rows, weight, bias, recipe, trains), x)

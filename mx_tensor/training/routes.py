@@ -27,17 +27,20 @@ class Folded(NamedTuple):
         seeds = _seeds(t, cast, 2)
         if not (rows or columns):
             return [], []
-        parts = row_col.fold_both_ways(t, seeds, *cast[:2], self.block_size, rows, columns)
+        fold = ops.undispatched(row_col.fold_both_ways, t)
+        parts = fold(t, seeds, cast.format, cast.rounding, self.block_size, rows, columns)
         return parts[:3] if rows else [], parts[-3:] if columns else []
 
     def times_weight(
         self, left: Operand, left_cast: Cast, m: int, weight: torch.Tensor, cast: Cast, bias: torch.Tensor | None
     ) -> torch.Tensor:
         settings = left_cast.format, cast.format, cast.rounding, self.block_size
-        return row_col.folded_by_dense(left, weight, m, self.dtype, bias, _seeds(weight, cast, 2), *settings)
+        multiply = ops.undispatched(row_col.folded_by_dense, left[0], weight, bias)
+        return multiply(left, weight, m, self.dtype, bias, _seeds(weight, cast, 2), *settings)
 
     def times_saved(self, left: Operand, left_cast: Cast, m: int, saved: Operand, cast: Cast, n: int) -> torch.Tensor:
-        return row_col.folded_by_folded(left, saved, left_cast.format, m, n, self.dtype)
+        multiply = ops.undispatched(row_col.folded_by_folded, left[0], saved[0])
+        return multiply(left, saved, left_cast.format, m, n, self.dtype)
 
 
 class Routed(NamedTuple):

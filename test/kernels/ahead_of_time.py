@@ -101,7 +101,8 @@ def train(rows=1024):
     left, right = (
         row_col.Lines(*row_col._fold(dense(rows), None, *settings, True, columns)[:3]) for columns in (True, False)
     )
-    kernels.repair_lines.repair(dense(rows, rows), left, E4M3, right, None)
+    out = dense(rows, rows)
+    kernels.repair_lines.plan(out.device, out.dtype, False, rows, rows, 32, E4M3, 32)(*left, *right, None, out)
 
 
 def compile_what_routing_picks(architecture):

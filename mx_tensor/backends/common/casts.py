@@ -1,12 +1,15 @@
 """Casts along the last axis of any tensor, by a kernel where there is one. The bits are the same either way."""
 
+from collections.abc import Callable
+
 import torch
 
 from ... import kernels
 from ...numerics import tiled
 from ...numerics.formats import Format
-from ...numerics.parts import Parts, empty_parts
+from ...numerics.parts import Parts, empty_parts, stored_lengths
 from ...numerics.rounding import Rounding
+from ...torch_internals import allocator
 from .hardware import hardware_of
 
 
@@ -33,3 +36,30 @@ def dequantize(parts: Parts, fmt: Format, length: int, dtype: torch.dtype) -> to
         return data.new_empty(shape, dtype=dtype)
     decode = kernels.quantize.dequantize if _takes_kernel(data.device, dtype, fmt) else tiled.dequantize
     return decode(parts.map(lambda part: part.reshape(-1, part.shape[-1])), fmt, length, dtype).view(shape)
+
+
+def prepare_dequantize(
+    device: torch.device, shape: tuple[int, int], fmt: Format, block_size: int, dtype: torch.dtype
+) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """`dequantize` in the least host time, for a matrix that is not empty.
+
+    It takes the data and the scales, each contiguous or the transposed view of that.
+    """
+    lengths = stored_lengths(shape[1], fmt, block_size)
+
+    def anywhere(data: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        parts = Parts(data, scale).map(lambda part, length: part.as_strided((shape[0], length), (length, 1)), lengths)
+        return dequantize(parts, fmt, shape[1], dtype)
+
+    if not _takes_kernel(device, dtype, fmt):
+        return anywhere
+    launch = kernels.quantize.plan_dequantize(device, dtype, shape, lengths, fmt, block_size)
+    empty = allocator(device, shape, dtype)
+
+    def by_kernel(data: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+        if data.data_ptr() % 4:
+            return anywhere(data, scale)
+        launch(data, scale, out := empty())
+        return out
+
+    return by_kernel

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ... import kernels
+from ...kernels.common.arguments import PackedCall
 from ...numerics import tiled
 from ...numerics.parts import Parts
 from ...numerics.settings import Matmul, Settings
@@ -42,6 +43,12 @@ class Backend(ABC):
     @abstractmethod
     def prepare(self, matmul: Matmul, hardware: Hardware) -> Call:
         """Runs once for each matmul and device, so whatever it settles costs a call nothing."""
+
+    def shortcut(
+        self, matmul: Matmul, hardware: Hardware, device: torch.device, shape: tuple[int, ...], otherwise: PackedCall
+    ) -> PackedCall:
+        """May save host time on `otherwise`, which runs what `prepare` gave, and views the output as `shape`."""
+        return otherwise
 
     def prepare_grouped(self, matmul: Matmul, hardware: Hardware, across_blocks: bool) -> Call:
         """For experts of [n, k]. The sum runs over k, or over n if `across_blocks`."""

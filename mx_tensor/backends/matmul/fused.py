@@ -1,11 +1,13 @@
 """NVIDIA's tensor cores, on weights that are decoded to 16 bits in registers. Where those cannot run, `portable`."""
 
 import functools
+from types import ModuleType
 
 import torch
 
 from ... import kernels
 from ...kernels.common import heuristics
+from ...kernels.common.arguments import PackedCall
 from ...numerics.parts import Parts
 from ...numerics.settings import Matmul
 from ...torch_internals import grouped_mm
@@ -44,8 +46,14 @@ class Fused(Portable):
     def prepare(self, matmul: Matmul, hardware: Hardware) -> Call:
         if not _has_kernel(matmul, hardware):
             return super().prepare(matmul, hardware)
-        is_gemm = hardware.architecture.wgmma and not heuristics.prefers_gemv(*matmul[:3])
-        return functools.partial((kernels.gemm_sm90 if is_gemm else kernels.gemv_mma).linear, matmul=matmul)
+        return functools.partial(_kernel_for(matmul, hardware).linear, matmul=matmul)
+
+    def shortcut(
+        self, matmul: Matmul, hardware: Hardware, device: torch.device, shape: tuple[int, ...], otherwise: PackedCall
+    ) -> PackedCall:
+        if not _has_kernel(matmul, hardware):
+            return otherwise
+        return _kernel_for(matmul, hardware).shortcut(device, matmul, shape, otherwise)
 
     def prepare_grouped(self, matmul: Matmul, hardware: Hardware, across_blocks: bool) -> Call:
         portable = super().prepare_grouped(matmul, hardware, across_blocks)
@@ -70,6 +78,11 @@ def _has_kernel(matmul: Matmul, hardware: Hardware) -> bool:
         return False
     converts_elements = architecture.fp8 == "ocp" or not matmul.settings.weight.storage_dtype.is_floating_point
     return architecture.wgmma or (converts_elements and matmul.m <= heuristics.GEMV_TILE.m)
+
+
+def _kernel_for(matmul: Matmul, hardware: Hardware) -> ModuleType:
+    is_gemm = hardware.architecture.wgmma and not heuristics.prefers_gemv(*matmul[:3])
+    return kernels.gemm_sm90 if is_gemm else kernels.gemv_mma
 
 
 def _repays_dequantizing(x: torch.Tensor, experts: int, length: int) -> bool:

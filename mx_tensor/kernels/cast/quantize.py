@@ -157,7 +157,14 @@ def dequantize(parts: Parts, fmt: Format, length: int, dtype: torch.dtype) -> to
     """The first `length` values of each row of a packed matrix."""
     data, scale = aligned_parts(parts, 4)
     out = data.new_empty(data.shape[0], length, dtype=dtype)
-    block_size = block_size_of(parts, fmt)
-    strides = {"data_stride": data.stride(0), "scale_stride": scale.stride(0)}
-    _plan(_dequantize, data.device, dtype, 1, *out.shape, **strides, FMT=fmt, BLOCK=block_size)(data, scale, out)
+    strides = data.stride(0), scale.stride(0)
+    plan_dequantize(data.device, dtype, out.shape, strides, fmt, block_size_of(parts, fmt))(data, scale, out)
     return out
+
+
+def plan_dequantize(
+    device: torch.device, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, int], fmt: Format, block: int
+) -> Launch:
+    """Takes the data, whose rows start at multiples of 4 bytes, the scales, and the contiguous output of `shape`."""
+    bound = {"data_stride": strides[0], "scale_stride": strides[1], "FMT": fmt, "BLOCK": block}
+    return _plan(_dequantize, device, dtype, 1, *shape, **bound)

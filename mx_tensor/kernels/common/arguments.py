@@ -1,11 +1,15 @@
 """Passing MX parts to Triton kernels. Nothing here needs Triton."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 
 from ...numerics.formats import Format
 from ...numerics.parts import Parts
+
+PackedCall = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+"""A matmul of known shapes. Takes the input, the weight's data and scales, and the bias or None, all contiguous."""
 
 
 def as_bytes(t: torch.Tensor) -> torch.Tensor:

@@ -2,14 +2,16 @@
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from ...torch_internals import current_cuda_device, current_cuda_stream
+from ...torch_internals import contiguous_strides, current_cuda_device, current_cuda_stream, empty_strided_cuda
+from .arguments import PackedCall
 from .errors import CompileError, compiling
 from .primitives import nvidia_capability
-from .triton_internals import OutOfResources, compile_kernel, launcher_of
+from .triton_internals import Launcher, OutOfResources, compile_kernel, launcher_of
 
 
 class Region(NamedTuple):
@@ -45,32 +47,32 @@ class Launch:
         self.kernel, self.grid, self.regions, self.bound = kernel, (*grid, 1, 1)[:3], regions, bound
         self._device = device.index if device.type == "cuda" else -1
         self._offsets = [region.offset for region in regions]
-        self._arguments = [bound[name] for name in kernel.arg_names if name in bound]
+        self._arguments = tuple(bound[name] for name in kernel.arg_names if name in bound)
         self._has_compiled = False
-        self._run: Any = None
-        self._header: tuple[Any, ...] = ()
+        self.launcher: Launcher | None = None
+        """For addresses that are multiples of 16, on the current device. The first such call sets it, on NVIDIA."""
 
     def __call__(self, *tensors: Any, scratch: Any = None) -> None:
         """Takes tensors, their descriptors, or None. Raises a CompileError if Triton cannot build the kernel."""
+        launcher, low_bits = self.launcher, 0
         values: list[Any] = []
-        low_bits = 0
-        for tensor in tensors:
-            if isinstance(tensor, torch.Tensor):
+        for index, tensor in enumerate(tensors):
+            if tensor is None:
+                values.append(None)
+            elif isinstance(tensor, torch.Tensor):
                 values.append(address := tensor.data_ptr())
                 low_bits |= address
-            else:
-                values.append(tensor)
+            elif launcher is not None:
+                values += launcher.expand(index, tensor) if hasattr(tensor, "block_shape") else (tensor,)
         aligned = low_bits % 16 == 0
-        if aligned and self._run is not None and current_cuda_device() == self._device:
+        if aligned and launcher is not None and current_cuda_device() == self._device:
             if scratch is not None:
                 values += map(scratch.data_ptr().__add__, self._offsets)
-            stream = current_cuda_stream(self._device)
-            self._run(*self.grid, stream, *self._header, *values, *self._arguments)
+            launcher.run(current_cuda_stream(self._device), *values)
             return
         compiled = self._through_triton(*tensors, *(region.of(scratch) for region in self.regions))
-        if aligned and compiled is not None and (launcher := launcher_of(compiled)):
-            # The header first, since another thread takes the short way as soon as it sees a launcher.
-            self._header, self._run = launcher[1], launcher[0]
+        if aligned and compiled is not None and launcher is None:
+            self.launcher = launcher_of(compiled, self.grid, tensors, self._arguments)
 
     def _through_triton(self, *tensors: Any) -> Any:
         """Gives the compiled kernel, if later calls may use it.
@@ -99,6 +101,38 @@ class Launch:
         kept = {name: value for name, value in self.bound.items() if name != "launch_pdl" or overlaps_launches}
         # Left to its default, which is about to change, Triton 3.9 warns.
         return kept | {"enable_fp_fusion": True}
+
+
+def by_address(
+    launches: Sequence[Launch],
+    join: Callable[..., Callable[..., None]],
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    otherwise: PackedCall,
+) -> PackedCall:
+    """A matmul that reads each operand's address once, and gives an output of this `shape` and `dtype`.
+
+    `join` takes the launcher of each of `launches`. It gives a function of the raw stream and of the addresses of the
+    input, the data, the scales, the bias and the output. `otherwise` computes the same through `launches`, and serves
+    until they have their launchers, and for operands that those cannot take.
+    """
+    strides, device, run = contiguous_strides(shape), launches[0]._device, None
+
+    def multiply(x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        nonlocal run
+        if run is None:
+            if not all(launchers := [launch.launcher for launch in launches]):
+                return otherwise(x, data, scale, bias)
+            run = join(*launchers)
+        x_at, data_at, scale_at = x.data_ptr(), data.data_ptr(), scale.data_ptr()
+        bias_at = None if bias is None else bias.data_ptr()
+        if (x_at | data_at | scale_at | (bias_at or 0)) % 16 or current_cuda_device() != device:
+            return otherwise(x, data, scale, bias)
+        out = empty_strided_cuda(shape, strides, dtype)
+        run(current_cuda_stream(device), x_at, data_at, scale_at, bias_at, out.data_ptr())
+        return out
+
+    return multiply
 
 
 def sm_count(device: torch.device) -> int:

@@ -4,10 +4,11 @@ Each is looked up when it is first imported, so that a name which only the tuned
 """
 
 import contextlib
+import copy
 import inspect
 import pkgutil
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -34,6 +35,7 @@ NAMES = {
     "current_target": ["triton.language.target_info:current_target"],
     "is_interpreting": ["triton:knobs.runtime.interpret"],
     "InterpreterBuilder": ["triton.runtime.interpreter:InterpreterBuilder"],
+    "make_tensordesc_arg": ["triton.backends.nvidia.driver:make_tensordesc_arg"],
     "OutOfResources": ["triton.runtime.errors:OutOfResources"],
 }
 """Where each name is, the newest place first: Triton 3.9 keeps some old names, as functions that only raise."""
@@ -60,14 +62,73 @@ def compile_kernel(kernel: Any, grid: tuple[int, ...], *arguments: Any, **option
     return kernel.warmup(*arguments, grid=grid, **options)
 
 
-def launcher_of(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]] | None:
-    """A function of the grid, the stream, a header and the arguments; and that header. None if this has changed."""
+class Launcher(NamedTuple):
+    """Launches one compiled kernel on one grid, and checks nothing."""
+
+    run: Callable[..., None]
+    """Takes the raw stream, and then the leading arguments: addresses, Nones and expanded descriptors."""
+    expand: Callable[[int, Any], Sequence[Any]]
+    """What `run` takes for the descriptor that is the kernel's argument of this index."""
+
+
+def launcher_of(compiled: Any, grid: Sequence[int], leading: Sequence[Any], bound: tuple[Any, ...]) -> Launcher | None:
+    """For arguments like `leading`, followed by `bound`. None if Triton's launcher has changed."""
     try:
         # The three Nones stand for the metadata and hooks of Triton's own profiler.
-        launcher, header = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+        launch, header = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
     except AttributeError:
         return None
-    return (launcher, header) if tuple(inspect.signature(launcher).parameters) in LAUNCHER_PARAMETERS else None
+    if tuple(inspect.signature(launch).parameters) not in LAUNCHER_PARAMETERS:
+        return None
+    try:
+        launch, header, is_flat, expand = _beneath_python(launch, header, leading)
+    except (AttributeError, CompileError, LookupError, TypeError, ValueError):
+        is_flat, expand = True, lambda _, descriptor: (descriptor,)
+    x, y, z = grid
+    if is_flat:
+        return Launcher(lambda stream, *values: launch(x, y, z, stream, *header, *values, *bound), expand)
+    return Launcher(lambda stream, *values: launch(x, y, z, stream, *header, values + bound), expand)
+
+
+def _beneath_python(launcher: Any, header: tuple[Any, ...], leading: Sequence[Any]) -> tuple[Any, ...]:
+    """The C function under NVIDIA's launcher, its header, whether the kernel's arguments are flat, and `expand`.
+
+    The Python above that function takes longer than the launch. Raises if it does more than pass arguments on.
+    """
+    if launcher.global_scratch_size or launcher.profile_scratch_size or getattr(launcher, "gsan_enabled", False):
+        raise ValueError("each launch needs memory of its own")
+    # A copy shows what it would pass on, and launches nothing.
+    probe, marker = copy.copy(launcher), object()
+    seen: list[Any] = []
+    probe.launch = lambda *arguments: seen.extend(arguments)
+    probe(2, 3, 5, 7, *header, marker)
+    start, (*header_in_c, last) = seen[:4], seen[4:]
+    if start != [2, 3, 5, 7] or last not in (marker, (marker,)):
+        raise ValueError("the arguments are in an unknown order")
+
+    function, metadata = launcher.launch, {}
+    if places := [index for index, argument in enumerate(leading) if hasattr(argument, "block_shape")]:
+        wrapped = inspect.getclosurevars(function).nonlocals
+        function, metadata = wrapped["launcher"], dict(zip(places, wrapped["tensordesc_meta"], strict=True))
+    if not inspect.isbuiltin(function) or None in metadata.values():
+        raise ValueError("the function is wrapped in an unknown way")
+    expand = _expander(metadata)
+    for index in places:
+        expand(index, leading[index])  # So that it fails now, if it is to.
+    return function, tuple(header_in_c), last is marker, expand
+
+
+def _expander(metadata: dict[int, Any]) -> Callable[[int, Any], Sequence[Any]]:
+    """A descriptor keeps what it was encoded as, so it must not be changed after a launch."""
+    encode = __getattr__("make_tensordesc_arg")
+    unused = (None,) * (len(inspect.signature(encode).parameters) == 3)
+    names = {index: f"encoded for {each}" for index, each in metadata.items()}
+
+    def expand(index: int, descriptor: Any) -> Sequence[Any]:
+        kept = descriptor.__dict__
+        return kept.get(names[index]) or kept.setdefault(names[index], encode(descriptor, metadata[index], *unused))
+
+    return expand
 
 
 def mend_interpreter() -> None:

@@ -9,19 +9,21 @@ own, of which only the matching column is kept.
 """
 
 import functools
+from collections.abc import Callable
 
 import torch
 import triton
 
-from ...numerics.parts import Parts
+from ...numerics.parts import Parts, stored_lengths
 from ...numerics.settings import Matmul
+from ...torch_internals import empty_strided_cuda
 from ..cast import activation_cast
-from ..common.arguments import rows_are_aligned
+from ..common.arguments import PackedCall, rows_are_aligned
 from ..common.heuristics import GEMV_TILE, gemv_tiles
-from ..common.launch import Launch, sm_count
+from ..common.launch import Launch, by_address, sm_count
 from ..common.permute import deal_to_threads, pair_up
 from ..common.primitives import let_next_kernel_start, wait_for_inputs, widen
-from ..common.triton_internals import async_copy, async_load, gl, gluon, mma_v2
+from ..common.triton_internals import Launcher, async_copy, async_load, gl, gluon, mma_v2
 from .decode import halves
 from .operands import (
     SLICE,
@@ -236,3 +238,26 @@ def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, matmul: Ma
     (data, scale), out = aligned_weight(weight, fmt), x.new_empty(matmul[:2])
     _plan(x.device, matmul, (x.stride(0), data.stride(0), scale.stride(0)))(x, data, scale, bias, out)
     return out
+
+
+def shortcut(device: torch.device, matmul: Matmul, shape: tuple[int, ...], otherwise: PackedCall) -> PackedCall:
+    """`linear` in less host time, for an output of `shape`. `otherwise` calls that."""
+    (m, _, k, dtype), (fmt, _, activation, rounding, _) = matmul[:4], matmul.settings
+    if k % 8:
+        return otherwise
+    launches = [_plan(device, matmul, (k, *stored_lengths(k, fmt, 32)))]
+    if activation is not None:
+        launches.append(activation_cast.plan(device, dtype, (m, k), (m, k), (k, 1), activation, rounding, 32))
+
+    def join(multiply: Launcher, cast: Launcher | None = None) -> Callable[..., None]:
+        if cast is None:
+            return multiply.run
+
+        def run(stream: int, x: int, *others: int | None) -> None:
+            rounded = empty_strided_cuda((m, k), (k, 1), dtype)
+            cast.run(stream, x, rounded.data_ptr())
+            multiply.run(stream, rounded.data_ptr(), *others)
+
+        return run
+
+    return by_address(launches, join, shape, dtype, otherwise)

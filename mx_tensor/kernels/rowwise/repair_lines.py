@@ -13,7 +13,6 @@ import triton.language as tl
 
 from ...numerics.formats import Format
 from ..common import blocks
-from ..common.arguments import Lines
 from ..common.launch import Launch, sm_count
 from ..common.primitives import dot
 from ..gemm.dot_scaled import store_tile
@@ -98,15 +97,12 @@ def _repair_lines(
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(
+def plan(
     device: torch.device, dtype: torch.dtype, has_bias: bool, m: int, n: int, count: int, fmt: Format, block_size: int
 ) -> Launch:
+    """Takes the parts of lines in `fmt` and of lines in e4m3, each of `count` blocks, the bias and the output.
+
+    All are contiguous.
+    """
     grid = (min(triton.cdiv(m, TILE.value) * triton.cdiv(n, TILE.value), 2 * sm_count(device)),)
     return Launch(_repair_lines, grid, device, M=m, N=n, count=count, A_FMT=fmt, BLOCK=block_size, num_stages=1)
-
-
-def repair(out: torch.Tensor, a: Lines, a_format: Format, b: Lines, bias: torch.Tensor | None) -> None:
-    """`out` and `bias` are contiguous, and `b` holds e4m3."""
-    count = a.block_scale.shape[1]
-    launch = _plan(out.device, out.dtype, bias is not None, *out.shape, count, a_format, a.data.shape[1] // count)
-    launch(*a, *b, bias, out)

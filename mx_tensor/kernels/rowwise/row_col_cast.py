@@ -7,6 +7,8 @@ folded is stored as plain MX, with a line scale of 0.
 
 import functools
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import triton
@@ -15,6 +17,7 @@ import triton.language as tl
 from ...numerics.e8m0 import exponent_carry
 from ...numerics.formats import Format
 from ...numerics.rounding import Rounding
+from ...torch_internals import allocator
 from ..common import blocks, stochastic
 from ..common.arguments import Lines, folded_format
 from ..common.launch import Launch
@@ -24,6 +27,7 @@ _LARGEST_BITS = tl.constexpr(0x7FFFFFFF)
 # The matmul multiplies its sums by two line scales, and must not overflow or underflow on the way.
 _MOST_BINADES = tl.constexpr(60)
 _LONGEST_HELD_ROW = 16384
+_NO_LINES = (None,) * len(Lines._fields)
 _stored_as = triton.constexpr_function(folded_format)
 
 
@@ -249,22 +253,49 @@ def _fold_held_rows(
     _fold_tile(x, None, SEED, DATA, BLOCK_SCALE, SCALE, row, 0, rows, COLUMNS, False, FMT, CARRY)
 
 
+class Fold:
+    """Fills the lines of a contiguous matrix that is not empty: its rows, its columns or both, as planned."""
+
+    def __init__(self, device: torch.device, shape: tuple[int, int], cast: Launch, survey: Launch | None) -> None:
+        self._cast: Any = cast
+        self._survey: Any = survey
+        self.launches = [cast] if survey is None else [survey, cast]
+        self.peak_count = 2 * sum(shape)
+        self._empty_peaks = allocator(device, (self.peak_count,), torch.int32)
+
+    def __call__(self, x: torch.Tensor, seeds: torch.Tensor | None, rows: Lines | None, columns: Lines | None) -> None:
+        """`seeds` has one for each of the two, to round at random."""
+        if self._survey is None:
+            return self._cast(x, seeds, *(rows or ()))
+        self._survey(x, peaks := self._empty_peaks().zero_())
+        self._cast(x, peaks, seeds, *(rows or _NO_LINES), *(columns or _NO_LINES))
+
+    def at(self, stream: int, x: int, peaks: int, rows: Sequence[int], columns: Sequence[int]) -> None:
+        """By address, without seeds, once `launches` have their launchers. `peaks` is `peak_count` zeros in int32."""
+        if self._survey is None:
+            return self._cast.launcher.run(stream, x, None, *rows)
+        self._survey.launcher.run(stream, x, peaks)
+        self._cast.launcher.run(stream, x, peaks, None, *(rows or _NO_LINES), *(columns or _NO_LINES))
+
+
 @functools.lru_cache(maxsize=1024)
-def _plan(
+def plan(
     device: torch.device,
     dtype: torch.dtype,
     is_stochastic: bool,
     shape: tuple[int, int],
     directions: tuple[bool, bool],
     settings: tuple[Format, Rounding, int],
-) -> tuple[Launch | None, Launch]:
+) -> Fold:
+    """The kernels are compiled for each length of a row."""
     (rows, columns), (fmt, rounding, block_size) = shape, settings
     cast = {"FMT": fmt, "CARRY": exponent_carry(fmt, rounding)}
     if not directions[1] and columns <= _LONGEST_HELD_ROW:
         width = max(triton.next_power_of_2(columns), 256)
         held = {"rows": rows, "columns": columns, "COLUMNS": columns, "WIDTH": width, "BLOCK": block_size}
         grid = (triton.cdiv(rows, 16) * 16,)
-        return None, Launch(_fold_held_rows, grid, device, **held, **cast, num_warps=max(width // 2048, 1))
+        warps = max(width // 2048, 1)
+        return Fold(device, shape, Launch(_fold_held_rows, grid, device, **held, **cast, num_warps=warps), None)
     # On an H100, larger tiles or more warps are up to a third slower. A tile holds whole blocks.
     tile = max(64, block_size)
     grid = (triton.cdiv(rows, tile) * triton.cdiv(columns, tile),)
@@ -276,28 +307,5 @@ def _plan(
         "TILE": tile,
     }
     bound |= {"BLOCK": block_size, "ALONG": directions[0], "DOWN": directions[1], "num_warps": tile // 32}
-    return Launch(_survey, grid, device, **bound), Launch(_row_col_cast, grid, device, **bound, **cast)
-
-
-def fold(
-    x: torch.Tensor,
-    rows: Lines | None,
-    columns: Lines | None,
-    seeds: torch.Tensor | None,
-    fmt: Format,
-    rounding: Rounding,
-    block_size: int,
-) -> None:
-    """Fills `rows` and `columns` from a matrix that is not empty. `seeds` has one for each, to round at random.
-
-    The matrix or its transpose is contiguous. The kernels are compiled for each length of its contiguous axis.
-    """
-    if not x.is_contiguous():
-        x, rows, columns, seeds = x.t(), columns, rows, None if seeds is None else seeds.flip(0)
-    directions = rows is not None, columns is not None
-    survey, cast = _plan(x.device, x.dtype, seeds is not None, x.shape, directions, (fmt, rounding, block_size))
-    if survey is None:
-        return cast(x, seeds, *(rows or ()))
-    peaks = x.new_zeros(2 * sum(x.shape), dtype=torch.int32)
-    survey(x, peaks)
-    cast(x, peaks, seeds, *(rows or [None] * 3), *(columns or [None] * 3))
+    survey = Launch(_survey, grid, device, **bound)
+    return Fold(device, shape, Launch(_row_col_cast, grid, device, **bound, **cast), survey)

@@ -15,6 +15,7 @@ from ..core import MXTensor
 from ..table import SHORTCUTS, implements
 from .grouped import times_stack
 from .operands import check_operands, is_packed_along, matmul_spec
+from .prepared import prepared_linear
 
 aten = torch.ops.aten
 
@@ -146,6 +147,8 @@ def _add_matmul_in_place(op: Any, total: torch.Tensor, *args: Any, **kwargs: Any
 @implements(torch.nn.functional.linear, table=SHORTCUTS)
 def _eager_linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> Any:
     """Skips the dispatcher when nothing in it has work to do: it costs more host time than the kernel takes."""
+    if (out := prepared_linear(input, weight, bias)) is not None:
+        return out
     if type(input) is not torch.Tensor or not is_packed_along(weight, 1) or weight.ndim != 2 or input.ndim == 0:
         return NotImplemented
     if bias is not None and (type(bias) not in (torch.Tensor, torch.nn.Parameter) or bias.shape != weight.shape[:1]):

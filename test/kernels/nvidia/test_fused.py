@@ -1,5 +1,7 @@
 """The kernels that decode weights in registers. Without a GPU, "triton" is the portable kernel too."""
 
+import functools
+
 import oracle
 import pytest
 import torch
@@ -68,8 +70,9 @@ def test_every_tiling_of_the_portable_kernel(bits, m, n, k, block_size, kernel_d
 
 
 def force(monkeypatch, module, **rules):
-    # Uncached, so that these tiles reach no other test.
-    monkeypatch.setattr(module, "_plan", getattr(module._plan, "__wrapped__", module._plan))
+    # A cache of its own, so that these tiles reach no other test.
+    monkeypatch.setattr(module, "_plan", functools.cache(module._plan.__wrapped__))
+    linear.forget_routes()
     for name, result in rules.items():
         monkeypatch.setattr(module, name, lambda *_, result=result: result)
 
@@ -82,6 +85,7 @@ def check_fast_and_exact_loops(m, n, k, bits):
     if bits == 8:
         layer.weight.qdata.view(torch.uint8)[7, k:] = 0xFF
     got = layer(x.cuda()).cpu()
+    oracle.assert_identical(layer(x.cuda()).cpu(), got)  # This time by address.
     want = x.double() @ oracle.round_trip(weight, FORMAT_OF[bits], "rceil").double().T
     want[:, n // 2] = torch.nan
     assert torch.equal(got.isnan(), want.isnan())
@@ -94,9 +98,9 @@ def check_fast_and_exact_loops(m, n, k, bits):
 @pytest.mark.parametrize(
     ("bits", "picked"), [(b, t) for b, table in heuristics.CANDIDATES.items() for t in table], ids=str
 )
-def test_every_tiling_of_the_gemm(bits, picked, monkeypatch):
+def test_every_tiling_of_the_gemm(bits, picked, monkeypatch, request):
     monkeypatch.setattr(heuristics, "prefers_gemv", lambda *_: False)
-    monkeypatch.setattr(linear, "_dense_call", linear._dense_call.__wrapped__)
+    request.addfinalizer(linear.forget_routes)
     for split, m, k in ((1, picked.m, 4096), (3, picked.m + 3, 4096), (2, picked.m - 1, 2870)):
         force(monkeypatch, kernels.gemm_sm90, gemm_tiles=picked._replace(split=split))
         check_fast_and_exact_loops(m, 1000, k, bits)

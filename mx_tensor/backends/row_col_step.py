@@ -1,0 +1,151 @@
+"""A layer's whole step on the kernels of `row_col`, in the least host time.
+
+It makes the same launches as the ops there, but by address, and with a pass's temporary lines in one tensor. Those
+ops compile the kernels, so a step serves only after they have run with its shapes.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .. import kernels
+from ..kernels.common.arguments import Lines, folded_format
+from ..numerics.formats import Format
+from ..numerics.rounding import Rounding
+from ..torch_internals import (
+    allocator,
+    contiguous_strides,
+    current_cuda_device,
+    current_cuda_stream,
+    restrided,
+    without_autocast,
+)
+from .matmul.rowwise import row_scaled_matmul
+from .row_col import layouts_of_lines, lines_allocator
+
+Cast = tuple[Format, Rounding, int]
+_E4M3 = torch.float8_e4m3fn
+
+
+class _Place:
+    """Where `count` lines lie in a pass's scratch tensor, and how torch's matmul takes them on one of its sides."""
+
+    def __init__(self, after: "_Place | None", count: int, length: int, cast: Cast, is_left: bool) -> None:
+        self.offsets: list[int] = []
+        self.end: int = 0 if after is None else after.end
+        layouts = layouts_of_lines(count, length, cast[2])
+        for layout in layouts:
+            self.offsets.append(self.end)
+            self.end = kernels.launch.Region(self.end, *layout).end
+        self.format, padded = folded_format(cast[0]), layouts[0][0][1]
+        self.count, self.blocks = count, padded // cast[2]
+        self.elements = ((count, padded), (padded, 1)) if is_left else ((padded, count), (1, padded))
+        self.scales = ((count, 1), (1, 1)) if is_left else ((1, count), (count, 1))
+
+    def addresses(self, start: int) -> tuple[int, int, int]:
+        data, block_scale, scale = self.offsets
+        return start + data, start + block_scale, start + scale
+
+    def operand(self, scratch: torch.Tensor, floats: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Takes the scratch tensor in e4m3 and in float32."""
+        elements, dtype = restrided(scratch, *self.elements, self.offsets[0]), self.format.storage_dtype
+        scales = restrided(floats, *self.scales, self.offsets[2] // 4)
+        return elements if dtype is _E4M3 else elements.view(dtype), scales
+
+
+class _Pass:
+    """The memory and the launches of forward or of backward, each of which casts the weight and one other matrix."""
+
+    def __init__(self, device: torch.device, last: _Place, folds: Sequence[Any], repairs: Sequence[Any]) -> None:
+        self._device = -1 if device.index is None else device.index
+        self._launches, self._is_compiled = [*repairs, *(launch for fold in folds for launch in fold.launches)], False
+        self._folds, self._second_peaks = folds, folds[0].peak_count + -folds[0].peak_count % 4
+        self._empty_peaks = allocator(device, (self._second_peaks + folds[1].peak_count,), torch.int32)
+        self.empty_scratch = allocator(device, (last.end,), _E4M3)
+
+    def takes(self, *operands: torch.Tensor) -> bool:
+        self._is_compiled = self._is_compiled or all(launch.launcher for launch in self._launches)
+        if not self._is_compiled or current_cuda_device() != self._device:
+            return False
+        return all(t.layout is torch.strided and t.is_contiguous() and t.data_ptr() % 16 == 0 for t in operands)
+
+    def cast(self, t: torch.Tensor, lines: tuple[Any, Any], weight: torch.Tensor, weight_lines: tuple[Any, Any]) -> int:
+        """Takes the addresses of the rows and of the columns to fill. Gives the raw stream."""
+        peaks, stream = self._empty_peaks().zero_(), current_cuda_stream(self._device)
+        self._folds[0].at(stream, t.data_ptr(), peaks.data_ptr(), *lines)
+        self._folds[1].at(stream, weight.data_ptr(), peaks.data_ptr() + 4 * self._second_peaks, *weight_lines)
+        return stream
+
+
+class Step:
+    """For a contiguous input of [*batch, k] that is not empty, and a contiguous weight of [n, k], multiples of 16.
+
+    `casts` are of the input, the weight and the gradient. Raises a CompileError if Triton cannot import a kernel.
+    """
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtypes: tuple[torch.dtype, torch.dtype],
+        batch: tuple[int, ...],
+        weight_shape: tuple[int, int],
+        has_bias: bool,
+        casts: Sequence[Cast],
+    ) -> None:
+        m, (n, k), (dtype, weight_dtype), (of_x, of_weight, of_grad) = math.prod(batch), weight_shape, dtypes, casts
+        self.weight_shape, self._dtype = weight_shape, dtype
+        self._empty_columns = lines_allocator(device, k, m, of_x[2])
+        self._output, self._input = (((*batch, width), contiguous_strides((*batch, width))) for width in (n, k))
+
+        def folds(shape: tuple[int, int], cast: Cast, of_rows: bool) -> list[Any]:
+            plan = kernels.row_col_cast.plan
+            both_ways = plan(device, dtype, False, shape, (True, True), cast)
+            return [both_ways, plan(device, weight_dtype, False, (n, k), (of_rows, not of_rows), of_weight)]
+
+        def repair(left: _Place, width: int, has_bias: bool = False) -> Any:
+            sizes = left.count, width, left.blocks
+            return kernels.repair_lines.plan(device, dtype, has_bias, *sizes, left.format, of_x[2])
+
+        self._x_rows = _Place(None, m, k, of_x, True)
+        self._weight_rows = _Place(self._x_rows, n, k, of_weight, False)
+        self._repair = repair(self._x_rows, n, has_bias)
+        self.forward_pass = _Pass(device, self._weight_rows, folds((m, k), of_x, True), [self._repair])
+
+        self._grad_rows = _Place(None, m, n, of_grad, True)
+        self._grad_columns = _Place(self._grad_rows, n, m, of_grad, True)
+        self._weight_columns = _Place(self._grad_columns, k, n, of_weight, False)
+        self._saved = _Place(None, k, m, of_x, False)
+        self._repairs = repair(self._grad_rows, k), repair(self._grad_columns, k)
+        self.backward_pass = _Pass(device, self._weight_columns, folds((m, n), of_grad, False), self._repairs)
+
+    def forward(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, Lines]:
+        """The output, and the columns of `x` for backward. `forward_pass` must take the operands."""
+        scratch, columns = self.forward_pass.empty_scratch(), self._empty_columns()
+        start, floats = scratch.data_ptr(), scratch.view(torch.float32)
+        left, right = self._x_rows.addresses(start), self._weight_rows.addresses(start)
+        stream = self.forward_pass.cast(x, (left, [part.data_ptr() for part in columns]), weight, (right, ()))
+        out = self._multiply(self._x_rows.operand(scratch, floats), self._weight_rows.operand(scratch, floats), bias)
+        self._repair.launcher.run(stream, *left, *right, None if bias is None else bias.data_ptr(), out.data_ptr())
+        return restrided(out, *self._output), columns
+
+    def backward(self, grad: torch.Tensor, weight: torch.Tensor, saved: Lines) -> tuple[torch.Tensor, torch.Tensor]:
+        """The gradients of the input and of the weight. `backward_pass` must take the operands."""
+        scratch = self.backward_pass.empty_scratch()
+        start, floats = scratch.data_ptr(), scratch.view(torch.float32)
+        rows, columns = self._grad_rows.addresses(start), self._grad_columns.addresses(start)
+        right = self._weight_columns.addresses(start)
+        stream = self.backward_pass.cast(grad, (rows, columns), weight, ((), right))
+        x_grad = self._multiply(self._grad_rows.operand(scratch, floats), self._weight_columns.operand(scratch, floats))
+        self._repairs[0].launcher.run(stream, *rows, *right, None, x_grad.data_ptr())
+        x = restrided(saved.data.view(_E4M3), *self._saved.elements), restrided(saved.scale, *self._saved.scales)
+        weight_grad = self._multiply(self._grad_columns.operand(scratch, floats), x)
+        self._repairs[1].launcher.run(stream, *columns, *[t.data_ptr() for t in saved], None, weight_grad.data_ptr())
+        return restrided(x_grad, *self._input), weight_grad
+
+    def _multiply(
+        self, left: Sequence[torch.Tensor], right: Sequence[torch.Tensor], bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        with without_autocast():
+            return row_scaled_matmul(left[0], right[0], left[1], right[1], bias, right[0].shape[1], self._dtype)

@@ -1,0 +1,122 @@
+"""The usual eager call of a packed layer. All that its shapes and types decide is worked out once."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...backends.common import casts
+from ...backends.linear import cached_with_routes, prepare_linear
+from ...backends.ops import PLAIN_TYPES, needs_dispatcher
+from ...numerics.parts import Parts, stored_lengths
+from ...numerics.settings import Matmul, resolve
+from ...torch_internals import bare_transpose, dispatcher_is_watched, is_autocasting, restrided
+from ..core import MXTensor
+from ..slow_paths import fallbacks_are_silent
+from ..spec import Spec
+
+
+def prepared_linear(x: Any, weight: Any, bias: Any) -> torch.Tensor | None:
+    """`F.linear` of contiguous operands with a frozen weight. None for any other call, a wrong one included."""
+    if type(x) is not torch.Tensor or type(weight) is not MXTensor or dispatcher_is_watched():
+        return None
+    if x.layout is not torch.strided or x.is_nested or not x.is_contiguous():
+        return None
+    of_bias = None
+    if bias is not None:
+        if type(bias) not in PLAIN_TYPES or bias.layout is not torch.strided or bias.is_nested:
+            return None
+        of_bias = bias.shape, bias.stride(), bias.dtype, bias.device
+    data, scale = weight._data, weight._scale
+    layer = _layer_for(
+        weight._spec, weight.shape, weight.dtype, data.device, data.stride(), scale.stride(),
+        x.shape, x.dtype, x.device, of_bias,
+    )  # fmt: skip
+    if layer is None:
+        return None
+    if torch.is_grad_enabled():
+        if weight.requires_grad:
+            return None
+        if x.requires_grad:
+            return _FrozenLinear.apply(x, bias, (layer, weight))
+        if bias is not None and bias.requires_grad:
+            return None
+    return layer.multiply(x, data, scale, bias)
+
+
+class _Layer:
+    """A weight of one spec and shape, with an input of one shape."""
+
+    def __init__(self, device: torch.device, matmul: Matmul, spec: Spec, input_shape: tuple[int, ...]) -> None:
+        self.device, self.matmul, self.input_shape = device, matmul, input_shape
+        self.multiply = prepare_linear(device, matmul, input_shape[:-1])
+        self.transposed_spec = spec._replace(axis=0)
+        lengths = stored_lengths(matmul.k, *matmul.settings[:2])
+        self.data_layout, self.scale_layout = (((length, matmul.n), (1, length)) for length in lengths)
+
+    @functools.cached_property
+    def dequantize(self) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+        _, n, k, dtype, settings, _ = self.matmul
+        return casts.prepare_dequantize(self.device, (n, k), settings.weight, settings.block_size, dtype)
+
+    def transposed(self, weight: MXTensor) -> MXTensor:
+        """`weight.detach().t()`. It shares the version counter, so backward notices if the weight is overwritten."""
+        alias = bare_transpose(weight)
+        parts = Parts(restrided(weight._data, *self.data_layout), restrided(weight._scale, *self.scale_layout))
+        alias._hold(parts, self.transposed_spec)
+        return alias
+
+    def can_dequantize(self, saved: torch.Tensor) -> bool:
+        """A hook on saved tensors may give back another kind than `transposed` gave it."""
+        if type(saved) is not MXTensor or saved._spec != self.transposed_spec:
+            return False
+        return saved._data.stride() == self.data_layout[1] and saved._scale.stride() == self.scale_layout[1]
+
+
+@cached_with_routes
+def _layer_for(
+    spec: Spec,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    device: torch.device,
+    data_strides: tuple[int, ...],
+    scale_strides: tuple[int, ...],
+    x_shape: torch.Size,
+    x_dtype: torch.dtype,
+    x_device: torch.device,
+    of_bias: tuple[Any, ...] | None,
+) -> _Layer | None:
+    if spec.window is not None or spec.axis != 1 or len(shape) != 2 or device.type == "meta" or 0 in shape + x_shape:
+        return None
+    (n, k), settings = shape, resolve(*spec.named_settings)
+    if (x_shape[-1:], x_dtype, x_device) != ((k,), dtype, device) or of_bias not in (None, ((n,), (1,), dtype, device)):
+        return None
+    if [data_strides, scale_strides] != [(length, 1) for length in stored_lengths(k, *settings[:2])]:
+        return None
+    matmul = Matmul(math.prod(x_shape[:-1]), n, k, dtype, settings, of_bias is not None)
+    return _Layer(device, matmul, spec, tuple(x_shape))
+
+
+class _FrozenLinear(torch.autograd.Function):
+    """Saves what torch's own matmul would, since a checkpoint may run one of the two and recompute with the other."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, frozen: tuple[_Layer, MXTensor]) -> torch.Tensor:
+        layer, weight = frozen
+        ctx.layer = layer
+        ctx.save_for_backward(layer.transposed(weight))
+        return layer.multiply(x, weight._data, weight._scale, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        layer, (saved,) = ctx.layer, ctx.saved_tensors
+        rows = grad.reshape(layer.matmul.m, layer.matmul.n)
+        # A second derivative must save the packed weight, and not its values.
+        is_watched = needs_dispatcher(grad) or torch.is_grad_enabled() or is_autocasting() or not fallbacks_are_silent()
+        if is_watched or not layer.can_dequantize(saved):
+            weight = saved.t()
+        else:
+            weight = layer.dequantize(saved._data, saved._scale)
+        return rows.mm(weight).view(layer.input_shape), rows.sum(0) if ctx.needs_input_grad[1] else None, None
