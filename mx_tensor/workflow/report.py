@@ -31,6 +31,8 @@ class LayerReport:
     """Is "training" or "QAT" if the weight stays in high precision and is cast to `format` on every call."""
     calibrated: bool | None = None
     """False if calibration was asked for, but the weight was plainly rounded. None if it was not, or was skipped."""
+    too_small_to_gain: bool = False
+    """It trains in MX, but on a Hopper GPU its casts take longer than its matmuls save, with any number of tokens."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +80,8 @@ class QuantizeReport:
             f"Prepared {n} of {count} layers for {kind}; their weights stay as they are."
             for kind, n in prepared.items()
         ]
+        if small := sum(layer.too_small_to_gain for layer in self.layers):
+            lines.append(f"Casting costs more time than it saves in {small} of them; filter_fn can leave those out.")
         return "\n".join(lines + (self._whole_model() if packed or not prepared else []))
 
     def _whole_model(self) -> list[str]:
@@ -107,6 +111,7 @@ def table(rows: Sequence[tuple[str, ...]], sides: str) -> list[str]:
 def _cells(layer: LayerReport) -> tuple[str, ...]:
     notes = [f"skipped: {layer.skipped}"] if layer.skipped else []
     notes += [f"for {layer.prepared_for}"] if layer.prepared_for else []
+    notes += ["too small to gain speed"] if layer.too_small_to_gain else []
     notes += [] if layer.calibrated is None else ["calibrated" if layer.calibrated else "plainly rounded"]
     notes += [f"same weight as {layer.shares_weight_with}"] if layer.shares_weight_with else []
     return (

@@ -1,6 +1,7 @@
 """quantize_ with an MXTrainingConfig or an MXQATConfig: changes how layers multiply, and no weight."""
 
 import dataclasses
+import math
 import warnings
 from typing import NamedTuple
 
@@ -14,6 +15,10 @@ from .layers.quirks import bypassed_layers
 from .report import LayerReport
 from .selection import Candidate
 
+# A step's matmuls grow with N * K, and the casts of its input and gradient with N + K. At this ratio of the two, a
+# line through the H100's times for 8192 tokens, in docs/performance.md, meets bf16's.
+_LEAST_WEIGHTS_FOR_EACH_FEATURE = 1250
+
 
 class Switch(NamedTuple):
     layer: Layer
@@ -24,7 +29,10 @@ class Switch(NamedTuple):
         if self.skipped is not None:
             return dataclasses.replace(report, skipped=self.skipped)
         kind = "QAT" if isinstance(self.config, MXQATConfig) else "training"
-        return dataclasses.replace(report, format=self.config._recipe.weight.format, prepared_for=kind)
+        sides = report.shape[-2:]
+        is_small = kind == "training" and math.prod(sides) < _LEAST_WEIGHTS_FOR_EACH_FEATURE * sum(sides)
+        fmt = self.config._recipe.weight.format
+        return dataclasses.replace(report, format=fmt, prepared_for=kind, too_small_to_gain=is_small)
 
     def apply(self) -> None:
         layer = self.layer

@@ -140,7 +140,7 @@ def test_patterns_mix_configs_and_a_second_call_changes_them():
         "\n".join(map(str, [*lines, model.trains])),
         """\
 layer   shape  format      bytes     SQNR
-trains  8x64   mxfp8_e4m3  2,048        -  for training
+trains  8x64   mxfp8_e4m3  2,048        -  for training; too small to gain speed
 aware   8x64   mxfp4       2,048        -  for QAT
 packed  8x64   mxfp8_e4m3    528  33.1 dB
 plain   8x64   -           2,048        -  skipped: the pattern 'plain' leaves it
@@ -150,6 +150,7 @@ two     8x64   -           2,048        -  skipped: its own forward could not be
 Quantized 1 of 7 layers: 14,336 -> 12,816 bytes.
 Prepared 1 of 7 layers for training; their weights stay as they are.
 Prepared 2 of 7 layers for QAT; their weights stay as they are.
+Casting costs more time than it saves in 1 of them; filter_fn can leave those out.
 The whole model: 14,560 -> 13,040 bytes, of which these stay dense:
   prepared layers                  6,144  47%  they train
   skipped layers                   6,144  47%  see the table
@@ -223,12 +224,13 @@ def test_report_repr_and_bad_configs():
         "\n".join(lines),
         """\
 layer                     shape   format       bytes  SQNR
-block.self_attn.in_proj   192x64  mxfp8_e4m3  49,152     -  for training
-block.self_attn.out_proj  64x64   mxfp8_e4m3  16,384     -  for training
-block.linear1             32x64   mxfp8_e4m3   8,192     -  for training
-block.linear2             64x32   mxfp8_e4m3   8,192     -  for training
+block.self_attn.in_proj   192x64  mxfp8_e4m3  49,152     -  for training; too small to gain speed
+block.self_attn.out_proj  64x64   mxfp8_e4m3  16,384     -  for training; too small to gain speed
+block.linear1             32x64   mxfp8_e4m3   8,192     -  for training; too small to gain speed
+block.linear2             64x32   mxfp8_e4m3   8,192     -  for training; too small to gain speed
 lm_head                   2x64    -              512     -  skipped: the output head
 Prepared 4 of 5 layers for training; their weights stay as they are.
+Casting costs more time than it saves in 4 of them; filter_fn can leave those out.
 MXTrainingLinear(in_features=64, out_features=32, bias=True, activation=mxfp8_e4m3/rceil, weight=mxfp8_e4m3/rceil, gradient=mxfp8_e4m3/rceil, high_precision=('weight_gradient',))
 unknown matmul 'wgrad' in high_precision; use output, input_gradient, weight_gradient
 unknown rounding 'up'; use one of floor, ceil, rne (or even), rceil""",

@@ -8,7 +8,7 @@ import torch
 from expecttest import assert_expected_inline
 from torch import nn
 
-from mx_tensor import MXInferenceConfig, MXTensor, quantize_
+from mx_tensor import MXInferenceConfig, MXQATConfig, MXTensor, MXTrainingConfig, quantize_
 
 FP4 = MXInferenceConfig(weight="mxfp4")
 
@@ -102,3 +102,21 @@ def test_reports_pickled_before_the_whole_model_was_counted():
     (quantized, _), (studied, _) = pairs
     assert (quantized.bytes_after, quantized.dense, quantized.model_bytes_after) == (8 * 34 + 64, (), None)
     assert list(studied.propose(100)) == ["0", "1"]
+
+
+def test_layers_too_small_for_casting_to_pay_are_noted_and_still_prepared():
+    with torch.device("meta"):
+        model = nn.ModuleDict({"q": nn.Linear(4096, 4096), "k": nn.Linear(4096, 1024), "up": nn.Linear(4096, 14336)})
+    assert not any(layer.too_small_to_gain for layer in quantize_(model, MXQATConfig()).layers)
+    report = quantize_(model, MXTrainingConfig())
+    assert [layer.too_small_to_gain for layer in report.layers] == [False, True, False]
+    assert_expected_inline(
+        str(report),
+        """\
+layer  shape       format            bytes  SQNR
+q      4096x4096   mxfp8_e4m3   67,108,864     -  for training
+k      1024x4096   mxfp8_e4m3   16,777,216     -  for training; too small to gain speed
+up     14336x4096  mxfp8_e4m3  234,881,024     -  for training
+Prepared 3 of 3 layers for training; their weights stay as they are.
+Casting costs more time than it saves in 1 of them; filter_fn can leave those out.""",
+    )
