@@ -140,7 +140,11 @@ COMPILED_CHILD = "_orig_mod"
 # A module's own tables, not copies.
 parameters_of, buffers_of, children_of = map(attrgetter, ("_parameters", "_buffers", "_modules"))
 unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")
-has_joined_projections = attrgetter("_qkv_same_embed_dim")
+
+
+def has_joined_projections(attention: Any) -> bool:
+    """A function, since the compiler cannot trace an attrgetter."""
+    return attention._qkv_same_embed_dim
 
 
 def remove_forward_hooks(module: nn.Module, is_unwanted: Callable[[Any], bool]) -> None:
