@@ -188,6 +188,11 @@ def allocator(device: torch.device, shape: Sequence[int], dtype: torch.dtype) ->
     return lambda: empty_strided_cuda(shape, strides, dtype) if current_cuda_device() == index else anywhere()
 
 
+def stop_allocating_to(pool: Any, device: torch.device) -> None:
+    """For a CUDA graph whose capture has failed. Raises a RuntimeError if torch has seen to that."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
 # Modules.
 AttentionOutput = NonDynamicallyQuantizableLinear
 ATTENTION_PROJECTIONS = ("_in_projection", "_in_projection_packed")

@@ -121,7 +121,7 @@ def generation_on_hopper():
     for fmt in (FP4, FP6, E4M3) if LARGE else (FP4,):
         parts = empty_parts(dense(4096, 2880), fmt, 32).map(lambda part: part.view(4, 1024, -1))
         matmul = Matmul(2, 1024, 2880, torch.bfloat16, Settings(fmt), True)
-        kernels.gathered_gemv.linear(dense(1, 2880), parts, dense(4), dense(1, 2, torch.int64), matmul)
+        kernels.gemv_mma.gathered(dense(1, 2880), parts, dense(4), dense(1, 2, torch.int64), matmul)
 
 
 def compile_what_routing_picks(architecture):

@@ -74,7 +74,7 @@ class Fused(Portable):
 
     def prepare_gathered(self, matmul: Matmul, hardware: Hardware) -> Callable[..., torch.Tensor] | None:
         has_kernel = _has_kernel(matmul._replace(m=1), hardware)
-        return functools.partial(kernels.gathered_gemv.linear, matmul=matmul) if has_kernel else None
+        return functools.partial(kernels.gemv_mma.gathered, matmul=matmul) if has_kernel else None
 
 
 def _has_kernel(matmul: Matmul, hardware: Hardware) -> bool:

@@ -4,6 +4,7 @@ Names are fetched on first use. Fetching one can import transformers' models, wh
 imports this module: so it has to be whole by then.
 """
 
+import functools
 import importlib
 import inspect
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from ..methods import wrapped
 
 LOWEST_VERSION = "5.17"
 HOMES = {
+    "ALL_ATTENTION_FUNCTIONS": "modeling_utils",
     "ALL_EXPERTS_FUNCTIONS": "integrations.moe",
     "batched_mm_experts_forward": "integrations.moe",
     "grouped_mm_experts_forward": "integrations.moe",
@@ -56,7 +58,13 @@ WRAPPED = {
 """The methods that we wrap, each with its class and its first parameters."""
 CONVERSIONS = "_weight_conversions"
 """A model's attribute: what loading did to the checkpoint's tensors, for save_pretrained to undo."""
-_FLASH_ON_THE_HUB = ("kernels-community/flash-attn", "kernels-community/vllm-flash-attn")
+COMPUTING_METHODS = ("forward", "_apply_gate", "_norm")
+COMPUTING_FUNCTIONS = (
+    *("apply_rotary_pos_emb", "_apply_rotary_emb", "rotate_half", "repeat_kv", "eager_attention_forward"),
+    *("create_causal_mask", "create_sliding_window_causal_mask"),
+)
+"""Of a model's classes and of its file: those that a decoding step runs, where they exist."""
+_FLASH_ATTENTION = ("flash_attention_", "kernels-community/flash-attn", "kernels-community/vllm-flash-attn")
 
 if Version(transformers.__version__).release < Version(LOWEST_VERSION).release:
     raise ImportError(
@@ -154,7 +162,23 @@ def cache_argument(arguments: dict[str, Any]) -> str:
 def attends_plainly(config: Any) -> bool:
     """Whether the model's implementation of attention is one of those that compute the same."""
     name = config._attn_implementation or "eager"
-    return name in ("eager", "sdpa", "flex_attention") or name.startswith(("flash_attention_", *_FLASH_ON_THE_HUB))
+    if name not in ("eager", "sdpa", "flex_attention") and not name.startswith(_FLASH_ATTENTION):
+        return False
+    return is_unpatched(__getattr__("ALL_ATTENTION_FUNCTIONS").get(name))
+
+
+def mixes_plainly(config: Any) -> bool:
+    return is_unpatched(__getattr__("ALL_EXPERTS_FUNCTIONS").get(experts_implementation(config)))
+
+
+def is_unpatched(function: Any) -> bool:
+    """Whether it, and all that it wraps, come from the libraries. functools.wraps would make `__module__` say so."""
+    if function is None:
+        return True
+    function = function.func if isinstance(function, functools.partial) else function
+    home = function.__globals__.get("__name__", "") if inspect.isfunction(function) else type(function).__module__
+    is_theirs = home.partition(".")[0] in ("torch", "transformers", "kernels", "peft", "mx_tensor")
+    return is_theirs and is_unpatched(getattr(function, "__wrapped__", None))
 
 
 def is_idle_hook(hook: Any) -> bool:

@@ -206,13 +206,45 @@ def _gemv_mma(
     gl.store(Y + m.to(gl.int64) * N + n, total.to(Y.dtype.element_ty), (m < M) & (n < N))
 
 
+@gluon.jit(do_not_specialize=["M", "N", "x_vectors"])
+def _gathered_gemv(
+    X: gl.tensor,
+    DATA: gl.tensor,
+    SCALE: gl.tensor,
+    BIAS: gl.tensor,
+    CHOSEN: gl.tensor,
+    Y: gl.tensor,
+    M: gl.tensor,
+    N: gl.tensor,
+    x_vectors: gl.tensor,
+    K: gl.constexpr,
+    DATA_STRIDE: gl.constexpr,
+    SCALE_STRIDE: gl.constexpr,
+    FMT: gl.constexpr,
+    TILE_M: gl.constexpr,
+    VECTOR: gl.constexpr,
+    USES: gl.constexpr,
+) -> None:
+    """M is 1, and each row of X is multiplied by USES experts."""
+    row = gl.program_id(1).to(gl.int64)
+    wait_for_inputs()
+    first = gl.load(CHOSEN + row) * N
+    _gemv_mma(
+        X + row // USES * x_vectors * 8, DATA + first * DATA_STRIDE, SCALE + first * SCALE_STRIDE,
+        None if BIAS is None else BIAS + first, Y + row * N,
+        M, N, x_vectors, K, DATA_STRIDE, SCALE_STRIDE, FMT, TILE_M, VECTOR,
+    )  # fmt: skip
+
+
 @functools.lru_cache(maxsize=4096)
-def _plan(device: torch.device, matmul: Matmul, strides: tuple[int, int, int]) -> Launch:
-    (m, n, k), fmt = matmul[:3], matmul.settings.weight
-    tiles = gemv_tiles(m, n, k, fmt.bits, sm_count(device))
+def _plan(device: torch.device, matmul: Matmul, strides: tuple[int, ...], uses: int | None = None) -> Launch:
+    """With `uses`, each row of the output is a matmul of its own."""
+    (rows, n, k), fmt = matmul[:3], matmul.settings.weight
+    m, matmuls = (1, rows) if uses else (rows, 1)
+    tiles = gemv_tiles(m, matmuls * n, k, fmt.bits, sm_count(device))
     return Launch(
-        _gemv_mma,
-        (triton.cdiv(n, tiles.n),),
+        _gathered_gemv if uses else _gemv_mma,
+        (triton.cdiv(n, tiles.n), matmuls),
         device,
         M=m,
         N=n,
@@ -223,20 +255,37 @@ def _plan(device: torch.device, matmul: Matmul, strides: tuple[int, int, int]) -
         FMT=fmt,
         TILE_M=tiles.m,
         VECTOR=vector_words(fmt.bits, k, tiles.k, strides[1]),
+        **({"USES": uses} if uses else {}),
         num_warps=tiles.warps,
         maxnreg=tiles.registers,
         launch_pdl=True,
     )
 
 
-def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, matmul: Matmul) -> torch.Tensor:
-    """For 16-bit inputs and blocks of 32."""
+def _operands(x: torch.Tensor, weight: Parts, matmul: Matmul) -> tuple[tuple[torch.Tensor, ...], tuple[int, ...]]:
+    """With the strides of their rows."""
     fmt, _, activation, rounding, _ = matmul.settings
     # The kernel reads each row in whole vectors of 16 bytes.
     if activation is not None or matmul.k % 8 or not rows_are_aligned(x, 16):
         x = activation_cast.cast(x, activation, rounding, 32, pad_to=8)
-    (data, scale), out = aligned_weight(weight, fmt), x.new_empty(matmul[:2])
-    _plan(x.device, matmul, (x.stride(0), data.stride(0), scale.stride(0)))(x, data, scale, bias, out)
+    data, scale = aligned_weight(weight, fmt)
+    return (x, data, scale), (x.stride(0), data.stride(0), scale.stride(0))
+
+
+def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, matmul: Matmul) -> torch.Tensor:
+    """For 16-bit inputs and blocks of 32."""
+    (operands, strides), out = _operands(x, weight, matmul), x.new_empty(matmul[:2])
+    _plan(x.device, matmul, strides)(*operands, bias, out)
+    return out
+
+
+def gathered(
+    x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, chosen: torch.Tensor, matmul: Matmul
+) -> torch.Tensor:
+    """A row for each of the `chosen` experts, which the rows of `x` share out evenly. Parts and bias are contiguous."""
+    operands, strides = _operands(x, weight.map(lambda part: part.flatten(0, 1)), matmul)
+    out = x.new_empty(matmul[:2])
+    _plan(x.device, matmul, strides, matmul.m // len(x))(*operands, bias, chosen, out)
     return out
 
 

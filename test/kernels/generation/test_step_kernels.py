@@ -150,7 +150,7 @@ def test_each_row_meets_its_own_expert(fmt, activation, dtype, n, k, spread):
     matmul = Matmul(6, n, k, dtype, resolve(fmt, 32, activation, "floor", "auto"), True)
     for rows, added in [(3, bias), (6, None)]:
         x = torch.randn(rows, k, device="cuda", dtype=dtype)
-        got = kernels.gathered_gemv.linear(x, weight._parts, added, chosen, matmul)
+        got = kernels.gemv_mma.gathered(x, weight._parts, added, chosen, matmul)
         x = to_mx(x, activation, rounding="floor").dequantize() if activation else x
         want = weight.dequantize().double()[chosen.flatten()] @ x.double().repeat_interleave(6 // rows, 0)[..., None]
         assert_near(got, want[..., 0] + (0 if added is None else bias[chosen.flatten()]))

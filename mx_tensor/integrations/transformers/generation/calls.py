@@ -25,8 +25,6 @@ class StandIn:
         self._is_first, self._is_ahead = True, False
         self._graph: Graph | None = None
         self._rings: Any = None
-        self.reason: str | None = "the call ended with its first token"
-        """Why no graph was replayed."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -35,7 +33,7 @@ class StandIn:
         name = internals.cache_argument(inputs)
         if self._is_first:
             self._is_first = False
-            self.reason = survey.why_not(self._model) or _why_not_with(inputs, name) or self._start(inputs, name)
+            self._engine.note(survey.why_not(self._model) or _why_not_with(inputs, name) or self._start(inputs, name))
         if self._graph is None:
             return self._model(**inputs)
         if not self._is_ahead:
@@ -60,6 +58,8 @@ class StandIn:
         """The loop's condition. The cache must be whole before a streamer tells another thread of the end."""
         goes_on = self._model._has_unfinished_sequences(*args, **kwargs)
         if not goes_on:
+            if self._is_first:
+                self._engine.note("the call ended with its first token")
             self.close()
         return goes_on
 

@@ -24,6 +24,9 @@ class Engine:
         """By the model's fingerprint and the batch size, the least recently used first. Or why there is none."""
         self._lane: Lane | None = None
 
+    def note(self, why_not: str | None) -> None:
+        self.report.last_call = f"ran the ordinary way, because {why_not}" if why_not else "replayed a CUDA graph"
+
     def graph_for(self, model: Any, rings: Rings) -> tuple[Graph | str, list[torch.UntypedStorage]]:
         """With the memory that it reads."""
         key, storages = fingerprint_of(model)

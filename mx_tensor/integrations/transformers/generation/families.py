@@ -44,10 +44,9 @@ MEMBERS = {
 
 
 def family_of(model: Any) -> Family | None:
-    """A subclass, a patched class, or the Hub's own copy of a class may compute something else."""
+    """A subclass, or the Hub's own copy of a class, may compute something else."""
     kind = type(model)
-    is_original = kind.__module__.startswith("transformers.models.") and kind.forward.__module__ == kind.__module__
-    return FAMILIES.get(kind.__name__) if is_original else None
+    return FAMILIES.get(kind.__name__) if kind.__module__.startswith("transformers.models.") else None
 
 
 def decoder_of(model: Any) -> Any:

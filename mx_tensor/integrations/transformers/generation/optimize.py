@@ -17,6 +17,7 @@ from .joining import join_, siblings_in
 
 # Not on the model, which is saved and copied as it always was.
 ENGINES: weakref.WeakKeyDictionary[nn.Module, Engine] = weakref.WeakKeyDictionary()
+_UNDECIDED = "has not got past its prompt"
 
 
 def optimize_for_generation_(model: nn.Module, compile: bool) -> GenerationReport:
@@ -60,9 +61,12 @@ def _wrap_generate() -> None:
 def _generate(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any:
     if (engine := ENGINES.get(model)) is None:
         return original(model, *args, **kwargs)
-    engine.report.last_call = "ran the ordinary way, because only greedy search and sampling are captured"
+    engine.report.last_call = _UNDECIDED
     with turns.running():
-        return original(model, *args, **kwargs)
+        result = original(model, *args, **kwargs)
+    if engine.report.last_call == _UNDECIDED:
+        engine.note("only greedy search and sampling are captured")
+    return result
 
 
 def _sample(
@@ -83,6 +87,8 @@ def _sample(
         return loop(model, stopping_criteria)
     stand_in = StandIn(model, engine, input_ids.shape[1], stopping_criteria.max_length)
     reason = why_not_before_the_prompt(generation_config, kwargs.get(internals.cache_argument(kwargs)), synced_gpus)
+    if reason:
+        engine.note(reason)
     # Last, since another criterion may change the tokens.
     criteria = transformers.StoppingCriteriaList([*stopping_criteria, stand_in.look_ahead])
     try:
@@ -90,5 +96,3 @@ def _sample(
             return loop(model if reason else stand_in, criteria)
     finally:
         stand_in.close()
-        reason = reason or stand_in.reason
-        engine.report.last_call = f"ran the ordinary way, because {reason}" if reason else "replayed a CUDA graph"

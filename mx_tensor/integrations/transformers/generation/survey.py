@@ -1,6 +1,8 @@
 """Whether a model's decoding step can be a CUDA graph, and all that such a graph would take for granted."""
 
+import sys
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,11 +19,11 @@ from .. import internals
 from .families import ACTIVATIONS, MEMBERS, decoder_of, family_of, windows_of
 from .mixture import why_not_capturable
 
-_LORA = "peft.tuners.lora.layer.Linear"
+_LORA, _DORA = "peft.tuners.lora.layer.Linear", "DoraLinearVariant"
 _CONTAINERS = (dict, list, set, tuple)
 _VALUES = {bool, int, float, str, type(None)}
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
-_REPLACED_METHODS = ("forward", "prepare_inputs_for_generation")
+_REPLACED_METHODS = {"forward", "prepare_inputs_for_generation"}
 _ONLY_IN_TRAINING = ("p", "attention_dropout", "jitter_noise", "gradient_checkpointing")
 
 
@@ -58,7 +60,8 @@ def why_not(model: Any) -> str | None:
         or next(filter(None, (_why_not_skipped(name, module) for name, module in modules)), None)
         or _why_unknown("lm_head", model.lm_head, "")
         or _why_unknown(family_of(model).decoder, decoder, type(decoder).__module__)  # type: ignore[union-attr]
-        or _why_not_attending(decoder)
+        or _why_patched({type(module) for _, module in modules}, sys.modules[type(decoder).__module__])
+        or _why_not_with_settings(decoder)
         or next(filter(None, (why_not_capturable(module) for _, module in modules if expert_weights(module))), None)
     )
 
@@ -66,6 +69,7 @@ def why_not(model: Any) -> str | None:
 def fingerprint_of(model: Any) -> Fingerprint:
     config = decoder_of(model).config
     key: list[Any] = [*windows_of(model), getattr(config, "final_logit_softcapping", None)]
+    key.append(torch.backends.cuda.matmul.fp32_precision)
     storages = []
     # Every call of generate pays for this, and a packed weight's dtype would go through its __torch_function__.
     with without_subclass_functions():
@@ -105,8 +109,10 @@ def _why_not_skipped(name: str, module: nn.Module) -> str | None:
     attributes = vars(module)
     if not all(map(internals.is_idle_hook, forward_hooks_of(module))):
         return f"{name} has a forward hook"
-    if replaced := [method for method in _REPLACED_METHODS if method in attributes]:
-        return f"{name} has a {replaced[0]} of its own"
+    for method in _REPLACED_METHODS & attributes.keys():
+        # Removing one of accelerate's hooks leaves the class's own method there.
+        if attributes[method] != getattr(type(module), method).__get__(module):
+            return f"{name} has a {method} of its own"
     if module.training and any(attributes.get(setting) for setting in _ONLY_IN_TRAINING):
         return f"{name} is in training mode, with dropout or checkpointing; call model.eval()"
     return None
@@ -116,21 +122,33 @@ def _why_unknown(name: str, module: nn.Module, home: str) -> str | None:
     """`home` is the file of transformers that defines the architecture."""
     kind = type(module)
     if f"{kind.__module__}.{kind.__name__}" == _LORA:
+        if variants := {type(variant).__name__ for variant in vars(module)["lora_variant"].values()} - {_DORA}:
+            return f"{name} has an adapter that is neither LoRA nor DoRA, but a {variants.pop()}"
         return _why_unknown(f"{name}.base_layer", module.get_submodule("base_layer"), home)
     is_activation = kind.__name__ in ACTIVATIONS and kind.__module__.startswith(("torch.", "transformers."))
     is_plain = kind in (nn.Linear, nn.Embedding, nn.ModuleList) or is_activation
-    if not is_plain and not kind.__module__ == kind.forward.__module__ == home:
-        return f"{name} is a {kind.__name__} whose forward is not the architecture's own"
+    if not is_plain and kind.__module__ != home:
+        return f"{name} is a {kind.__name__}, which the architecture does not have"
     children = children_of(module)
     if kind is not nn.ModuleList and (others := (children.keys() | parameters_of(module).keys()) - MEMBERS):
         return f"{name} has a member that the architecture does not: {min(others)}"
     return next(filter(None, (_why_unknown(f"{name}.{key}", child, home) for key, child in children.items())), None)
 
 
-def _why_not_attending(decoder: Any) -> str | None:
+def _why_patched(kinds: set[type], home: ModuleType) -> str | None:
+    places: list[tuple[Any, str]] = [(kind, name) for kind in kinds for name in internals.COMPUTING_METHODS]
+    for owner, name in places + [(home, name) for name in internals.COMPUTING_FUNCTIONS]:
+        if not internals.is_unpatched(getattr(owner, name, None)):
+            return f"{owner.__name__}.{name} has been patched"
+    return None
+
+
+def _why_not_with_settings(decoder: Any) -> str | None:
     config, kinds = decoder.config, decoder.rotary_emb.rope_type
     if not internals.attends_plainly(config):
         return "the model has an attention implementation of its own"
+    if not internals.mixes_plainly(config):
+        return "the model has an implementation of experts of its own"
     if not getattr(config, "is_causal", True) or not all(layer.self_attn.is_causal for layer in decoder.layers):
         return "its attention is not causal"
     if any(

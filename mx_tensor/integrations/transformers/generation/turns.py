@@ -13,6 +13,8 @@ PATIENCE = 5.0
 _changed = threading.Condition()
 _running: set[int] = set()
 _capturing: set[int] = set()
+_late: set[int] = set()
+"""Threads that a capture has waited for in vain. None waits for them again until they have stopped."""
 
 
 @contextlib.contextmanager
@@ -29,7 +31,7 @@ def running() -> Iterator[None]:
 
 def give_way() -> None:
     """For a running thread, between two steps."""
-    if _capturing:
+    if _capturing or _late:
         _resume()
 
 
@@ -41,7 +43,8 @@ def alone() -> Iterator[bool]:
         with _changed:
             _resume()
             _capturing.add(thread)
-            is_alone = _changed.wait_for(lambda: _running == {thread}, PATIENCE)
+            is_alone = not _late and _changed.wait_for(lambda: _running == {thread}, PATIENCE)
+            _late.update(_running - {thread})
         yield is_alone
     finally:
         with _changed:
@@ -52,6 +55,7 @@ def alone() -> Iterator[bool]:
 def _pause() -> None:
     with _changed:
         _running.discard(threading.get_ident())
+        _late.discard(threading.get_ident())
         _changed.notify_all()
 
 

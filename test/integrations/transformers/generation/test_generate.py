@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -101,14 +102,14 @@ def test_sampling_a_streamer_and_an_early_end(graph_device):
     inputs = prompt(model, length=3)
     sampling = {"do_sample": True, "top_p": 0.9, "repetition_penalty": 1.2, "max_new_tokens": 9}
     ends = generate(model, inputs, disable_compile=True, **sampling).sequences[[0, 1], [4, 6]].tolist()
-    streamed, lengths = [], []
+    streamed, at_the_end = [], []
 
     class Streamer:
         def put(self, tokens):
             streamed.append(tokens.view(2, -1))
 
         def end(self):
-            lengths.append(cache.get_seq_length())
+            at_the_end.extend([cache.get_seq_length(), report.last_call])
 
     want = generate(model, inputs, disable_compile=True, eos_token_id=ends, **sampling)
     cache = transformers.DynamicCache(config=model.config)
@@ -116,7 +117,7 @@ def test_sampling_a_streamer_and_an_early_end(graph_device):
     got = generate(model, inputs, eos_token_id=ends, streamer=Streamer(), **sampling, **given)
     assert_same_call(got, want)
     assert report.last_call == REPLAYED and got.sequences.shape == (2, 7) and got.sequences[0, -1] == 0
-    assert torch.equal(torch.cat(streamed, 1), got.sequences.cpu()) and lengths == [6]
+    assert torch.equal(torch.cat(streamed, 1), got.sequences.cpu()) and at_the_end == [6, REPLAYED]
 
 
 def test_a_criterion_stops_it_and_the_next_call_goes_on_from_its_cache(graph_device):
@@ -210,7 +211,7 @@ def test_two_calls_of_one_graph_keep_their_own_state(graph_device):
 
 
 def test_a_capture_waits_for_other_threads_but_not_for_ever(monkeypatch):
-    started, may_step, stepped = (threading.Event() for _ in range(3))
+    (started, may_step, stepped), has_ended = (threading.Event() for _ in range(3)), []
 
     def other():
         with turns.running():
@@ -218,6 +219,8 @@ def test_a_capture_waits_for_other_threads_but_not_for_ever(monkeypatch):
             may_step.wait()
             turns.give_way()
             stepped.set()
+            time.sleep(0.1)
+            has_ended.append(True)
 
     with ThreadPoolExecutor(1) as pool, turns.running():
         pool.submit(other)
@@ -226,10 +229,13 @@ def test_a_capture_waits_for_other_threads_but_not_for_ever(monkeypatch):
             patch.setattr(turns, "PATIENCE", 0.01)
             with turns.alone() as is_alone:
                 assert not is_alone
-        threading.Timer(0.1, may_step.set).start()
+        # A second wait would see the other thread stop.
+        threading.Timer(0.2, may_step.set).start()
         with turns.alone() as is_alone:
-            assert is_alone and may_step.is_set()
-    assert stepped.is_set()
+            assert not is_alone
+        stepped.wait()
+        with turns.alone() as is_alone:
+            assert is_alone and has_ended == [True]
 
 
 def test_an_interrupted_call_leaves_a_whole_cache(graph_device):

@@ -13,7 +13,7 @@ from tiny_models import assert_same
 
 import mx_tensor
 from mx_tensor import MXInferenceConfig, dequantize_, optimize_for_generation_, quantize_
-from mx_tensor.integrations.transformers.generation import joining, optimize
+from mx_tensor.integrations.transformers.generation import joining, optimize, survey
 
 
 def attention_layers(model):
@@ -89,12 +89,14 @@ CHANGES = {
 def test_a_change_is_never_served_from_a_stale_graph(graph_device, change):
     model = tiny_decoder("Llama", graph_device, num_hidden_layers=1)
     report, inputs = optimize_for_generation_(model), prompt(model, 1)
-    before, (apply, most_graphs) = generate(model, inputs, max_new_tokens=2), CHANGES[change]
+    before, (apply, graphs) = generate(model, inputs, max_new_tokens=2), CHANGES[change]
+    # Held, so that new weights cannot come to lie where the old ones did.
+    old = survey.fingerprint_of(model)
     apply(model)
     after = assert_as_ordinary(model, report, inputs, max_new_tokens=2)
     assert not torch.allclose(after.logits[1], before.logits[1], atol=1e-2)
-    # New weights may also come to lie where the old ones did.
-    assert len(optimize.ENGINES[model].graphs) <= most_graphs
+    keys = [key for key, _ in optimize.ENGINES[model].graphs]
+    assert len(keys) == graphs and keys[0] == old.key
 
 
 def test_adapters_that_come_change_and_go(graph_device):
@@ -116,6 +118,8 @@ def test_adapters_that_come_change_and_go(graph_device):
     adapted(**inputs, labels=inputs["input_ids"]).loss.backward()
     torch.optim.SGD([p for p in adapted.parameters() if p.requires_grad], 0.1).step()
     check(adapted)
+    # The optimizer wrote in place.
+    assert len(optimize.ENGINES[model].graphs) == 3
     # Only merging leaves the logits as they were.
     check(adapted.merge_and_unload())
     assert [at for at in range(4) if torch.allclose(seen[at], seen[at + 1], atol=1e-3)] == [3]

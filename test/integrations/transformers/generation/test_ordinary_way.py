@@ -1,5 +1,11 @@
 """What cannot be captured runs as it always did, and the report says why."""
 
+import functools
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from expecttest import assert_expected_inline
@@ -8,6 +14,7 @@ from tiny_models import tiny, transformers
 from torch import nn
 
 from mx_tensor import optimize_for_generation_
+from mx_tensor.integrations.transformers import internals
 from mx_tensor.integrations.transformers.generation import engine
 from mx_tensor.kernels.common.errors import CompileError
 
@@ -93,7 +100,7 @@ def attend_otherwise(model):
     [
         (hook, "model.layers.0.mlp has a forward hook"),
         (replace_forward, "model.norm has a forward of its own"),
-        (subclass, "o_proj is a Doubled whose forward"),
+        (subclass, "o_proj is a Doubled, which"),
         (add_a_member, "has a member that the architecture does not: v_norm"),
         (drop_out, "call model.eval()"),
         (attend_otherwise, "an attention implementation of its own"),
@@ -108,10 +115,35 @@ def test_a_model_that_was_changed_afterwards(graph_device, change, reason):
     assert_as_ordinary(model, report, prompt(model), reason)
 
 
-def test_a_patched_class(graph_device, monkeypatch):
-    model = tiny_decoder("Llama", graph_device)
-    monkeypatch.setattr(type(model.model.norm), "forward", lambda self, x: x)
-    assert_as_ordinary(model, optimize_for_generation_(model), prompt(model), "is a LlamaRMSNorm whose forward")
+@pytest.mark.parametrize(
+    "family, place",
+    [
+        ("Llama", "llama.modeling_llama.LlamaRMSNorm.forward"),
+        ("Llama", "llama.modeling_llama.LlamaForCausalLM.forward"),
+        ("Llama", "llama.modeling_llama.apply_rotary_pos_emb"),
+        ("Gemma3", "gemma3.modeling_gemma3.Gemma3Model.forward"),
+        ("GptOss", "gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate"),
+    ],
+)
+def test_patched_code(graph_device, monkeypatch, family, place):
+    model, original = tiny_decoder(family, graph_device), pkgutil.resolve_name(f"transformers.models.{place}")
+    monkeypatch.setattr(f"transformers.models.{place}", functools.wraps(original)(lambda *a, **k: original(*a, **k)))
+    reason = ".".join(place.split(".")[-2:]) + " has been patched"
+    assert_as_ordinary(model, optimize_for_generation_(model), prompt(model), reason)
+
+
+@pytest.mark.parametrize(
+    "registry, name", [("ALL_ATTENTION_FUNCTIONS", "sdpa"), ("ALL_EXPERTS_FUNCTIONS", "batched_mm")]
+)
+def test_a_replaced_implementation(graph_device, registry, name):
+    model, registry = tiny_decoder("Mixtral", graph_device, quantization=None), getattr(internals, registry)
+    model.set_experts_implementation("batched_mm")
+    original = registry[name]
+    registry[name] = lambda *args, **kwargs: original(*args, **kwargs)
+    try:
+        assert_as_ordinary(model, optimize_for_generation_(model), prompt(model), "of its own")
+    finally:
+        del registry[name]
 
 
 def test_a_rotary_embedding_that_grows(graph_device):
@@ -125,7 +157,10 @@ def test_offloading(graph_device):
     model = tiny_decoder("Llama", graph_device, quantization=None)
     inputs = prompt(model)
     accelerate.cpu_offload(model.model.layers[1], torch.device(graph_device))
-    assert_as_ordinary(model, optimize_for_generation_(model), inputs, "offloaded")
+    report = optimize_for_generation_(model)
+    assert_as_ordinary(model, report, inputs, "offloaded")
+    accelerate.hooks.remove_hook_from_module(model.model.layers[1], recurse=True)
+    assert_as_ordinary(model, report, inputs, REPLAYED, max_new_tokens=2)
 
 
 @pytest.mark.gpu
@@ -176,3 +211,27 @@ def test_a_step_that_triton_refuses_warns_once(graph_device, monkeypatch):
         for _ in range(2):
             assert_as_ordinary(model, report, prompt(model), "could not be captured (no such instruction)")
     assert sum("ordinary way" in str(warning.message) for warning in caught) == 1
+
+
+@pytest.mark.gpu
+def test_the_gpu_works_on_after_a_capture_that_cuda_gave_up():
+    script = """
+import torch
+from tiny_decoders import assert_as_ordinary, prompt, tiny_decoder
+from mx_tensor import optimize_for_generation_
+from mx_tensor.integrations.transformers.generation import engine
+
+model, decode = tiny_decoder("Llama", "cuda"), engine.decode
+report = optimize_for_generation_(model)
+assert_as_ordinary(model, report, prompt(model, 1))
+engine.decode = lambda *args: (logits := decode(*args)) + logits.max().item()
+assert_as_ordinary(model, report, prompt(model, 2), "could not be captured", do_sample=True)
+torch.cuda.empty_cache()
+torch.ones(1).pin_memory()
+engine.decode = decode
+for batch in (1, 3):
+    assert_as_ordinary(model, report, prompt(model, batch), do_sample=True)
+"""
+    tests = Path(__file__).parents[3]
+    paths = f"import sys; sys.path += {[str(tests), str(tests.parent)]}"
+    subprocess.run([sys.executable, "-c", paths + script], check=True)
