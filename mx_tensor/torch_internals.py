@@ -47,6 +47,11 @@ def dispatcher_is_watched() -> bool:
     return is_autocasting() or ops_are_watched()
 
 
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """An autograd.Function's `apply`, for when `ops_are_watched` is false. torch 2.11 has slow Python around it."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
 def bare_transpose(t: torch.Tensor) -> Any:
     """`t.detach().t()` of a wrapper subclass, without its `__torch_dispatch__`, and so without its attributes."""
     with torch._C._DisableTorchDispatch():

@@ -65,7 +65,9 @@ def download():
             return os.environ["MX_TEST_ENCODER"]
         try:
             return hub.snapshot_download(
-                name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"
+                name,
+                allow_patterns=["*.json", "*.txt", "model.safetensors"],
+                ignore_patterns=["onnx/*", "openvino/*", "runs/*"],
             )
         except OSError as error:
             pytest.skip(f"{name} could not be downloaded: {error}")

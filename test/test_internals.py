@@ -135,6 +135,15 @@ def test_the_tables_and_hooks_of_a_module():
     assert calls == [1]
 
 
+def test_a_function_applied_directly_is_differentiated():
+    class Negated(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: -x)
+        backward = staticmethod(lambda ctx, grad: 3 * grad)
+
+    out = internals.direct_apply(Negated)(x := torch.ones((), requires_grad=True))
+    assert (out.item(), torch.autograd.grad(out, x)[0].item()) == (-1, 3)
+
+
 def test_the_parts_of_attention():
     joined, apart = nn.MultiheadAttention(4, 2), nn.MultiheadAttention(4, 2, kdim=2)
     assert internals.has_joined_projections(joined) and not internals.has_joined_projections(apart)

@@ -13,6 +13,7 @@ from ..kernels.common.arguments import Lines
 from ..kernels.common.errors import CompileError
 from ..numerics.formats import as_format
 from ..numerics.rounding import as_rounding
+from ..torch_internals import direct_apply
 from .operands import in_common_dtype, on_rows
 from .recipe import Recipe
 from .routes import route_for
@@ -88,6 +89,9 @@ class _PreparedLinear(torch.autograd.Function):
         return x_grad, weight_grad.to(ctx.weight_dtype), bias_grad, None, None
 
 
+_prepared_linear = direct_apply(_PreparedLinear)
+
+
 @cached_with_routes
 def _step_for(
     device: torch.device,
@@ -115,5 +119,5 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, rec
     if not needs_dispatcher(x, weight, bias) and trains and x.requires_grad and weight.requires_grad:
         step = _step_for(x.device, (x.dtype, weight.dtype), x.shape, weight.shape[0], bias is not None, recipe)
         if step is not None and step.forward_pass.takes(x, weight, *(() if bias is None else (bias,))):
-            return _PreparedLinear.apply(x, weight, bias, recipe, step)
+            return _prepared_linear(x, weight, bias, recipe, step)
     return on_rows(lambda rows: _Linear.apply(rows, weight, bias, recipe, trains), x)

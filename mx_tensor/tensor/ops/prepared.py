@@ -12,7 +12,7 @@ from ...backends.linear import cached_with_routes, prepare_linear
 from ...backends.ops import PLAIN_TYPES, needs_dispatcher
 from ...numerics.parts import Parts, stored_lengths
 from ...numerics.settings import Matmul, resolve
-from ...torch_internals import bare_transpose, dispatcher_is_watched, is_autocasting, restrided
+from ...torch_internals import bare_transpose, direct_apply, dispatcher_is_watched, is_autocasting, restrided
 from ..core import MXTensor
 from ..slow_paths import fallbacks_are_silent
 from ..spec import Spec
@@ -40,7 +40,7 @@ def prepared_linear(x: Any, weight: Any, bias: Any) -> torch.Tensor | None:
         if weight.requires_grad:
             return None
         if x.requires_grad:
-            return _FrozenLinear.apply(x, bias, (layer, weight))
+            return _frozen_linear(x, bias, (layer, weight))
         if bias is not None and bias.requires_grad:
             return None
     return layer.multiply(x, data, scale, bias)
@@ -120,3 +120,6 @@ class _FrozenLinear(torch.autograd.Function):
         else:
             weight = layer.dequantize(saved._data, saved._scale)
         return rows.mm(weight).view(layer.input_shape), rows.sum(0) if ctx.needs_input_grad[1] else None, None
+
+
+_frozen_linear = direct_apply(_FrozenLinear)
