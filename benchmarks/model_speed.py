@@ -52,9 +52,9 @@ def generation(model: Any, batch: int, new_tokens: int, **options: Any) -> Calla
     return functools.partial(model.generate, x, attention_mask=torch.ones_like(x), **options)
 
 
-def tokens_a_second(models: list[Any], batch: int, steps: int, **options: Any) -> list[float]:
+def tokens_a_second(models: list[Any], batch: int, steps: int, rounds: int = 3, **options: Any) -> list[float]:
     """From the difference of a long and a short call, so that the prompt does not count."""
-    times = best_seconds([generation(model, batch, n, **options) for model in models for n in (steps + 4, 4)], 3)
+    times = best_seconds([generation(model, batch, n, **options) for model in models for n in (steps + 4, 4)], rounds)
     return [batch * steps / (long - short) for long, short in zip(times[::2], times[1::2], strict=True)]
 
 
@@ -87,15 +87,15 @@ def optimized() -> None:
 def eager() -> None:
     pair = [build(LLAMA), build(LLAMA, FP4)]
     for batch in (1, 16):
-        show(f"generate, MXFP4, batch {batch}", "tokens/s", *tokens_a_second(pair, batch, 32))
+        show(f"generate, MXFP4, batch {batch}", "tokens/s", *tokens_a_second(pair, batch, 24, rounds=6))
     x = torch.randint(1000, (1, PROMPT), device="cuda")
-    times = best_seconds([functools.partial(model, x, logits_to_keep=1) for model in pair], 10)
+    times = best_seconds([functools.partial(model, x, logits_to_keep=1) for model in pair], 20)
     show(f"prefill of {PROMPT} tokens, MXFP4", "ms", *(1e3 * each for each in times))
 
 
 def static() -> None:
     pair = [build(LLAMA), build(LLAMA, FP4)]
-    rates = [tokens_a_second([model], 1, 96, cache_implementation="static")[0] for model in pair]
+    rates = [tokens_a_second([model], 1, 96, rounds=4, cache_implementation="static")[0] for model in pair]
     show("generate with a static cache, compiled by transformers, MXFP4", "tokens/s", *rates)
 
 
@@ -120,7 +120,7 @@ def training() -> None:
         for model in pair if config is FP4 else ():
             model.requires_grad_(False)
         for tokens in counts:
-            times = best_seconds([step_of(model, tokens) for model in pair], 8)
+            times = best_seconds([step_of(model, tokens) for model in pair], 12)
             show(f"a step through 8 layers, {work}, {tokens} tokens", "ms", *(1e3 * each for each in times))
 
 

@@ -34,12 +34,12 @@ def base_of(t: torch.Tensor) -> torch.Tensor | None:
     return t._base
 
 
-_is_transforming, _is_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
+_is_transforming, is_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
 
 
 def ops_are_watched() -> bool:
     """Whether a call that went around the dispatcher would be missed by a mode, a transform or a tracer."""
-    return is_in_dispatch_mode() or _is_transforming() or _is_tracing() or forward_ad._current_level >= 0
+    return is_in_dispatch_mode() or _is_transforming() or is_tracing() or forward_ad._current_level >= 0
 
 
 def dispatcher_is_watched() -> bool:
@@ -50,6 +50,16 @@ def dispatcher_is_watched() -> bool:
 def direct_apply(function: Any) -> Callable[..., Any]:
     """An autograd.Function's `apply`, for when `ops_are_watched` is false. torch 2.11 has slow Python around it."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def saved_tensors_have_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def version_witness(t: torch.Tensor) -> torch.Tensor:
+    """For a wrapper subclass: a tensor that counts the same writes, and is good for nothing else."""
+    with torch._C._DisableTorchDispatch():
+        return t.detach()
 
 
 def bare_transpose(t: torch.Tensor) -> Any:

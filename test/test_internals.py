@@ -144,6 +144,18 @@ def test_a_function_applied_directly_is_differentiated():
     assert (out.item(), torch.autograd.grad(out, x)[0].item()) == (-1, 3)
 
 
+def test_what_a_function_needs_to_hold_a_weight_itself():
+    with torch.autograd.graph.save_on_cpu():
+        assert internals.saved_tensors_have_hooks()
+    assert not internals.saved_tensors_have_hooks()
+    weight = to_mx(torch.ones(32), "mxfp4")
+    with internals.without_subclass_functions():
+        witness = internals.version_witness(weight)
+    before = internals.version_of(witness)
+    weight.zero_()
+    assert internals.version_of(witness) > before
+
+
 def test_the_parts_of_attention():
     joined, apart = nn.MultiheadAttention(4, 2), nn.MultiheadAttention(4, 2, kdim=2)
     assert internals.has_joined_projections(joined) and not internals.has_joined_projections(apart)

@@ -12,6 +12,7 @@ import torch
 
 from .. import kernels
 from ..kernels.common.arguments import Lines, folded_format
+from ..kernels.common.workspace import zeros
 from ..numerics.formats import Format
 from ..numerics.rounding import Rounding
 from ..torch_internals import (
@@ -62,7 +63,7 @@ class _Pass:
         self._device = -1 if device.index is None else device.index
         self._launches, self._is_compiled = [*repairs, *(launch for fold in folds for launch in fold.launches)], False
         self._folds, self._second_peaks = folds, folds[0].peak_count + -folds[0].peak_count % 4
-        self._empty_peaks = allocator(device, (self._second_peaks + folds[1].peak_count,), torch.int32)
+        self._zero_peaks = zeros(device, 4 * (self._second_peaks + folds[1].peak_count))
         self.empty_scratch = allocator(device, (last.end,), _E4M3)
 
     def takes(self, *operands: torch.Tensor) -> bool:
@@ -73,9 +74,9 @@ class _Pass:
 
     def cast(self, t: torch.Tensor, lines: tuple[Any, Any], weight: torch.Tensor, weight_lines: tuple[Any, Any]) -> int:
         """Takes the addresses of the rows and of the columns to fill. Gives the raw stream."""
-        peaks, stream = self._empty_peaks().zero_(), current_cuda_stream(self._device)
-        self._folds[0].at(stream, t.data_ptr(), peaks.data_ptr(), *lines)
-        self._folds[1].at(stream, weight.data_ptr(), peaks.data_ptr() + 4 * self._second_peaks, *weight_lines)
+        peaks, _held = self._zero_peaks(stream := current_cuda_stream(self._device))
+        self._folds[0].at(stream, t.data_ptr(), peaks, *lines)
+        self._folds[1].at(stream, weight.data_ptr(), peaks + 4 * self._second_peaks, *weight_lines)
         return stream
 
 

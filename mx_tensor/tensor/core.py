@@ -10,7 +10,14 @@ from torch.compiler import is_compiling, is_exporting
 from ..backends import ops
 from ..numerics.formats import Format, FormatLike, as_format, check_block_size, check_dense_dtype
 from ..numerics.parts import PUBLIC_NAMES, Parts, stored_lengths
-from ..torch_internals import is_fake, local_part, make_wrapper_subclass, throw_on_data_ptr, without_subclass_functions
+from ..torch_internals import (
+    is_fake,
+    is_tracing,
+    local_part,
+    make_wrapper_subclass,
+    throw_on_data_ptr,
+    without_subclass_functions,
+)
 from . import fsdp
 from .checks import check_axis, check_parts
 from .geometry import meta_twin
@@ -19,11 +26,6 @@ from .table import ANY_OTHER_OP, ATEN_HANDLERS, SHORTCUTS
 
 PICKLE_VERSION = 1
 _ATTRIBUTES = [f"_{name}" for name in Parts._fields]
-# What models ask of a weight on every call. These need none of the checks in __torch_function__.
-_READS = frozenset(
-    [getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda", "requires_grad")]
-    + [torch.Tensor.size, torch.Tensor.stride, torch.Tensor.storage_offset, torch.Tensor.dim]
-)
 
 
 class MXTensor(torch.Tensor):
@@ -282,15 +284,13 @@ class MXTensor(torch.Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        kwargs = kwargs or {}
         # After a graph break, Dynamo traces this method. It has to be kept from the tables, which it cannot follow.
         is_eager = not is_compiling()
+        # Before the shortcuts, whose own calls do not come back here.
+        if is_tracing() if is_eager else is_exporting():
+            ops.refuse_onnx_export()
         with without_subclass_functions():
-            if is_eager and func in _READS and not kwargs:
-                return func(*args)
-            kwargs = kwargs or {}
-            # Before the shortcuts, whose own calls do not come back here.
-            if is_exporting() or torch.jit.is_tracing():
-                ops.refuse_onnx_export()
             if is_eager and (shortcut := SHORTCUTS.get(func)):
                 result = shortcut(*args, **kwargs)
                 if result is not NotImplemented:

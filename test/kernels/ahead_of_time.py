@@ -148,6 +148,7 @@ def gemv_on_hopper():
     for turn, (fmt, rows) in enumerate(itertools.product((FP4, FP6, E4M3), (1, 3, 5))):
         for n in (2048, 6144) if LARGE else (6144 if turn % 2 else 2048,):
             multiply(rows, fmt, shape=(n, 4096))
+    multiply(16, FP4, shape=(1024, 4096))
 
 
 def gemm_on_hopper():

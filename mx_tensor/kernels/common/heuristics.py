@@ -67,7 +67,8 @@ def ceil_div(a: int, b: int) -> int:
 
 def prefers_gemv(m: int, n: int, k: int) -> bool:
     """From three rows on, `gemv_mma` wins only where the other kernel's extra launches are much of the time."""
-    return m <= 2 or (m <= GEMV_TILE.m and n * k <= 25 * 2**20)
+    most_weights = 25 * 2**20 if m <= GEMV_TILE.m else 6 * 2**20 if m <= 2 * GEMV_TILE.m else 0
+    return m <= 2 or n * k <= most_weights
 
 
 def gemv_tiles(m: int, n: int, k: int, bits: int, sm_count: int) -> Tiles:

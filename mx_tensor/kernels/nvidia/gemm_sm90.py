@@ -14,13 +14,13 @@ import triton
 
 from ...numerics.parts import Parts, stored_lengths
 from ...numerics.settings import Matmul
-from ...torch_internals import empty_strided_cuda
 from ..cast import activation_cast
 from ..common.arguments import PackedCall
 from ..common.heuristics import Tiles, gemm_tiles, program_count, resident_programs
 from ..common.launch import Launch, by_address, sm_count
 from ..common.primitives import let_next_kernel_start, wait_for_inputs, widen
 from ..common.triton_internals import Launcher, barrier, gl, gluon, hopper, keep_alive, mbarrier, tma_load
+from ..common.workspace import with_scratch
 from ..gemm import split_k
 from . import operands
 from .operands import SLICE
@@ -274,19 +274,18 @@ def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, matmul: Ma
 def shortcut(device: torch.device, matmul: Matmul, shape: tuple[int, ...], otherwise: PackedCall) -> PackedCall:
     """`linear` in less host time, for an output of `shape`. `otherwise` calls that."""
     plan = _plan(device, matmul, ((matmul.k, 1), *stored_lengths(matmul.k, matmul.settings.weight, 32)))
-    inputs, words, scratch_layout = plan.inputs, plan.words, ((plan.scratch_size,), (1,), matmul.dtype)
+    inputs, words = plan.inputs, plan.words
 
     def join(cast: Launcher, multiply: Launcher, reduce: Launcher | None = None) -> Callable[..., None]:
-        def run(stream: int, x: int, data: int, scale: int, bias: int | None, out: int) -> None:
-            scratch = empty_strided_cuda(*scratch_layout)
-            at = scratch.data_ptr()
+        x_tiles = functools.lru_cache(maxsize=2)(lambda at: multiply.expand(0, tensor_map(inputs, at)))
+
+        def run(at: int, stream: int, x: int, data: int, scale: int, bias: int | None, out: int) -> None:
             cast.run(stream, x, at)
-            x_tiles = multiply.expand(0, tensor_map(inputs, at))
             word_tiles = (None,) if words is None else multiply.expand(1, tensor_map(words, data))
-            multiply.run(stream, *x_tiles, *word_tiles, data, scale, bias, at, out)
+            multiply.run(stream, *x_tiles(at), *word_tiles, data, scale, bias, at, out)
             if reduce is not None:
                 reduce.run(stream, at, out)
 
-        return run
+        return with_scratch(device, 2 * plan.scratch_size, run)
 
     return by_address([launch for launch in plan[:3] if launch is not None], join, shape, matmul.dtype, otherwise)

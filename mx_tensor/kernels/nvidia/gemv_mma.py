@@ -1,7 +1,7 @@
-"""The matmul for up to 8 input rows, on mma.sync, in a single kernel.
+"""The matmul for a few input rows, on mma.sync, in a single kernel.
 
-A program owns 16 weight rows, and its warps share out the summed axis, so even a small layer fills the GPU. Every
-program reads the whole input, which is why this stops paying as rows are added.
+A program owns 16 weight rows and up to 8 of the input's, and its warps share out the summed axis, so even a small
+layer fills the GPU. Every program reads whole input rows, which is why this stops paying as rows are added.
 
 The instruction multiplies by 8 columns. With fewer input rows than that, each row spreads consecutive slices over
 several columns, so that a thread loads and reorders less of it. Each slice of weights then adds to a total of its
@@ -16,7 +16,6 @@ import triton
 
 from ...numerics.parts import Parts, stored_lengths
 from ...numerics.settings import Matmul
-from ...torch_internals import empty_strided_cuda
 from ..cast import activation_cast
 from ..common.arguments import PackedCall, rows_are_aligned
 from ..common.heuristics import GEMV_TILE, gemv_tiles
@@ -24,6 +23,7 @@ from ..common.launch import Launch, by_address, sm_count
 from ..common.permute import deal_to_threads, pair_up
 from ..common.primitives import let_next_kernel_start, wait_for_inputs, widen
 from ..common.triton_internals import Launcher, async_copy, async_load, gl, gluon, mma_v2
+from ..common.workspace import with_scratch
 from .decode import halves
 from .operands import (
     SLICE,
@@ -194,7 +194,11 @@ def _gemv_mma(
     FMT: gl.constexpr,
     TILE_M: gl.constexpr,
     VECTOR: gl.constexpr,
+    IS_TALL: gl.constexpr,
 ) -> None:
+    if IS_TALL:
+        first = gl.program_id(1) * TILE_M
+        X, Y, M = X + first.to(gl.int64) * x_vectors * 8, Y + first.to(gl.int64) * N, M - first
     sources = X, DATA, SCALE, M, N, x_vectors
     total = _multiply(sources, K, DATA_STRIDE, SCALE_STRIDE, FMT, TILE_M, VECTOR, False)
     if not is_finite(total):
@@ -232,7 +236,7 @@ def _gathered_gemv(
     _gemv_mma(
         X + row // USES * x_vectors * 8, DATA + first * DATA_STRIDE, SCALE + first * SCALE_STRIDE,
         None if BIAS is None else BIAS + first, Y + row * N,
-        M, N, x_vectors, K, DATA_STRIDE, SCALE_STRIDE, FMT, TILE_M, VECTOR,
+        M, N, x_vectors, K, DATA_STRIDE, SCALE_STRIDE, FMT, TILE_M, VECTOR, False,
     )  # fmt: skip
 
 
@@ -240,7 +244,7 @@ def _gathered_gemv(
 def _plan(device: torch.device, matmul: Matmul, strides: tuple[int, ...], uses: int | None = None) -> Launch:
     """With `uses`, each row of the output is a matmul of its own."""
     (rows, n, k), fmt = matmul[:3], matmul.settings.weight
-    m, matmuls = (1, rows) if uses else (rows, 1)
+    m, matmuls = (1, rows) if uses else (rows, triton.cdiv(rows, GEMV_TILE.m))
     tiles = gemv_tiles(m, matmuls * n, k, fmt.bits, sm_count(device))
     return Launch(
         _gathered_gemv if uses else _gemv_mma,
@@ -255,7 +259,7 @@ def _plan(device: torch.device, matmul: Matmul, strides: tuple[int, ...], uses: 
         FMT=fmt,
         TILE_M=tiles.m,
         VECTOR=vector_words(fmt.bits, k, tiles.k, strides[1]),
-        **({"USES": uses} if uses else {}),
+        **({"USES": uses} if uses else {"IS_TALL": matmuls > 1}),
         num_warps=tiles.warps,
         maxnreg=tiles.registers,
         launch_pdl=True,
@@ -302,11 +306,10 @@ def shortcut(device: torch.device, matmul: Matmul, shape: tuple[int, ...], other
         if cast is None:
             return multiply.run
 
-        def run(stream: int, x: int, *others: int | None) -> None:
-            rounded = empty_strided_cuda((m, k), (k, 1), dtype)
-            cast.run(stream, x, rounded.data_ptr())
-            multiply.run(stream, rounded.data_ptr(), *others)
+        def run(rounded: int, stream: int, x: int, *others: int | None) -> None:
+            cast.run(stream, x, rounded)
+            multiply.run(stream, rounded, *others)
 
-        return run
+        return with_scratch(device, 2 * m * k, run)
 
     return by_address(launches, join, shape, dtype, otherwise)

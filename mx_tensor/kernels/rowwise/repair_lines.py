@@ -14,7 +14,7 @@ import triton.language as tl
 from ...numerics.formats import Format
 from ..common import blocks
 from ..common.launch import Launch, sm_count
-from ..common.primitives import dot
+from ..common.primitives import dot, let_next_kernel_start, wait_for_inputs
 from ..gemm.dot_scaled import store_tile
 
 TILE = tl.constexpr(64)
@@ -79,6 +79,8 @@ def _repair_lines(
     BLOCK: tl.constexpr,
 ) -> None:
     B_FMT: tl.constexpr = blocks.E4M3.value
+    wait_for_inputs()
+    let_next_kernel_start()
     a_jobs = tl.cdiv(_count_unfolded(A_SCALE, M), TILE) * tl.cdiv(N, TILE)
     jobs = a_jobs + tl.cdiv(_count_unfolded(B_SCALE, N), TILE) * tl.cdiv(M, TILE)
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
@@ -105,4 +107,5 @@ def plan(
     All are contiguous.
     """
     grid = (min(triton.cdiv(m, TILE.value) * triton.cdiv(n, TILE.value), 2 * sm_count(device)),)
-    return Launch(_repair_lines, grid, device, M=m, N=n, count=count, A_FMT=fmt, BLOCK=block_size, num_stages=1)
+    bound = {"M": m, "N": n, "count": count, "A_FMT": fmt, "BLOCK": block_size}
+    return Launch(_repair_lines, grid, device, **bound, num_stages=1, launch_pdl=True)

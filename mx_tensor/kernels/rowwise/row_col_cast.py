@@ -21,7 +21,7 @@ from ...torch_internals import allocator
 from ..common import blocks, stochastic
 from ..common.arguments import Lines, folded_format
 from ..common.launch import Launch
-from ..common.primitives import INTERPRETED, as_float, widen
+from ..common.primitives import INTERPRETED, as_float, let_next_kernel_start, wait_for_inputs, widen
 
 _LARGEST_BITS = tl.constexpr(0x7FFFFFFF)
 # The matmul multiplies its sums by two line scales, and must not overflow or underflow on the way.
@@ -113,6 +113,8 @@ def _survey(
     ALONG: tl.constexpr,
     DOWN: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
+    let_next_kernel_start()
     # Last tile first, since whatever wrote X left its end in the cache, and this leaves its start there.
     row, column = _corner(tl.num_programs(0) - 1 - tl.program_id(0), COLUMNS, TILE)
     x = _load_tile(X, row, column, rows, columns, COLUMNS, WHOLE, TILE, TILE, BLOCK, True) if ALONG else None
@@ -220,6 +222,8 @@ def _row_col_cast(
     FMT: tl.constexpr,
     CARRY: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
+    let_next_kernel_start()
     row, column = _corner(tl.program_id(0), COLUMNS, TILE)
     x = _load_tile(X, row, column, rows, columns, COLUMNS, WHOLE, TILE, TILE, BLOCK, True) if ALONG else None
     y = _load_tile(X, row, column, rows, columns, COLUMNS, WHOLE, TILE, TILE, BLOCK, False) if DOWN else None
@@ -248,6 +252,8 @@ def _fold_held_rows(
     CARRY: tl.constexpr,
 ) -> None:
     """A program takes one row. With a few, their lanes would interleave, and Triton 3.6 would mix up their peaks."""
+    wait_for_inputs()
+    let_next_kernel_start()
     row = tl.program_id(0)
     x = _load_tile(X, row, 0, rows, columns, COLUMNS, False, 1, WIDTH, BLOCK, True)
     _fold_tile(x, None, SEED, DATA, BLOCK_SCALE, SCALE, row, 0, rows, COLUMNS, False, FMT, CARRY)
@@ -289,7 +295,7 @@ def plan(
 ) -> Fold:
     """The kernels are compiled for each length of a row."""
     (rows, columns), (fmt, rounding, block_size) = shape, settings
-    cast = {"FMT": fmt, "CARRY": exponent_carry(fmt, rounding)}
+    cast = {"FMT": fmt, "CARRY": exponent_carry(fmt, rounding), "launch_pdl": True}
     if not directions[1] and columns <= _LONGEST_HELD_ROW:
         width = max(triton.next_power_of_2(columns), 256)
         held = {"rows": rows, "columns": columns, "COLUMNS": columns, "WIDTH": width, "BLOCK": block_size}
@@ -307,5 +313,5 @@ def plan(
         "TILE": tile,
     }
     bound |= {"BLOCK": block_size, "ALONG": directions[0], "DOWN": directions[1], "num_warps": tile // 32}
-    survey = Launch(_survey, grid, device, **bound)
+    survey = Launch(_survey, grid, device, **bound, launch_pdl=True)
     return Fold(device, shape, Launch(_row_col_cast, grid, device, **bound, **cast), survey)

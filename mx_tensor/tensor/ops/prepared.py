@@ -12,7 +12,17 @@ from ...backends.linear import cached_with_routes, prepare_linear
 from ...backends.ops import PLAIN_TYPES, needs_dispatcher
 from ...numerics.parts import Parts, stored_lengths
 from ...numerics.settings import Matmul, resolve
-from ...torch_internals import bare_transpose, direct_apply, dispatcher_is_watched, is_autocasting, restrided
+from ...torch_internals import (
+    bare_transpose,
+    contiguous_strides,
+    direct_apply,
+    dispatcher_is_watched,
+    is_autocasting,
+    restrided,
+    saved_tensors_have_hooks,
+    version_of,
+    version_witness,
+)
 from ..core import MXTensor
 from ..slow_paths import fallbacks_are_silent
 from ..spec import Spec
@@ -40,7 +50,8 @@ def prepared_linear(x: Any, weight: Any, bias: Any) -> torch.Tensor | None:
         if weight.requires_grad:
             return None
         if x.requires_grad:
-            return _frozen_linear(x, bias, (layer, weight))
+            is_saved = saved_tensors_have_hooks() or weight.is_inference()
+            return (_saving_linear if is_saved else _frozen_linear)(x, bias, (layer, weight))
         if bias is not None and bias.requires_grad:
             return None
     return layer.multiply(x, data, scale, bias)
@@ -52,7 +63,9 @@ class _Layer:
     def __init__(self, device: torch.device, matmul: Matmul, spec: Spec, input_shape: tuple[int, ...]) -> None:
         self.device, self.matmul, self.input_shape = device, matmul, input_shape
         self.multiply = prepare_linear(device, matmul, input_shape[:-1])
-        self.transposed_spec = spec._replace(axis=0)
+        self.spec, self.transposed_spec = spec, spec._replace(axis=0)
+        self.rows_layout = (matmul.m, matmul.n), (matmul.n, 1)
+        self.input_layout = input_shape, contiguous_strides(input_shape)
         lengths = stored_lengths(matmul.k, *matmul.settings[:2])
         self.data_layout, self.scale_layout = (((length, matmul.n), (1, length)) for length in lengths)
 
@@ -99,27 +112,56 @@ def _layer_for(
     return _Layer(device, matmul, spec, tuple(x_shape))
 
 
+def _is_watched(grad: torch.Tensor) -> bool:
+    """In backward. A second derivative must save the packed weight, and not its values."""
+    return needs_dispatcher(grad) or torch.is_grad_enabled() or is_autocasting() or not fallbacks_are_silent()
+
+
+def _gradients(ctx: Any, grad: torch.Tensor, weight: torch.Tensor, is_unwatched: bool = False) -> tuple[Any, ...]:
+    layer, is_plain = ctx.layer, is_unwatched and grad.is_contiguous()
+    rows = restrided(grad, *layer.rows_layout) if is_plain else grad.reshape(layer.rows_layout[0])
+    x_grad = restrided(rows.mm(weight), *layer.input_layout) if is_plain else rows.mm(weight).view(layer.input_shape)
+    return x_grad, rows.sum(0) if ctx.needs_input_grad[1] else None, None
+
+
 class _FrozenLinear(torch.autograd.Function):
+    """Holds the weight's parts itself, since making an MXTensor for autograd to save takes longer than a launch."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, frozen: tuple[_Layer, MXTensor]) -> torch.Tensor:
+        ctx.layer, weight = frozen
+        data, scale, witness = weight._data, weight._scale, version_witness(weight)
+        ctx.held = data, scale, witness, version_of(witness)
+        return ctx.layer.multiply(x, data, scale, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        layer, (data, scale, witness, version) = ctx.layer, ctx.held
+        if version_of(witness) != version:
+            raise RuntimeError(
+                "a packed weight that backward needs has been modified by an inplace operation since forward; "
+                "call backward before writing to it"
+            )
+        if _is_watched(grad):
+            return _gradients(ctx, grad, MXTensor((data, scale), layer.spec, layer.matmul.dtype, layer.matmul[1:3]))
+        return _gradients(ctx, grad, layer.dequantize(data, scale), True)
+
+
+class _SavingLinear(torch.autograd.Function):
     """Saves what torch's own matmul would, since a checkpoint may run one of the two and recompute with the other."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, frozen: tuple[_Layer, MXTensor]) -> torch.Tensor:
-        layer, weight = frozen
-        ctx.layer = layer
-        ctx.save_for_backward(layer.transposed(weight))
-        return layer.multiply(x, weight._data, weight._scale, bias)
+        ctx.layer, weight = frozen
+        ctx.save_for_backward(ctx.layer.transposed(weight))
+        return ctx.layer.multiply(x, weight._data, weight._scale, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         layer, (saved,) = ctx.layer, ctx.saved_tensors
-        rows = grad.reshape(layer.matmul.m, layer.matmul.n)
-        # A second derivative must save the packed weight, and not its values.
-        is_watched = needs_dispatcher(grad) or torch.is_grad_enabled() or is_autocasting() or not fallbacks_are_silent()
-        if is_watched or not layer.can_dequantize(saved):
-            weight = saved.t()
-        else:
-            weight = layer.dequantize(saved._data, saved._scale)
-        return rows.mm(weight).view(layer.input_shape), rows.sum(0) if ctx.needs_input_grad[1] else None, None
+        if _is_watched(grad) or not layer.can_dequantize(saved):
+            return _gradients(ctx, grad, saved.t())
+        return _gradients(ctx, grad, layer.dequantize(saved._data, saved._scale), True)
 
 
-_frozen_linear = direct_apply(_FrozenLinear)
+_frozen_linear, _saving_linear = direct_apply(_FrozenLinear), direct_apply(_SavingLinear)

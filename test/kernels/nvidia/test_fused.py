@@ -20,7 +20,7 @@ FORMAT_OF = {4: "mxfp4", 6: "mxfp6_e2m3", 8: "mxfp8_e4m3"}
 
 
 @pytest.mark.parametrize(
-    ("m", "backend"), [*(pytest.param(m, "triton", marks=GPU) for m in (1, 7, 21)), (21, "portable")]
+    ("m", "backend"), [*(pytest.param(m, "triton", marks=GPU) for m in (1, 7, 13, 21)), (21, "portable")]
 )
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("fmt", FORMATS)
@@ -107,7 +107,7 @@ def test_every_tiling_of_the_gemm(bits, picked, monkeypatch, request):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("m", [2, 3, 8])
+@pytest.mark.parametrize("m", [2, 3, 8, 9, 16])
 @pytest.mark.parametrize(("k", "warps"), [(1024, 4), (2870, 4), (4096, 8)])
 @pytest.mark.parametrize("bits", FORMAT_OF)
 def test_every_tiling_of_the_gemv(bits, k, warps, m):

@@ -1,6 +1,7 @@
 """Eager calls that are prepared once must do what a call through the dispatcher does."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import oracle
 import pytest
@@ -26,7 +27,7 @@ def inputs(device, *shape):
     return torch.randn(shape).to(device, torch.bfloat16)
 
 
-@pytest.mark.parametrize("batch", [(), (1,), (1, 1), (2, 8), (2, 3, 50)])
+@pytest.mark.parametrize("batch", [(), (1,), (1, 1), (2, 8), (3, 8), (2, 3, 50)])
 @pytest.mark.parametrize(
     ("k", "has_bias", "config"),
     [(1024, False, {}), (1024, True, {"activation": "mxfp8"}), (1000, True, {"weight": "mxfp6"}), (70, True, {})],
@@ -59,7 +60,7 @@ def test_misaligned_operands_after_aligned_ones(m, device):
 
 @pytest.mark.gpu
 @pytest.mark.hopper
-@pytest.mark.parametrize("m", [1, 16, 512])
+@pytest.mark.parametrize("m", [1, 16, 24, 512])
 def test_later_calls_go_by_address_on_the_current_stream(m, monkeypatch):
     layer, x = layer_of(1024, 1024, "cuda", backend="triton"), inputs("cuda", 1, m, 1024)
     want = layer(x)
@@ -72,6 +73,14 @@ def test_later_calls_go_by_address_on_the_current_stream(m, monkeypatch):
     assert torch.equal(got, want)
     with torch.inference_mode():
         assert torch.equal(got := layer(x), want) and got.is_inference()
+
+
+@pytest.mark.gpu
+def test_threads_do_not_share_temporary_memory():
+    layer, batches = layer_of(1024, 1024, "cuda"), inputs("cuda", 400, 24, 1024)
+    want = [layer(x) for x in batches]
+    with ThreadPoolExecutor(4) as pool:
+        assert all(map(torch.equal, list(pool.map(layer, batches)), want))
 
 
 def test_wrong_operands_are_refused_after_right_ones():
@@ -142,6 +151,7 @@ def test_backward_reports_its_fallback_and_shows_in_a_mode():
 
 def test_a_layer_can_be_converted_while_its_graph_lives():
     layer, x = quantized(torch.ones(8, 32)), torch.ones(2, 32, requires_grad=True)
+    layer.load_state_dict(layer.state_dict())
     out = layer(x)
     layer.half()
     out.sum().backward()
