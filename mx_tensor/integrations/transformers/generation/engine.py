@@ -8,11 +8,11 @@ import torch
 from ...generation_report import GenerationReport
 from . import turns
 from .families import decoder_of
+from .fingerprint import fingerprint_of
 from .graphs import Graph, Lane
 from .joining import join_, siblings_in
 from .rings import Inputs, Rings
 from .step import decode
-from .survey import fingerprint_of
 
 MOST_GRAPHS = 8
 

@@ -1,9 +1,8 @@
-"""Whether a model's decoding step can be a CUDA graph, and all that such a graph would take for granted."""
+"""Whether a model's decoding step can be a CUDA graph."""
 
 import sys
-from collections.abc import Iterator
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,25 +12,16 @@ from ....backends.common.hardware import hardware_of
 from ....kernels.generation.arguments import MOST_HEADS_IN_A_GROUP
 from ....numerics.formats import Format
 from ....tensor.core import MXTensor
-from ....torch_internals import buffers_of, children_of, forward_hooks_of, parameters_of, without_subclass_functions
+from ....torch_internals import children_of, forward_hooks_of, parameters_of, without_subclass_functions
 from ....workflow.layers.experts import expert_weights
 from .. import internals
-from .families import ACTIVATIONS, MEMBERS, decoder_of, family_of, windows_of
+from .families import ACTIVATIONS, MEMBERS, decoder_of, family_of
+from .fingerprint import modules_of, tensors_of
 from .mixture import why_not_capturable
 
 _LORA, _DORA = "peft.tuners.lora.layer.Linear", "DoraLinearVariant"
-_CONTAINERS = (dict, list, set, tuple)
-_VALUES = {bool, int, float, str, type(None)}
-_OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
 _REPLACED_METHODS = {"forward", "prepare_inputs_for_generation"}
 _ONLY_IN_TRAINING = ("p", "attention_dropout", "jitter_noise", "gradient_checkpointing")
-
-
-class Fingerprint(NamedTuple):
-    key: tuple[Any, ...]
-    """Equal for two states of a model if one graph serves both. Values that are written in place do not count."""
-    storages: list[torch.UntypedStorage]
-    """What the graph reads. Whoever replays it holds these, in case a weight is replaced meanwhile."""
 
 
 def why_not_on(device: torch.device) -> str | None:
@@ -42,11 +32,11 @@ def why_not_on(device: torch.device) -> str | None:
 
 
 def why_not(model: Any) -> str | None:
-    if family_of(model) is None:
+    if (family := family_of(model)) is None:
         return f"{type(model).__name__} is not an architecture whose decoding step is known"
     decoder = decoder_of(model)
-    modules = [("the model", model), ("model", model.model), *_modules(model)]
-    tensors = [t for _, module in modules for t in _tensors(module)]
+    modules = [("the model", model), ("model", model.model), *modules_of(model)]
+    tensors = [t for _, module in modules for t in tensors_of(module)]
     with without_subclass_functions():
         devices = {t.device for t in tensors}
     if len(devices) > 1 or any("_hf_hook" in vars(module) for _, module in modules):
@@ -59,49 +49,11 @@ def why_not(model: Any) -> str | None:
         or kernels.why_none_for(model.dtype, Format.mxfp4)
         or next(filter(None, (_why_not_skipped(name, module) for name, module in modules)), None)
         or _why_unknown("lm_head", model.lm_head, "")
-        or _why_unknown(family_of(model).decoder, decoder, type(decoder).__module__)  # type: ignore[union-attr]
+        or _why_unknown(family.decoder, decoder, type(decoder).__module__)
         or _why_patched({type(module) for _, module in modules}, sys.modules[type(decoder).__module__])
         or _why_not_with_settings(decoder)
         or next(filter(None, (why_not_capturable(module) for _, module in modules if expert_weights(module))), None)
     )
-
-
-def fingerprint_of(model: Any) -> Fingerprint:
-    config = decoder_of(model).config
-    key: list[Any] = [*windows_of(model), getattr(config, "final_logit_softcapping", None)]
-    key.append(torch.backends.cuda.matmul.fp32_precision)
-    storages = []
-    # Every call of generate pays for this, and a packed weight's dtype would go through its __torch_function__.
-    with without_subclass_functions():
-        for _, module in _modules(model):
-            key.append(type(module))
-            key += [_frozen(value) for name, value in vars(module).items() if name not in _OF_EVERY_MODULE]
-            for t in _tensors(module):
-                spec, parts = (t._spec, t._parts) if isinstance(t, MXTensor) else (None, (t,))
-                key += spec, t.dtype
-                for part in parts:
-                    key += part.data_ptr(), part.shape, part.stride()
-                    storages.append(part.untyped_storage())
-    return Fingerprint(tuple(key), storages)
-
-
-def _frozen(value: Any) -> Any:
-    """A setting, such as an epsilon or the scaling of each adapter."""
-    if type(value) in _VALUES:
-        return value
-    if isinstance(value, _CONTAINERS):
-        return tuple(map(_frozen, value.items() if isinstance(value, dict) else value))
-    return value.data_ptr() if isinstance(value, torch.Tensor) else type(value)
-
-
-def _modules(model: Any) -> Iterator[tuple[str, nn.Module]]:
-    """Those that a decoding step runs."""
-    yield from decoder_of(model).named_modules(prefix=family_of(model).decoder)  # type: ignore[union-attr]
-    yield from model.lm_head.named_modules(prefix="lm_head")
-
-
-def _tensors(module: nn.Module) -> list[torch.Tensor]:
-    return [t for t in (*parameters_of(module).values(), *buffers_of(module).values()) if t is not None]
 
 
 def _why_not_skipped(name: str, module: nn.Module) -> str | None:

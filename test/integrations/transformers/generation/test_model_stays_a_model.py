@@ -13,7 +13,7 @@ from tiny_models import assert_same
 
 import mx_tensor
 from mx_tensor import MXInferenceConfig, dequantize_, optimize_for_generation_, quantize_
-from mx_tensor.integrations.transformers.generation import joining, optimize, survey
+from mx_tensor.integrations.transformers.generation import fingerprint, joining, optimize
 
 
 def attention_layers(model):
@@ -91,7 +91,7 @@ def test_a_change_is_never_served_from_a_stale_graph(graph_device, change):
     report, inputs = optimize_for_generation_(model), prompt(model, 1)
     before, (apply, graphs) = generate(model, inputs, max_new_tokens=2), CHANGES[change]
     # Held, so that new weights cannot come to lie where the old ones did.
-    old = survey.fingerprint_of(model)
+    old = fingerprint.fingerprint_of(model)
     apply(model)
     after = assert_as_ordinary(model, report, inputs, max_new_tokens=2)
     assert not torch.allclose(after.logits[1], before.logits[1], atol=1e-2)
