@@ -181,6 +181,13 @@ def is_unpatched(function: Any) -> bool:
     return is_theirs and is_unpatched(getattr(function, "__wrapped__", None))
 
 
+def is_hub_kernel(module: Any, forward: Any) -> bool:
+    """Whether `forward` is a faster form of a norm or an activation. from_pretrained in 5.27 fetches those unasked."""
+    is_marked = "_kernel_repo" in vars(module) and module.kernel_layer_name in ("RMSNorm", "SiLU", "GeluTanh")
+    # The mark stays if something else replaces the method later.
+    return is_marked and inspect.ismethod(forward) and forward.__qualname__.endswith(".forward")
+
+
 def is_idle_hook(hook: Any) -> bool:
     """transformers leaves these on a model, and they change no value."""
     return getattr(hook, "__name__", None) in ("output_capturing_hook", "make_inputs_require_grads")

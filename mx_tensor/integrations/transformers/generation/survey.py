@@ -63,7 +63,8 @@ def _why_not_skipped(name: str, module: nn.Module) -> str | None:
         return f"{name} has a forward hook"
     for method in _REPLACED_METHODS & attributes.keys():
         # Removing one of accelerate's hooks leaves the class's own method there.
-        if attributes[method] != getattr(type(module), method).__get__(module):
+        is_own = attributes[method] == getattr(type(module), method).__get__(module)
+        if not is_own and not internals.is_hub_kernel(module, attributes[method]):
             return f"{name} has a {method} of its own"
     if module.training and any(attributes.get(setting) for setting in _ONLY_IN_TRAINING):
         return f"{name} is in training mode, with dropout or checkpointing; call model.eval()"

@@ -146,6 +146,27 @@ def test_a_replaced_implementation(graph_device, registry, name):
         del registry[name]
 
 
+class FasterNorm(nn.Module):
+    def forward(self, hidden_states):
+        return nn.functional.rms_norm(hidden_states, self.weight.shape, self.weight, self.variance_epsilon)
+
+
+def test_a_kernel_from_the_hub_does_not_count_until_it_is_replaced(graph_device):
+    kernels = pytest.importorskip("kernels", "0.19")
+
+    class Repository:
+        load = staticmethod(lambda: FasterNorm)
+
+    model = tiny_decoder("Llama", graph_device, num_hidden_layers=1)
+    with kernels.use_kernel_mapping({"RMSNorm": {graph_device: Repository()}}, inherit_mapping=False):
+        kernels.kernelize(model, mode=kernels.Mode.INFERENCE, device=graph_device)
+    assert model.model.norm.forward.__func__ is FasterNorm.forward
+    report = optimize_for_generation_(model)
+    assert_as_ordinary(model, report, prompt(model, 1), REPLAYED, max_new_tokens=2)
+    replace_forward(model)
+    assert_as_ordinary(model, report, prompt(model, 1), "has a forward of its own")
+
+
 def test_a_rotary_embedding_that_grows(graph_device):
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     model = tiny_decoder("Llama", graph_device, rope_parameters=rope, max_position_embeddings=8)
