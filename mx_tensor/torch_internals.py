@@ -35,6 +35,7 @@ def base_of(t: torch.Tensor) -> torch.Tensor | None:
 
 
 _is_transforming, is_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
+_top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def ops_are_watched() -> bool:
@@ -53,13 +54,7 @@ def direct_apply(function: Any) -> Callable[..., Any]:
 
 
 def saved_tensors_have_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
-def version_witness(t: torch.Tensor) -> torch.Tensor:
-    """For a wrapper subclass: a tensor that counts the same writes, and is good for nothing else."""
-    with torch._C._DisableTorchDispatch():
-        return t.detach()
+    return _top_hooks(True) is not None
 
 
 def bare_transpose(t: torch.Tensor) -> Any:
@@ -188,6 +183,12 @@ current_cuda_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda i: t
 empty_strided_cuda = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 restrided = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 """`t.as_strided(shape, strides)`, unchecked, and no view to autograd. A last argument adds to the offset of `t`."""
+
+
+def borrowed(t: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """A flat tensor on the memory of a contiguous `t`. It does not own that, and serves only while something does."""
+    storage = torch._C._construct_storage_from_data_pointer(t.data_ptr(), t.device, t.nbytes)
+    return t.new_empty(0, dtype=dtype).set_(storage)
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ import importlib
 import inspect
 import re
 import types
+import weakref
 from pathlib import Path
 
 import pytest
@@ -144,16 +145,19 @@ def test_a_function_applied_directly_is_differentiated():
     assert (out.item(), torch.autograd.grad(out, x)[0].item()) == (-1, 3)
 
 
-def test_what_a_function_needs_to_hold_a_weight_itself():
+def test_hooks_on_saved_tensors_are_seen():
     with torch.autograd.graph.save_on_cpu():
         assert internals.saved_tensors_have_hooks()
     assert not internals.saved_tensors_have_hooks()
-    weight = to_mx(torch.ones(32), "mxfp4")
-    with internals.without_subclass_functions():
-        witness = internals.version_witness(weight)
-    before = internals.version_of(witness)
-    weight.zero_()
-    assert internals.version_of(witness) > before
+
+
+def test_a_borrowed_tensor_shares_memory_and_does_not_keep_it(device):
+    t = torch.zeros(2, 4, dtype=torch.uint8, device=device)
+    words, storage = internals.borrowed(t, torch.int32), weakref.ref(t.untyped_storage())
+    words[1] = -1
+    assert t.tolist() == [[0] * 4, [255] * 4]
+    del t
+    assert storage() is None
 
 
 def test_the_parts_of_attention():

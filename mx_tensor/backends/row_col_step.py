@@ -17,6 +17,7 @@ from ..numerics.formats import Format
 from ..numerics.rounding import Rounding
 from ..torch_internals import (
     allocator,
+    borrowed,
     contiguous_strides,
     current_cuda_device,
     current_cuda_stream,
@@ -27,7 +28,10 @@ from .matmul.rowwise import row_scaled_matmul
 from .row_col import layouts_of_lines, lines_allocator
 
 Cast = tuple[Format, Rounding, int]
-_E4M3 = torch.float8_e4m3fn
+_Operand = tuple[torch.Tensor, torch.Tensor]
+_MOST_VIEWS = 4096
+_VIEWS: dict[Any, Any] = {}
+"""Borrowed views, by their user and their address. Making them takes as long as the launches, and addresses recur."""
 
 
 class _Place:
@@ -45,32 +49,45 @@ class _Place:
         self.elements = ((count, padded), (padded, 1)) if is_left else ((padded, count), (1, padded))
         self.scales = ((count, 1), (1, 1)) if is_left else ((1, count), (count, 1))
 
-    def addresses(self, start: int) -> tuple[int, int, int]:
-        data, block_scale, scale = self.offsets
-        return start + data, start + block_scale, start + scale
+    def operand(self, elements: torch.Tensor, scales: torch.Tensor, offsets: Sequence[int]) -> _Operand:
+        """Takes the tensors that hold the two. `offsets` are in bytes."""
+        return (
+            restrided(borrowed(elements, self.format.storage_dtype), *self.elements, offsets[0]),
+            restrided(borrowed(scales, torch.float32), *self.scales, offsets[2] // 4),
+        )
 
-    def operand(self, scratch: torch.Tensor, floats: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Takes the scratch tensor in e4m3 and in float32."""
-        elements, dtype = restrided(scratch, *self.elements, self.offsets[0]), self.format.storage_dtype
-        scales = restrided(floats, *self.scales, self.offsets[2] // 4)
-        return elements if dtype is _E4M3 else elements.view(dtype), scales
+
+def _keep(key: Any, views: Any) -> Any:
+    if len(_VIEWS) >= _MOST_VIEWS:
+        _VIEWS.clear()
+    return _VIEWS.setdefault(key, views)
 
 
 class _Pass:
     """The memory and the launches of forward or of backward, each of which casts the weight and one other matrix."""
 
-    def __init__(self, device: torch.device, last: _Place, folds: Sequence[Any], repairs: Sequence[Any]) -> None:
-        self._device = -1 if device.index is None else device.index
+    def __init__(
+        self, device: torch.device, places: Sequence[_Place], folds: Sequence[Any], repairs: Sequence[Any]
+    ) -> None:
+        self._device, self._places = -1 if device.index is None else device.index, places
         self._launches, self._is_compiled = [*repairs, *(launch for fold in folds for launch in fold.launches)], False
         self._folds, self._second_peaks = folds, folds[0].peak_count + -folds[0].peak_count % 4
         self._zero_peaks = zeros(device, 4 * (self._second_peaks + folds[1].peak_count))
-        self.empty_scratch = allocator(device, (last.end,), _E4M3)
+        self.empty_scratch = allocator(device, (places[-1].end,), torch.uint8)
 
     def takes(self, *operands: torch.Tensor) -> bool:
         self._is_compiled = self._is_compiled or all(launch.launcher for launch in self._launches)
-        if not self._is_compiled or current_cuda_device() != self._device:
-            return False
-        return all(t.layout is torch.strided and t.is_contiguous() and t.data_ptr() % 16 == 0 for t in operands)
+        for t in operands:
+            if t.layout is not torch.strided or not t.is_contiguous() or t.data_ptr() % 16:
+                return False
+        return self._is_compiled and current_cuda_device() == self._device
+
+    def within(self, scratch: torch.Tensor) -> list[tuple[list[int], _Operand]]:
+        """For each place, the addresses of its parts, and its operand. They serve while `scratch` lives."""
+        key = self, (start := scratch.data_ptr())
+        return _VIEWS.get(key) or _keep(
+            key, [([start + at for at in p.offsets], p.operand(scratch, scratch, p.offsets)) for p in self._places]
+        )
 
     def cast(self, t: torch.Tensor, lines: tuple[Any, Any], weight: torch.Tensor, weight_lines: tuple[Any, Any]) -> int:
         """Takes the addresses of the rows and of the columns to fill. Gives the raw stream."""
@@ -109,44 +126,44 @@ class Step:
             sizes = left.count, width, left.blocks
             return kernels.repair_lines.plan(device, dtype, has_bias, *sizes, left.format, of_x[2])
 
-        self._x_rows = _Place(None, m, k, of_x, True)
-        self._weight_rows = _Place(self._x_rows, n, k, of_weight, False)
-        self._repair = repair(self._x_rows, n, has_bias)
-        self.forward_pass = _Pass(device, self._weight_rows, folds((m, k), of_x, True), [self._repair])
+        x_rows = _Place(None, m, k, of_x, True)
+        places = [x_rows, _Place(x_rows, n, k, of_weight, False)]
+        self._repair = repair(x_rows, n, has_bias)
+        self.forward_pass = _Pass(device, places, folds((m, k), of_x, True), [self._repair])
 
-        self._grad_rows = _Place(None, m, n, of_grad, True)
-        self._grad_columns = _Place(self._grad_rows, n, m, of_grad, True)
-        self._weight_columns = _Place(self._grad_columns, k, n, of_weight, False)
+        grad_rows = _Place(None, m, n, of_grad, True)
+        grad_columns = _Place(grad_rows, n, m, of_grad, True)
+        places = [grad_rows, grad_columns, _Place(grad_columns, k, n, of_weight, False)]
         self._saved = _Place(None, k, m, of_x, False)
-        self._repairs = repair(self._grad_rows, k), repair(self._grad_columns, k)
-        self.backward_pass = _Pass(device, self._weight_columns, folds((m, n), of_grad, False), self._repairs)
+        self._repairs = repair(grad_rows, k), repair(grad_columns, k)
+        self.backward_pass = _Pass(device, places, folds((m, n), of_grad, False), self._repairs)
 
     def forward(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> tuple[torch.Tensor, Lines]:
         """The output, and the columns of `x` for backward. `forward_pass` must take the operands."""
         scratch, columns = self.forward_pass.empty_scratch(), self._empty_columns()
-        start, floats = scratch.data_ptr(), scratch.view(torch.float32)
-        left, right = self._x_rows.addresses(start), self._weight_rows.addresses(start)
-        stream = self.forward_pass.cast(x, (left, [part.data_ptr() for part in columns]), weight, (right, ()))
-        out = self._multiply(self._x_rows.operand(scratch, floats), self._weight_rows.operand(scratch, floats), bias)
+        (left, a), (right, b) = self.forward_pass.within(scratch)
+        stream = self.forward_pass.cast(x, (left, _addresses(columns)), weight, (right, ()))
+        with without_autocast():
+            out = row_scaled_matmul(a[0], b[0], a[1], b[1], bias, self.weight_shape[0], self._dtype)
         self._repair.launcher.run(stream, *left, *right, None if bias is None else bias.data_ptr(), out.data_ptr())
         return restrided(out, *self._output), columns
 
-    def backward(self, grad: torch.Tensor, weight: torch.Tensor, saved: Lines) -> tuple[torch.Tensor, torch.Tensor]:
+    def backward(
+        self, grad: torch.Tensor, weight: torch.Tensor, saved: Sequence[torch.Tensor]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """The gradients of the input and of the weight. `backward_pass` must take the operands."""
-        scratch = self.backward_pass.empty_scratch()
-        start, floats = scratch.data_ptr(), scratch.view(torch.float32)
-        rows, columns = self._grad_rows.addresses(start), self._grad_columns.addresses(start)
-        right = self._weight_columns.addresses(start)
+        scratch, k, saved_at = self.backward_pass.empty_scratch(), self.weight_shape[1], _addresses(saved)
+        (rows, a), (columns, c), (right, b) = self.backward_pass.within(scratch)
+        key = self, saved_at
+        x = _VIEWS.get(key) or _keep(key, self._saved.operand(saved[0], saved[2], (0, 0, 0)))
         stream = self.backward_pass.cast(grad, (rows, columns), weight, ((), right))
-        x_grad = self._multiply(self._grad_rows.operand(scratch, floats), self._weight_columns.operand(scratch, floats))
-        self._repairs[0].launcher.run(stream, *rows, *right, None, x_grad.data_ptr())
-        x = restrided(saved.data.view(_E4M3), *self._saved.elements), restrided(saved.scale, *self._saved.scales)
-        weight_grad = self._multiply(self._grad_columns.operand(scratch, floats), x)
-        self._repairs[1].launcher.run(stream, *columns, *[t.data_ptr() for t in saved], None, weight_grad.data_ptr())
+        with without_autocast():
+            x_grad = row_scaled_matmul(a[0], b[0], a[1], b[1], None, k, self._dtype)
+            self._repairs[0].launcher.run(stream, *rows, *right, None, x_grad.data_ptr())
+            weight_grad = row_scaled_matmul(c[0], x[0], c[1], x[1], None, k, self._dtype)
+        self._repairs[1].launcher.run(stream, *columns, *saved_at, None, weight_grad.data_ptr())
         return restrided(x_grad, *self._input), weight_grad
 
-    def _multiply(
-        self, left: Sequence[torch.Tensor], right: Sequence[torch.Tensor], bias: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        with without_autocast():
-            return row_scaled_matmul(left[0], right[0], left[1], right[1], bias, right[0].shape[1], self._dtype)
+
+def _addresses(lines: Sequence[torch.Tensor]) -> tuple[int, int, int]:
+    return lines[0].data_ptr(), lines[1].data_ptr(), lines[2].data_ptr()

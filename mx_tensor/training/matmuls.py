@@ -9,7 +9,6 @@ from ..backends import row_col
 from ..backends.linear import cached_with_routes
 from ..backends.ops import needs_dispatcher
 from ..backends.row_col_step import Step
-from ..kernels.common.arguments import Lines
 from ..kernels.common.errors import CompileError
 from ..numerics.formats import as_format
 from ..numerics.rounding import as_rounding
@@ -84,9 +83,10 @@ class _PreparedLinear(torch.autograd.Function):
         if is_watched or weight.shape != step.weight_shape or not step.backward_pass.takes(grad, *tensors):
             x_grad, *others = _gradients(ctx, grad.reshape(-1, grad.shape[-1]), tensors)
             return x_grad.reshape(*grad.shape[:-1], ctx.width), *others
-        x_grad, weight_grad = step.backward(grad, weight, Lines(*saved))
+        x_grad, weight_grad = step.backward(grad, weight, saved)
         bias_grad = grad.view(-1, grad.shape[-1]).sum(0) if ctx.needs_input_grad[2] else None
-        return x_grad, weight_grad.to(ctx.weight_dtype), bias_grad, None, None
+        # Autograd converts a gradient to the dtype of its weight.
+        return x_grad, weight_grad, bias_grad, None, None
 
 
 _prepared_linear = direct_apply(_PreparedLinear)

@@ -87,6 +87,12 @@ def test_a_step_gives_the_bits_of_the_ops(batch, n, k, config, dtype, has_bias, 
     got = results(run, layer, x, grad)
     assert steps == ["forward", "backward"] and got[0]._base is None
     torch.testing.assert_close(got, want, rtol=0, atol=0)
+    if place == "cuda":
+        # Addresses recur, with the views that were kept for them, and then the memory is given up.
+        for _ in range(3):
+            torch.testing.assert_close(results(run, layer, x, grad), want, rtol=0, atol=0)
+        torch.cuda.empty_cache()
+        torch.testing.assert_close(results(run, layer, x, grad), want, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("cause", ["strides", "mode", "checkpoint", "second derivative"])

@@ -9,7 +9,7 @@ from ...numerics import tiled
 from ...numerics.formats import Format
 from ...numerics.parts import Parts, empty_parts, stored_lengths
 from ...numerics.rounding import Rounding
-from ...torch_internals import allocator
+from ...torch_internals import allocator, current_cuda_device, current_cuda_stream
 from .hardware import hardware_of
 
 
@@ -54,12 +54,17 @@ def prepare_dequantize(
     if not _takes_kernel(device, dtype, fmt):
         return anywhere
     launch = kernels.quantize.plan_dequantize(device, dtype, shape, lengths, fmt, block_size)
-    empty = allocator(device, shape, dtype)
+    empty, index = allocator(device, shape, dtype), device.index
 
     def by_kernel(data: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-        if data.data_ptr() % 4:
+        data_at, scale_at, launcher = data.data_ptr(), scale.data_ptr(), launch.launcher
+        if data_at % 4:
             return anywhere(data, scale)
-        launch(data, scale, out := empty())
+        out = empty()
+        if launcher is None or (data_at | scale_at) % 16 or current_cuda_device() != index:
+            launch(data, scale, out)
+        else:
+            launcher.run(current_cuda_stream(index), data_at, scale_at, out.data_ptr())
         return out
 
     return by_kernel

@@ -21,7 +21,7 @@ from ...torch_internals import (
     restrided,
     saved_tensors_have_hooks,
     version_of,
-    version_witness,
+    without_subclass_functions,
 )
 from ..core import MXTensor
 from ..slow_paths import fallbacks_are_silent
@@ -130,14 +130,17 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, frozen: tuple[_Layer, MXTensor]) -> torch.Tensor:
         ctx.layer, weight = frozen
-        data, scale, witness = weight._data, weight._scale, version_witness(weight)
-        ctx.held = data, scale, witness, version_of(witness)
+        data, scale = weight._data, weight._scale
+        ctx.held = data, scale, weight, version_of(weight)
         return ctx.layer.multiply(x, data, scale, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        layer, (data, scale, witness, version) = ctx.layer, ctx.held
-        if version_of(witness) != version:
+        layer, (data, scale, weight, version) = ctx.layer, ctx.held
+        with without_subclass_functions():
+            # Module.to may have given it new parts, and a count that starts again.
+            is_overwritten = version_of(weight) > version
+        if is_overwritten:
             raise RuntimeError(
                 "a packed weight that backward needs has been modified by an inplace operation since forward; "
                 "call backward before writing to it"
