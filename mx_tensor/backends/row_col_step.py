@@ -29,6 +29,7 @@ from .row_col import layouts_of_lines, lines_allocator
 
 Cast = tuple[Format, Rounding, int]
 _Operand = tuple[torch.Tensor, torch.Tensor]
+_E4M3 = torch.float8_e4m3fn
 _MOST_VIEWS = 4096
 _VIEWS: dict[Any, Any] = {}
 """Borrowed views, by their user and their address. Making them takes as long as the launches, and addresses recur."""
@@ -49,12 +50,10 @@ class _Place:
         self.elements = ((count, padded), (padded, 1)) if is_left else ((padded, count), (1, padded))
         self.scales = ((count, 1), (1, 1)) if is_left else ((1, count), (count, 1))
 
-    def operand(self, elements: torch.Tensor, scales: torch.Tensor, offsets: Sequence[int]) -> _Operand:
-        """Takes the tensors that hold the two. `offsets` are in bytes."""
-        return (
-            restrided(borrowed(elements, self.format.storage_dtype), *self.elements, offsets[0]),
-            restrided(borrowed(scales, torch.float32), *self.scales, offsets[2] // 4),
-        )
+    def operand(self, codes: torch.Tensor, floats: torch.Tensor, offsets: Sequence[int]) -> _Operand:
+        """From the flat tensors that hold its elements, in e4m3, and its scales. `offsets` are in bytes."""
+        elements, dtype = restrided(codes, *self.elements, offsets[0]), self.format.storage_dtype
+        return elements if dtype is _E4M3 else elements.view(dtype), restrided(floats, *self.scales, offsets[2] // 4)
 
 
 def _keep(key: Any, views: Any) -> Any:
@@ -85,9 +84,10 @@ class _Pass:
     def within(self, scratch: torch.Tensor) -> list[tuple[list[int], _Operand]]:
         """For each place, the addresses of its parts, and its operand. They serve while `scratch` lives."""
         key = self, (start := scratch.data_ptr())
-        return _VIEWS.get(key) or _keep(
-            key, [([start + at for at in p.offsets], p.operand(scratch, scratch, p.offsets)) for p in self._places]
-        )
+        if (views := _VIEWS.get(key)) is None:
+            flat = borrowed(scratch, _E4M3), borrowed(scratch, torch.float32)
+            views = _keep(key, [([start + at for at in p.offsets], p.operand(*flat, p.offsets)) for p in self._places])
+        return views
 
     def cast(self, t: torch.Tensor, lines: tuple[Any, Any], weight: torch.Tensor, weight_lines: tuple[Any, Any]) -> int:
         """Takes the addresses of the rows and of the columns to fill. Gives the raw stream."""
@@ -154,8 +154,8 @@ class Step:
         """The gradients of the input and of the weight. `backward_pass` must take the operands."""
         scratch, k, saved_at = self.backward_pass.empty_scratch(), self.weight_shape[1], _addresses(saved)
         (rows, a), (columns, c), (right, b) = self.backward_pass.within(scratch)
-        key = self, saved_at
-        x = _VIEWS.get(key) or _keep(key, self._saved.operand(saved[0], saved[2], (0, 0, 0)))
+        if (x := _VIEWS.get(key := (self, saved_at))) is None:
+            x = _keep(key, self._saved.operand(borrowed(saved[0], _E4M3), borrowed(saved[2], torch.float32), (0, 0, 0)))
         stream = self.backward_pass.cast(grad, (rows, columns), weight, ((), right))
         with without_autocast():
             x_grad = row_scaled_matmul(a[0], b[0], a[1], b[1], None, k, self._dtype)
