@@ -35,6 +35,8 @@ def base_of(t: torch.Tensor) -> torch.Tensor | None:
 
 
 _is_transforming, is_tracing = torch._C._are_functorch_transforms_active, torch._C._is_tracing
+backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+_has_storage = torch._C._has_storage
 _top_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
 
@@ -55,6 +57,17 @@ def direct_apply(function: Any) -> Callable[..., Any]:
 
 def saved_tensors_have_hooks() -> bool:
     return _top_hooks(True) is not None
+
+
+def has_values(grad: torch.Tensor) -> bool:
+    """Autograd may give a batch of gradients, or a zero that it has not stored. Only the dispatcher can read those."""
+    return _has_storage(grad) and not grad._is_zerotensor()
+
+
+def version_witness(t: torch.Tensor) -> torch.Tensor:
+    """For a wrapper subclass: a tensor that counts the same writes, and is good for nothing else."""
+    with torch._C._DisableTorchDispatch():
+        return t.detach()
 
 
 def bare_transpose(t: torch.Tensor) -> Any:

@@ -13,7 +13,7 @@ from ..numerics.formats import as_format
 from ..numerics.parts import Parts, empty_parts
 from ..numerics.rounding import as_rounding
 from ..numerics.settings import resolve
-from ..torch_internals import ops_are_watched, without_autocast
+from ..torch_internals import has_values, ops_are_watched, without_autocast
 from . import linear as routed
 from .common import casts, nan
 
@@ -61,7 +61,8 @@ def needs_dispatcher(*operands: torch.Tensor | None) -> bool:
 
 def undispatched(op: Any, *operands: torch.Tensor | None) -> Any:
     """The function behind one of our ops, or else the op. For operands with data, where no gradient is recorded."""
-    return op if needs_dispatcher(*operands) else _FUNCTION_OF[op]
+    is_plain = not needs_dispatcher(*operands) and all(t is None or has_values(t) for t in operands)
+    return _FUNCTION_OF[op] if is_plain else op
 
 
 @custom_op(lambda x, fmt, rounding, block_size, seed=None: tuple(empty_parts(x, as_format(fmt), block_size)))

@@ -16,6 +16,7 @@ from ..torch_internals import (
     local_part,
     make_wrapper_subclass,
     throw_on_data_ptr,
+    version_witness,
     without_subclass_functions,
 )
 from . import fsdp
@@ -39,6 +40,7 @@ class MXTensor(torch.Tensor):
     _data: torch.Tensor
     _scale: torch.Tensor
     _spec: Spec
+    _witness: tuple[int, Any] = 0, None
 
     @staticmethod
     def __new__(
@@ -77,6 +79,14 @@ class MXTensor(torch.Tensor):
     @property
     def _parts(self) -> Parts:
         return Parts(self._data, self._scale)
+
+    def _version_witness(self) -> torch.Tensor:
+        """Counts the writes to this tensor's present parts, even after Module.to has given it others."""
+        owner, witness = self._witness
+        # Libraries copy a parameter's attributes to another.
+        if owner != id(self):
+            _, witness = self._witness = id(self), version_witness(self)
+        return witness
 
     @staticmethod
     def from_parts(
@@ -251,9 +261,8 @@ class MXTensor(torch.Tensor):
         twin: Any = self._map(lambda part: copy.deepcopy(part, memo))
         is_parameter = isinstance(self, torch.nn.Parameter)
         twin = torch.nn.Parameter(twin, self.requires_grad) if is_parameter else twin.requires_grad_(self.requires_grad)
-        vars(twin).update(
-            copy.deepcopy({key: value for key, value in vars(self).items() if key not in vars(twin)}, memo)
-        )
+        others = {key: value for key, value in vars(self).items() if key not in (*vars(twin), "_witness")}
+        vars(twin).update(copy.deepcopy(others, memo))
         return twin
 
     def __reduce_ex__(self, protocol: object) -> tuple[Callable[..., Any], tuple[Any, ...]]:

@@ -12,7 +12,7 @@ from ..backends.row_col_step import Step
 from ..kernels.common.errors import CompileError
 from ..numerics.formats import as_format
 from ..numerics.rounding import as_rounding
-from ..torch_internals import direct_apply
+from ..torch_internals import direct_apply, has_values
 from .operands import in_common_dtype, on_rows
 from .recipe import Recipe
 from .routes import route_for
@@ -79,8 +79,10 @@ class _PreparedLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         step, tensors = ctx.step, ctx.saved_tensors  # A checkpoint lets them be unpacked only once.
         weight, *saved = tensors
-        is_watched = needs_dispatcher(grad, *tensors) or torch.is_grad_enabled()
-        if is_watched or weight.shape != step.weight_shape or not step.backward_pass.takes(grad, *tensors):
+        is_watched = needs_dispatcher(grad, *tensors) or torch.is_grad_enabled() or not has_values(grad)
+        # Assigning to its data can change these since forward.
+        is_same = (weight.shape, weight.dtype, weight.device) == (step.weight_shape, ctx.weight_dtype, grad.device)
+        if is_watched or not is_same or not step.backward_pass.takes(grad, *tensors):
             x_grad, *others = _gradients(ctx, grad.reshape(-1, grad.shape[-1]), tensors)
             return x_grad.reshape(*grad.shape[:-1], ctx.width), *others
         x_grad, weight_grad = step.backward(grad, weight, saved)

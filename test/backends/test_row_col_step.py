@@ -95,6 +95,20 @@ def test_a_step_gives_the_bits_of_the_ops(batch, n, k, config, dtype, has_bias, 
         torch.testing.assert_close(results(run, layer, x, grad), want, rtol=0, atol=0)
 
 
+def test_backward_launches_on_no_memory_that_it_did_not_expect(place, steps):
+    layer = nn.Linear(16, 16, False, place)
+    quantize_(layer, MXTrainingConfig())
+    x, run = torch.randn(3, 16, device=place, requires_grad=True), torch.autocast(place, torch.bfloat16)(layer.forward)
+    with torch.no_grad():
+        layer.weight.copy_(layer.weight.bfloat16())
+    [want] = torch.autograd.grad(run(x).float().square().sum(), x)
+    # Autograd stores no zeros for this gradient.
+    assert not torch.autograd.grad(run(x).sgn().sum(), x)[0].any()
+    loss = run(x).float().square().sum()
+    layer.weight.data = layer.weight.data.bfloat16()
+    assert torch.equal(torch.autograd.grad(loss, x)[0], want) and steps[-2:] == ["forward"] * 2
+
+
 @pytest.mark.parametrize("cause", ["strides", "mode", "checkpoint", "second derivative"])
 def test_the_ops_can_finish_a_step(cause, place, steps):
     layer = nn.Linear(16, 16, False, place, torch.bfloat16)

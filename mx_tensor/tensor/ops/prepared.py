@@ -13,15 +13,16 @@ from ...backends.ops import PLAIN_TYPES, needs_dispatcher
 from ...numerics.parts import Parts, stored_lengths
 from ...numerics.settings import Matmul, resolve
 from ...torch_internals import (
+    backward_keeps_graph,
     bare_transpose,
     contiguous_strides,
     direct_apply,
     dispatcher_is_watched,
+    has_values,
     is_autocasting,
     restrided,
     saved_tensors_have_hooks,
     version_of,
-    without_subclass_functions,
 )
 from ..core import MXTensor
 from ..slow_paths import fallbacks_are_silent
@@ -114,7 +115,9 @@ def _layer_for(
 
 def _is_watched(grad: torch.Tensor) -> bool:
     """In backward. A second derivative must save the packed weight, and not its values."""
-    return needs_dispatcher(grad) or torch.is_grad_enabled() or is_autocasting() or not fallbacks_are_silent()
+    if needs_dispatcher(grad) or not has_values(grad):
+        return True
+    return torch.is_grad_enabled() or is_autocasting() or not fallbacks_are_silent()
 
 
 def _gradients(ctx: Any, grad: torch.Tensor, weight: torch.Tensor, is_unwatched: bool = False) -> tuple[Any, ...]:
@@ -130,24 +133,35 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, frozen: tuple[_Layer, MXTensor]) -> torch.Tensor:
         ctx.layer, weight = frozen
-        data, scale = weight._data, weight._scale
-        ctx.held = data, scale, weight, version_of(weight)
+        data, scale, witness = weight._data, weight._scale, weight._version_witness()
+        ctx.held = data, scale, witness, version_of(witness)
+        ctx.set_materialize_grads(False)
         return ctx.layer.multiply(x, data, scale, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        layer, (data, scale, weight, version) = ctx.layer, ctx.held
-        with without_subclass_functions():
-            # Module.to may have given it new parts, and a count that starts again.
-            is_overwritten = version_of(weight) > version
-        if is_overwritten:
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        layer, (data, scale) = ctx.layer, _unpack(ctx)
+        if grad is None:
+            return None, None, None
+        if _is_watched(grad):
+            return _gradients(ctx, grad, MXTensor((data, scale), layer.spec, layer.matmul.dtype, layer.matmul[1:3]))
+        return _gradients(ctx, grad, layer.dequantize(data, scale), True)
+
+
+def _unpack(ctx: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Checks the held parts and lets them go, as autograd would saved tensors."""
+    if ctx.held is None:
+        raise RuntimeError("Trying to backward through the graph a second time; give the first retain_graph=True")
+    data, scale, witness, version = ctx.held
+    if not torch.compiler.is_compiling():
+        if version_of(witness) != version:
             raise RuntimeError(
                 "a packed weight that backward needs has been modified by an inplace operation since forward; "
                 "call backward before writing to it"
             )
-        if _is_watched(grad):
-            return _gradients(ctx, grad, MXTensor((data, scale), layer.spec, layer.matmul.dtype, layer.matmul[1:3]))
-        return _gradients(ctx, grad, layer.dequantize(data, scale), True)
+        if not backward_keeps_graph():
+            ctx.held = None
+    return data, scale
 
 
 class _SavingLinear(torch.autograd.Function):
@@ -157,11 +171,14 @@ class _SavingLinear(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, frozen: tuple[_Layer, MXTensor]) -> torch.Tensor:
         ctx.layer, weight = frozen
         ctx.save_for_backward(ctx.layer.transposed(weight))
+        ctx.set_materialize_grads(False)
         return ctx.layer.multiply(x, weight._data, weight._scale, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         layer, (saved,) = ctx.layer, ctx.saved_tensors
+        if grad is None:
+            return None, None, None
         if _is_watched(grad) or not layer.can_dequantize(saved):
             return _gradients(ctx, grad, saved.t())
         return _gradients(ctx, grad, layer.dequantize(saved._data, saved._scale), True)

@@ -1,6 +1,8 @@
 """Eager calls that are prepared once must do what a call through the dispatcher does."""
 
 import contextlib
+import copy
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import oracle
@@ -156,6 +158,49 @@ def test_a_layer_can_be_converted_while_its_graph_lives():
     layer.half()
     out.sum().backward()
     assert (layer.weight.dtype, x.grad.unique().tolist()) == (torch.float16, [8])
+
+
+def test_gradients_that_are_batched_zero_or_missing(device):
+    class Cut(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    layer, x = layer_of(8, 32, device), inputs(device, 32).requires_grad_()
+    assert torch.equal(torch.autograd.functional.jacobian(layer, x, vectorize=True), layer.weight.dequantize())
+    assert torch.autograd.grad(layer(x).sgn().sum(), x)[0].tolist() == [0] * 32
+    Cut.apply(layer(x)).sum().backward()
+    assert x.grad is None
+
+
+def test_backward_lets_go_of_the_weight():
+    layer, x = quantized(torch.ones(8, 32)), torch.ones(32, requires_grad=True)
+    loss, data = layer(x).sum(), weakref.ref(layer.weight._data)
+    del layer
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert data() is None and x.grad.unique().tolist() == [16]
+    with pytest.raises(RuntimeError, match="a second time"):
+        loss.backward()
+
+
+@pytest.mark.parametrize("then", [lambda layer: None, torch.nn.Module.half])
+def test_a_write_is_noticed_by_the_graph_of_that_copy_alone(then):
+    layer, x = quantized(torch.ones(8, 32)), torch.ones(32, requires_grad=True)
+    first, twin = layer(x).sum(), copy.deepcopy(layer)
+    second = twin(x).sum()
+    twin.weight[0].zero_()
+    then(twin)
+    first.backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        second.backward()
+
+
+def test_compiled_autograd_follows_an_eager_forward():
+    layer, x = quantized(torch.ones(8, 32)), torch.ones(32, requires_grad=True)
+    loss = layer(x).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager", fullgraph=True)):
+        loss.backward()
+    assert x.grad.unique().tolist() == [8]
 
 
 @pytest.mark.parametrize("shift", [0, 1])
