@@ -280,8 +280,8 @@ def test_a_launcher_that_does_more_or_has_changed_is_not_skipped(triton_internal
 @pytest.mark.hopper
 def test_launches_reach_the_function_in_c():
     layer = quantized(torch.randn(72, 512).bfloat16(), None, "cuda", weight="mxfp4", backend="triton")
-    layer(x := torch.randn(16, 512, device="cuda").bfloat16())
-    matmul = Matmul(16, 72, 512, x.dtype, resolve(*layer.weight._spec.named_settings))
+    layer(x := torch.randn(24, 512, device="cuda").bfloat16())
+    matmul = Matmul(24, 72, 512, x.dtype, resolve(*layer.weight._spec.named_settings))
     plan = kernels.gemm_sm90._plan(x.device, matmul, (x.stride(), 256, 16))
     for launch in (plan.cast, plan.multiply):
         assert inspect.isbuiltin(inspect.getclosurevars(launch.launcher.run).nonlocals["launch"])
