@@ -90,6 +90,7 @@ class Checkpoint:
 
 
 def declared_layout(folder: Path) -> Layout | None:
-    """By the folder's config alone."""
+    """By the folder's config alone. Those that we only read are another library's business."""
     quantization = quantization_of(read_json(folder / CONFIG_FILE)) if (folder / CONFIG_FILE).is_file() else {}
-    return layout_of_method(quantization.get("quant_method")) if isinstance(quantization, dict) else None
+    layout = layout_of_method(quantization.get("quant_method")) if isinstance(quantization, dict) else None
+    return layout if layout and layout.is_written else None

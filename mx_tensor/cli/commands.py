@@ -15,7 +15,7 @@ import torch
 
 from .. import __version__
 from ..checkpoint.files.paths import destination, expanded
-from ..checkpoint.layouts import LAYOUTS, NATIVE, layout_named
+from ..checkpoint.layouts import NATIVE, layout_named, written_layouts
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.summary import describe
 from ..common.messages import printable
@@ -53,9 +53,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     quantize.add_argument(
         "--layout",
-        choices=[layout.name for layout in LAYOUTS],
+        choices=[layout.name for layout in written_layouts()],
         default=NATIVE.name,
-        help="; ".join(f"{layout.name} {layout.help}" for layout in LAYOUTS),
+        help="; ".join(f"{layout.name} {layout.help}" for layout in written_layouts()),
     )
     quantize.add_argument(
         "--calibration", metavar="TEXT_FILE", help="round so as to keep the outputs on this text; loads the whole model"

@@ -1,6 +1,6 @@
 """The table of layouts. Each is one file here, which ends in its record."""
 
-from . import compressed_tensors, gpt_oss, native
+from . import compressed_tensors, deepseek, gpt_oss, native, torchao
 from .layout import Layout
 
 NATIVE = native.LAYOUT
@@ -8,13 +8,22 @@ LAYOUTS = [
     NATIVE,
     compressed_tensors.LAYOUT,
     gpt_oss.LAYOUT,
+    torchao.LAYOUT,
+    deepseek.LAYOUT,
 ]
 
 
+def written_layouts() -> list[Layout]:
+    return [layout for layout in LAYOUTS if layout.is_written]
+
+
 def layout_named(name: str) -> Layout:
-    by_name = {layout.name: layout for layout in LAYOUTS}
+    """To write in."""
+    by_name = {layout.name: layout for layout in written_layouts()}
     if name not in by_name:
-        raise ValueError(f"unknown layout {name!r}; use one of {', '.join(by_name)}")
+        is_read = any(layout.name == name for layout in LAYOUTS)
+        problem = f"the layout {name} is only read" if is_read else f"unknown layout {name!r}"
+        raise ValueError(f"{problem}; use one of {', '.join(by_name)}")
     return by_name[name]
 
 

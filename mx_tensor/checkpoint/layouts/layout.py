@@ -1,7 +1,7 @@
 """The record that describes a layout, and what its functions take and give."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -24,6 +24,8 @@ class Packed(NamedTuple):
     spec: Spec
     dtype: torch.dtype
     shape: tuple[int, ...]
+    arrange_scale: Callable[[torch.Tensor], torch.Tensor] | None = None
+    """From the stored scales to a byte for each block, in order, if they are not that already."""
 
     @property
     def other_axes(self) -> tuple[int, ...]:
@@ -35,7 +37,9 @@ class Packed(NamedTuple):
         return stored_lengths(self.shape[self.spec.axis], as_format(self.spec.format), self.spec.block_size)
 
     def assemble(self, *stored: torch.Tensor) -> MXTensor:
-        parts = Parts(*stored).map(lambda part, n: part.view(torch.uint8).view(*self.other_axes, n), self.lengths)
+        parts = Parts(*stored)
+        parts = parts._replace(scale=self.arrange_scale(parts.scale)) if self.arrange_scale else parts
+        parts = parts.map(lambda part, n: part.view(torch.uint8).view(*self.other_axes, n), self.lengths)
         return MXTensor([part.movedim(-1, self.spec.axis) for part in parts], self.spec, self.dtype, self.shape)
 
 
@@ -50,6 +54,10 @@ class Export(NamedTuple):
     ties: dict[str, str]
 
 
+def _only_read(*_: Any) -> NoReturn:
+    raise ValueError("this layout is only read; write the layout mx_tensor or compressed-tensors")
+
+
 class Layout(NamedTuple):
     name: str
     help: str
@@ -58,8 +66,8 @@ class Layout(NamedTuple):
     """By which a config's quantization_config names it."""
     read: Callable[[Shards, Json], tuple[dict[str, Packed], dict[str, str]]]
     """From the headers and the whole config: the packed tensors, and for each tied name, the one that is stored."""
-    flatten: Callable[[str, MXTensor], Tensors]
-    quantization_config: Callable[[Export], Json]
+    flatten: Callable[[str, MXTensor], Tensors] = _only_read
+    quantization_config: Callable[[Export], Json] = _only_read
     """Raises for what the layout cannot express, and warns of what its other readers would get wrong."""
     metadata: Callable[[Tensors, dict[str, str] | None], dict[str, str]] = lambda tensors, ties: {}
     recognises: Callable[[Shards, Json], bool] = lambda shards, config: False
@@ -69,6 +77,10 @@ class Layout(NamedTuple):
     packs: str = "*"
     """The pattern of the layers that `mx-tensor quantize` packs."""
     why_no_calibration: str | None = None
+
+    @property
+    def is_written(self) -> bool:
+        return self.flatten is not _only_read
 
 
 def quantization_of(config: Json) -> Any:
