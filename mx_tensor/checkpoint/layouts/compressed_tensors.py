@@ -17,7 +17,18 @@ from ...tensor.core import MXTensor
 from ...tensor.spec import Spec
 from ...workflow.layers.holders import layers_of
 from ..files.shards import Shards
-from .layout import Export, Json, Layout, Packed, Tensors, dtype_of, quantization_of, reshaped, stored_parts
+from .layout import (
+    Export,
+    Json,
+    Layout,
+    Packed,
+    Tensors,
+    dtype_of,
+    quantization_of,
+    refuse_dense_twin,
+    reshaped,
+    stored_parts,
+)
 
 NAME = "compressed-tensors"
 _BLOCK = 32
@@ -170,8 +181,7 @@ def _read(shards: Shards, model_config: Json) -> tuple[dict[str, Packed], dict[s
     for name, stored in shards.tensors.items():
         if name.endswith(".weight_packed") or (name.endswith(".weight") and stored.dtype == "F8_E4M3"):
             layer = name.rpartition(".")[0]
-            if name != f"{layer}.weight" and f"{layer}.weight" in shards.tensors:
-                raise ValueError(f"the checkpoint has {layer}.weight both dense and packed; remove the stale one")
+            refuse_dense_twin(f"{layer}.weight", [name], shards)
             packed[f"{layer}.weight"] = _packed(layer, name, shards, targets, dtype)
     for name in shards.tensors:
         if name.endswith(".weight_scale") and name.removesuffix("_scale") not in packed:

@@ -7,7 +7,7 @@ from ...numerics.formats import Format
 from ...tensor.core import MXTensor
 from ...tensor.spec import Spec
 from ..files.shards import CONFIG_FILE, Shards
-from .layout import Export, Json, Layout, Packed, Tensors, dtype_of, quantization_of, stored_parts
+from .layout import Export, Json, Layout, Packed, Tensors, dtype_of, quantization_of, refuse_dense_twin, stored_parts
 
 _QUANT_METHOD = "mxfp4"
 _BLOCK, _BLOCK_BYTES = 32, 16
@@ -70,8 +70,7 @@ def _read(shards: Shards, config: Json) -> tuple[dict[str, Packed], dict[str, st
     for name in sorted({part.rpartition("_")[0] for part in shards.tensors if part.endswith(("_blocks", "_scales"))}):
         parts = f"{name}_blocks", f"{name}_scales"
         blocks, scales = map(shards.header, parts)
-        if name in shards.tensors:
-            raise ValueError(f"the checkpoint has {name} both dense and packed; remove the stale one")
+        refuse_dense_twin(name, parts, shards)
         is_shaped = len(scales.shape) == 3 and blocks.shape == (*scales.shape, _BLOCK_BYTES)
         if not is_shaped or (blocks.dtype, scales.dtype) != ("U8", "U8"):
             raise ValueError(

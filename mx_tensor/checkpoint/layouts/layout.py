@@ -1,6 +1,6 @@
 """The record that describes a layout, and what its functions take and give."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -89,6 +89,12 @@ def quantization_of(config: Json) -> Any:
 
 def dtype_of(config: Json) -> torch.dtype:
     return DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), torch.bfloat16)
+
+
+def refuse_dense_twin(name: str, parts: Container[str], shards: Shards) -> None:
+    """For a packed tensor, some of whose `parts` the checkpoint has. One of them may go by its own name."""
+    if name in shards.tensors and name not in parts:
+        raise ValueError(f"the checkpoint has {name} both dense and packed; remove the stale one")
 
 
 def reshaped(tensors: Tensors, stored: Tensors) -> list[str]:

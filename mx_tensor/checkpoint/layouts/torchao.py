@@ -13,7 +13,7 @@ from ...numerics.formats import Format, as_format, check_block_size
 from ...numerics.rounding import Rounding
 from ...tensor.spec import Spec
 from ..files.shards import Shards
-from .layout import Json, Layout, Packed, dtype_of
+from .layout import Json, Layout, Packed, dtype_of, refuse_dense_twin
 
 _ELEMENTS = {
     "float8_e4m3fn": (Format.mxfp8_e4m3, "F8_E4M3"),
@@ -46,8 +46,7 @@ def _packed(name: str, entry: Json, shards: Shards, dtype: torch.dtype) -> Packe
     parts = f"{layer}{dot}_{leaf}_qdata", f"{layer}{dot}_{leaf}_scale"
     if shards.tensors.keys().isdisjoint(parts):
         return None
-    if name in shards.tensors:
-        raise ValueError(f"the checkpoint has {name} both dense and packed; remove the stale one")
+    refuse_dense_twin(name, parts, shards)
     fields, (data, scale) = entry["_data"], map(shards.header, parts)
     spec, stored_as = _spec(name, fields)
     if len(data.shape) != 2:
