@@ -31,6 +31,14 @@ def code_values(fmt):
     return np.concatenate([values, -values])
 
 
+def nearest_code(magnitude, fmt):
+    grid = code_values(fmt)
+    grid = grid[: np.flatnonzero(grid == FORMATS[fmt][2])[0] + 1]
+    midpoints = (grid[1:] + grid[:-1]) / 2
+    below, above = np.searchsorted(midpoints, magnitude, "left"), np.searchsorted(midpoints, magnitude, "right")
+    return np.where(below % 2 == 0, below, above)
+
+
 def quantize(x, fmt, rounding="floor", block_size=32):
     """Packed bytes and scale bytes, with blocks along the last axis."""
     *_, largest, rne_from, rceil_above = FORMATS[fmt]
@@ -43,12 +51,7 @@ def quantize(x, fmt, rounding="floor", block_size=32):
     bump = {"floor": 0, "ceil": f > 1, "rne": f >= rne_from, "rceil": f > rceil_above}[rounding]
     power = np.where(f == 0, -127, np.clip(exponent - 1 - np.floor(np.log2(largest)) + bump, -127, 127))
 
-    grid = code_values(fmt)
-    grid = grid[: np.flatnonzero(grid == largest)[0] + 1]
-    magnitude, midpoints = np.abs(x) / 2.0**power, (grid[1:] + grid[:-1]) / 2
-    below, above = np.searchsorted(midpoints, magnitude, "left"), np.searchsorted(midpoints, magnitude, "right")
-    codes = np.where(below % 2 == 0, below, above)
-    bits = bits_of(fmt)
+    codes, bits = nearest_code(np.abs(x) / 2.0**power, fmt), bits_of(fmt)
     codes = np.where(np.signbit(x), -codes % 256 if fmt == "mxint8" else codes + 2 ** (bits - 1), codes)
     stream = ((codes[..., None] >> np.arange(bits)) & 1).astype(np.uint8).reshape(*x.shape[:-2], -1)
     scale = np.where(broken, 255, power + 127)[..., 0].astype(np.uint8)
@@ -66,6 +69,46 @@ def dequantize(data, scale, fmt, dtype=torch.float64, length=None):
 
 def round_trip(x, fmt, rounding="floor", block_size=32):
     return dequantize(*quantize(x, fmt, rounding, block_size), fmt, x.dtype, x.shape[-1])
+
+
+def single(values):
+    """Rounded to float32. After one float64 operation on float32 values, that is the same as rounding once."""
+    with np.errstate(over="ignore"):
+        return np.asarray(values).astype(np.float32).astype(np.float64)
+
+
+def nvfp4_tensor_scale(x, axes=None):
+    x = x.detach().cpu().double().numpy()
+    peak = np.where(np.isfinite(x), np.abs(x), 0).max(axes, keepdims=axes is not None)
+    return np.maximum(single(peak / (6 * 448)), 2.0**-100)
+
+
+def nvfp4_quantize(x, tensor_scale):
+    """Packed bytes and scale bytes, with blocks along the last axis. `tensor_scale` broadcasts to `x`."""
+    x, t = x.detach().cpu().double().numpy(), np.asarray(tensor_scale, np.float64)[..., None]
+    x = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % 16)]).reshape(*x.shape[:-1], -1, 16)
+    broken = ~np.isfinite(x).all(-1, keepdims=True)
+    x = np.where(broken, 0.0, x)
+    peak = np.abs(x).max(-1, keepdims=True)
+    scale = nearest_code(np.where(peak == 0, 1, single(peak / single(6 * t))), "mxfp8_e4m3").clip(1)
+    codes = nearest_code(single(np.abs(x) / single(code_values("mxfp8_e4m3")[scale] * t)), "mxfp4") + 8 * np.signbit(x)
+    data = (codes[..., 0::2] + 16 * codes[..., 1::2]).reshape(*x.shape[:-2], -1)
+    return tuple(torch.from_numpy(part.astype(np.uint8)) for part in (data, np.where(broken, 0x7F, scale)[..., 0]))
+
+
+def nvfp4_dequantize(data, scale, tensor_scale, dtype=torch.float64, length=None, divides=False):
+    data, scale = (part.view(torch.uint8).cpu().numpy() for part in (data, scale))
+    elements = code_values("mxfp4")[np.stack([data % 16, data // 16], -1).reshape(*scale.shape, 16)]
+    block_scale, t = code_values("mxfp8_e4m3")[scale], np.asarray(tensor_scale, np.float64)
+    values = elements * single(block_scale / t if divides else block_scale * t)[..., None]
+    limit = torch.finfo(dtype).max
+    values = np.clip(values if dtype == torch.float64 else single(values), -limit, limit)
+    return torch.from_numpy(values).flatten(-2)[..., :length].to(dtype)
+
+
+def nvfp4_round_trip(x, tensor_scale=None):
+    tensor_scale = nvfp4_tensor_scale(x) if tensor_scale is None else tensor_scale
+    return nvfp4_dequantize(*nvfp4_quantize(x, tensor_scale), tensor_scale, x.dtype, x.shape[-1])
 
 
 def every_pattern(dtype):

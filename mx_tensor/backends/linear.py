@@ -6,7 +6,7 @@ In a grouped one, each group of the input's rows has a weight of its own, and th
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -48,9 +48,9 @@ def prepare_linear(device: torch.device, matmul: Matmul, batch: tuple[int, ...])
     (m, n, k), hardware = matmul[:3], hardware_of(device)
     shape = (*batch, n)
 
-    def call(x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def call(x: torch.Tensor, parts: Sequence[torch.Tensor], bias: torch.Tensor | None) -> torch.Tensor:
         # A single row may have any stride, and kernels are planned for each.
-        out = linear(x.as_strided((m, k), (k, 1)), Parts(data, scale), bias, matmul.settings)
+        out = linear(x.as_strided((m, k), (k, 1)), Parts(*parts), bias, matmul.settings)
         return out if len(shape) == 2 and base_of(out) is None else UNSAFE_VIEW.default(out, shape)
 
     try:

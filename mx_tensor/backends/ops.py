@@ -65,18 +65,37 @@ def undispatched(op: Any, *operands: torch.Tensor | None) -> Any:
     return _FUNCTION_OF[op] if is_plain else op
 
 
-@custom_op(lambda x, fmt, rounding, block_size, seed=None: tuple(empty_parts(x, as_format(fmt), block_size)))
+@custom_op(lambda x, fmt: x.new_empty(*x.shape[:-1], 1, dtype=torch.float32))
+def row_scales(x: torch.Tensor, fmt: str) -> torch.Tensor:
+    refuse_onnx_export()
+    return casts.row_scales(x, as_format(fmt))
+
+
+@custom_op(lambda x, fmt, rounding, block_size, *_: tuple(empty_parts(x, as_format(fmt), block_size)))
 def quantize(
-    x: torch.Tensor, fmt: str, rounding: str, block_size: int, seed: torch.Tensor | None = None
+    x: torch.Tensor,
+    fmt: str,
+    rounding: str,
+    block_size: int,
+    seed: torch.Tensor | None = None,
+    tensor_scale: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     # The TorchScript exporter runs ops on real tensors, so it never reaches their fakes.
     refuse_onnx_export()
-    return casts.quantize(x, as_format(fmt), as_rounding(rounding), block_size, seed)
+    data, scale = casts.quantize(x, as_format(fmt), as_rounding(rounding), block_size, seed, tensor_scale)
+    return data, scale
 
 
-@custom_op(lambda data, scale, fmt, length, dtype: data.new_empty(*data.shape[:-1], length, dtype=dtype))
-def dequantize(data: torch.Tensor, scale: torch.Tensor, fmt: str, length: int, dtype: torch.dtype) -> torch.Tensor:
-    return casts.dequantize(Parts(data, scale), as_format(fmt), length, dtype)
+@custom_op(lambda data, scale, fmt, length, dtype, *_: data.new_empty(*data.shape[:-1], length, dtype=dtype))
+def dequantize(
+    data: torch.Tensor,
+    scale: torch.Tensor,
+    fmt: str,
+    length: int,
+    dtype: torch.dtype,
+    tensor_scale: torch.Tensor | None = None,
+) -> torch.Tensor:
+    return casts.dequantize(Parts(data, scale, tensor_scale), as_format(fmt), length, dtype)
 
 
 @custom_op(lambda t, dtype: t.new_empty((), dtype=torch.bool))
@@ -95,10 +114,13 @@ def linear(
     activation: str | None,
     rounding: str,
     backend: str,
+    tensor_scale: torch.Tensor | None = None,
+    activation_scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    weight = Parts(data, scale, tensor_scale, activation_scale)
     # Autocast has already chosen the dtype of x. It must not reach the matmuls inside a backend as well.
     with without_autocast():
-        return routed.linear(x, Parts(data, scale), bias, resolve(fmt, block_size, activation, rounding, backend))
+        return routed.linear(x, weight, bias, resolve(fmt, block_size, activation, rounding, backend))
 
 
 @custom_op(lambda x, data, *_: x.new_empty(x.shape[0], data.shape[1]))
@@ -112,9 +134,11 @@ def grouped_linear(
     activation: str | None,
     rounding: str,
     backend: str,
+    tensor_scale: torch.Tensor | None = None,
+    activation_scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
     settings = resolve(fmt, block_size, activation, rounding, backend)
-    return routed.grouped(x, Parts(data, scale), offsets, x.shape[1], settings, False)
+    return routed.grouped(x, Parts(data, scale, tensor_scale, activation_scale), offsets, x.shape[1], settings, False)
 
 
 @custom_op(lambda x, data, scale, offsets, length, *_: x.new_empty(x.shape[0], length))
@@ -127,30 +151,32 @@ def grouped_across_blocks(
     fmt: str,
     block_size: int,
     backend: str,
+    tensor_scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """As backward needs. It casts no input."""
     settings = resolve(fmt, block_size, None, "floor", backend)
-    return routed.grouped(x, Parts(data, scale), offsets, length, settings, True)
+    return routed.grouped(x, Parts(data, scale, tensor_scale), offsets, length, settings, True)
 
 
 # For graphs that call the ops themselves, as exported ones do. The activation cast passes gradients straight through.
 
 
 def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    x, data, scale, offsets_or_bias, ctx.fmt, ctx.block_size, _, _, ctx.backend = inputs
+    x, data, scale, offsets_or_bias, ctx.fmt, ctx.block_size, _, _, ctx.backend, tensor_scale, _ = inputs
     ctx.length = x.shape[1]
-    ctx.save_for_backward(data, scale, offsets_or_bias if data.ndim == 3 else None)
+    ctx.save_for_backward(data, scale, offsets_or_bias if data.ndim == 3 else None, tensor_scale)
 
 
 def _linear_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    (*parts, _), (x_needs_grad, _, _, bias_needs_grad) = ctx.saved_tensors, ctx.needs_input_grad[:4]
-    x_grad = grad @ dequantize(*parts, ctx.fmt, ctx.length, grad.dtype) if x_needs_grad else None
-    return x_grad, None, None, grad.sum(0) if bias_needs_grad else None, *[None] * 5
+    (*blocks, _, tensor_scale), (x_needs_grad, _, _, bias_needs_grad) = ctx.saved_tensors, ctx.needs_input_grad[:4]
+    x_grad = grad @ dequantize(*blocks, ctx.fmt, ctx.length, grad.dtype, tensor_scale) if x_needs_grad else None
+    return x_grad, None, None, grad.sum(0) if bias_needs_grad else None, *[None] * (len(ctx.needs_input_grad) - 4)
 
 
 def _grouped_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    x_grad = grouped_across_blocks(grad, *ctx.saved_tensors, ctx.length, ctx.fmt, ctx.block_size, ctx.backend)
-    return x_grad, *[None] * 8
+    *saved, tensor_scale = ctx.saved_tensors
+    x_grad = grouped_across_blocks(grad, *saved, ctx.length, ctx.fmt, ctx.block_size, ctx.backend, tensor_scale)
+    return x_grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 torch.library.register_autograd(linear, _linear_backward, setup_context=_save_weight)

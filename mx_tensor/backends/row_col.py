@@ -32,7 +32,7 @@ def _serves(device: torch.device, dtype: torch.dtype, activation: str, weight: s
     hardware = hardware_of(device)
     if not hardware.prefers_kernels or dtype not in hardware.architecture.torch_row_scaled:
         return False
-    if any(kernels.why_none_for(dtype, as_format(name)) for name in (activation, weight, gradient)):
+    if kernels.why_none_for(dtype):
         return False
     # torch's matmul takes e5m2 only on the left, and only the gradient is never on the right.
     return Format.mxint8 not in (activation, weight, gradient) and Format.mxfp8_e5m2 not in (activation, weight)

@@ -8,6 +8,7 @@ Inside this module a weight is [K, N], so that what is rounded together is conti
 import torch
 import torch.nn.functional as F
 
+from ..numerics.cast import choose_scales, steps_of
 from ..numerics.elements import encode_elements
 from ..numerics.formats import Format
 from ..numerics.packing import pack
@@ -22,8 +23,10 @@ _DRIFT_DAMPING_FACTOR = 8
 _RUN = 64
 
 
-def gptq(weight: torch.Tensor, hessian: Hessian, fmt: Format, block_size: int) -> Parts:
-    """The parts of a float32 [N, K] weight whose inputs are not all zero."""
+def gptq(
+    weight: torch.Tensor, hessian: Hessian, fmt: Format, block_size: int, tensor_scale: torch.Tensor | None = None
+) -> Parts:
+    """The parts of a float32 [N, K] weight whose inputs are not all zero. It keeps its `tensor_scale`, of [N, 1]."""
     unit, damping = hessian.matrix.diagonal().mean(), _LEAST_DAMPING + weight.shape[1] / (2 * hessian.tokens)
     drift = hessian.drift / unit @ weight.t()
     wanted = weight.t() + _solved(hessian.matrix / unit, _DRIFT_DAMPING_FACTOR * damping, drift)
@@ -31,16 +34,16 @@ def gptq(weight: torch.Tensor, hessian: Hessian, fmt: Format, block_size: int) -
     damped, upper = _factored((hessian.matrix / unit)[order][:, order], damping)
 
     costs = torch.empty_like(upper[0]).index_copy_(0, order, upper.diagonal().square())
-    scale = _search_scales(wanted.t(), costs, fmt, block_size)
-    steps = fmt.scale_type.values(scale).t().contiguous()
+    scale = _search_scales(wanted.t(), costs, fmt, block_size, tensor_scale)
+    steps = steps_of(scale, fmt, tensor_scale).t().contiguous()
     column_steps = [steps[block] for block in (order // block_size).tolist()]
     wanted = wanted[order]
     rounded = _round_in_turn(wanted, upper / upper.diagonal(), column_steps, fmt)
     _reconsider(rounded, wanted, damped, column_steps, fmt)
 
     values = F.pad(torch.empty_like(rounded).index_copy_(0, order, rounded).t(), (0, -len(order) % block_size))
-    elements = values.contiguous().unflatten(1, (-1, block_size)) / fmt.scale_type.values(scale)[..., None]
-    return Parts(pack(encode_elements(elements, fmt).flatten(1), fmt.bits), scale)
+    elements = values.contiguous().unflatten(1, (-1, block_size)) / steps.t()[..., None]
+    return Parts(pack(encode_elements(elements, fmt).flatten(1), fmt.bits), scale, tensor_scale)
 
 
 def _factored(hessian: torch.Tensor, damping: float) -> tuple[torch.Tensor, torch.Tensor]:
@@ -63,14 +66,17 @@ def _nearest(values: torch.Tensor, steps: torch.Tensor, fmt: Format) -> torch.Te
     return scaled.add_(rounder).sub_(rounder).mul_(steps)
 
 
-def _search_scales(weight: torch.Tensor, costs: torch.Tensor, fmt: Format, block_size: int) -> torch.Tensor:
-    """For an [N, K] weight, the scale that clips nothing or one below it, by squared error at each column's cost."""
+def _search_scales(
+    weight: torch.Tensor, costs: torch.Tensor, fmt: Format, block_size: int, tensor_scale: torch.Tensor | None
+) -> torch.Tensor:
+    """Of an [N, K] weight, a scale that just holds a block or one near it, by squared error at each column's cost."""
     blocks, costs = (
         F.pad(t, (0, -len(costs) % block_size)).contiguous().unflatten(-1, (-1, block_size)) for t in (weight, costs)
     )
-    widest = fmt.scale_type.choose(blocks, fmt, Rounding.RCEIL)
-    choices = torch.stack([widest.clamp(min=less) - less for less in range(3)])
-    steps = fmt.scale_type.values(choices)[..., None]
+    start, kind = choose_scales(blocks, fmt, Rounding.RCEIL, tensor_scale).int(), fmt.scale_type
+    least = int(fmt.has_tensor_scale)  # As an e4m3, byte 0 is zero.
+    choices = torch.stack([(start + change).clamp_(least, kind.nan - 1) for change in kind.neighbours]).byte()
+    steps = steps_of(choices, fmt, tensor_scale)[..., None]
     errors = [((_nearest(blocks, step, fmt) - blocks) / steps[0]).square_().mul_(costs).sum(-1) for step in steps]
     return choices.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
 

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ..backends.common import casts
 from ..common.messages import shown
 from ..common.progress import progress
-from ..tensor.convert import to_mx
+from ..numerics.parts import Parts
+from ..numerics.settings import resolve
 from ..tensor.core import MXTensor
 from ..torch_internals import without_autocast
 from .batches import Batch
@@ -173,10 +175,12 @@ def _inputs(run: _Run, targets: list[Target], quantized: bool) -> dict[Target, t
 
 
 def _as_multiplied(rows: torch.Tensor, target: Target) -> torch.Tensor:
-    spec = target.empty_cast()._spec
-    if spec.activation is None:
+    settings = resolve(*target.empty_cast()._spec.named_settings)
+    if (fmt := settings.activation) is None:
         return rows
-    return to_mx(rows, spec.activation, spec.activation_rounding, block_size=spec.block_size).dequantize()
+    rows, tensor_scale = rows.detach(), casts.row_scales(rows, fmt) if fmt.has_tensor_scale else None
+    blocks = casts.quantize(rows, fmt, settings.rounding, settings.activation_block_size, None, tensor_scale)
+    return casts.dequantize(Parts(*blocks, tensor_scale), fmt, rows.shape[1], rows.dtype)
 
 
 def _round(group: Group, hessian: Hessian) -> dict[Target, MXTensor]:
@@ -188,8 +192,11 @@ def _round(group: Group, hessian: Hessian) -> dict[Target, MXTensor]:
     if not hessian.matrix.diagonal().mean() > 0:
         return {}
     weights = [target.matrix(target.tensors[0], hessian.matrix.device) for target in group]
-    like = group[0].empty_cast()
-    parts = gptq(torch.cat(weights), hessian, like.format, like.block_size)
+    like, tensor_scale = group[0].empty_cast(), None
+    if like.format.has_tensor_scale:
+        # That of plain rounding, which some layers share.
+        tensor_scale = torch.cat([t.matrix(t.cast(t.tensors[0])._parts[2], hessian.matrix.device) for t in group])
+    parts = gptq(torch.cat(weights), hessian, like.format, like.block_size, tensor_scale)
     packed = {}
     for target, *own in zip(group, *(part.split(list(map(len, weights))) for part in parts), strict=True):
         like, home = target.empty_cast(), target.tensors[0].device

@@ -51,6 +51,7 @@ def describe_hardware(hardware: Hardware) -> str:
     lines.append(f"Routes of a {_WIDTH} x {_WIDTH} bfloat16 layer, by the number of input rows:")
     table = [["weight", "activation", *map(str, _ROW_COUNTS)]]
     for weight, activation in _PAIRS:
-        matmuls = (Matmul(m, _WIDTH, _WIDTH, torch.bfloat16, Settings(weight, 32, activation)) for m in _ROW_COUNTS)
+        settings = Settings(weight, weight.scale_type.block_size, activation)
+        matmuls = (Matmul(m, _WIDTH, _WIDTH, torch.bfloat16, settings) for m in _ROW_COUNTS)
         table.append([weight.value, str(activation or "-"), *(choose_route(m, hardware).backend for m in matmuls)])
     return "\n".join(lines + ["".join(f"{cell:12}" for cell in row).rstrip() for row in table])

@@ -27,6 +27,7 @@ from ..workflow.originals import after_weights_change
 from .methods import any_packed
 
 _MARK = "mx_tensor.assemble"
+_DTYPE_NAMES = {torch.uint8: "U8", torch.float32: "F32"}
 
 
 def _replace_body(function: Any, replacement: Callable[..., Any]) -> None:
@@ -49,8 +50,8 @@ def _flattened(tensors: Any, metadata: dict[str, str] | None) -> tuple[Any, dict
         return tensors, metadata
     tensors = {name: t.dequantize().contiguous() if is_lazy_view(t) else t for name, t in tensors.items()}
     packed: Tensors = {name: t for name, t in tensors.items() if isinstance(t, MXTensor)}
-    if clash := [name for name in packed if f"{name}.scale" in tensors]:
-        raise ValueError(f"the scales of {clash[0]} are stored as {clash[0]}.scale; rename the tensor of that name")
+    if clash := [(name, part) for name in packed for part in native.part_names(name)[1:] if part in tensors]:
+        raise ValueError(f"the scales of {clash[0][0]} are stored as {clash[0][1]}; rename the tensor of that name")
     flat = tensors | unshared(flattened(packed, NATIVE))
 
     # Metadata that was copied from another file still holds for what is passed on in parts, and for nothing else.
@@ -59,6 +60,7 @@ def _flattened(tensors: Any, metadata: dict[str, str] | None) -> tuple[Any, dict
     theirs.pop(_MARK, None)
     header["tensors"] |= {name: e for name, e in earlier.get("tensors", {}).items() if f"{name}.scale" in tensors}
     header["ties"] = {name: to for name, to in earlier.get("ties", {}).items() if to in flat and name not in flat}
+    header["version"] = native.version_of(header["tensors"])
     if not header["tensors"] and not header["ties"]:
         return flat, None if metadata is None else theirs
     return flat, ours | theirs | {native.NAME: json.dumps(header), _MARK: "true"}
@@ -69,8 +71,7 @@ def _assembled(stored: Tensors, file: Any, read_metadata: Callable[[], dict[str,
     if not any(name.endswith(".scale") for name in stored) or _MARK not in (metadata := read_metadata()):
         return stored
     headers = {
-        name: Stored(file, "U8" if t.dtype == torch.uint8 else str(t.dtype), tuple(t.shape))
-        for name, t in stored.items()
+        name: Stored(file, _DTYPE_NAMES.get(t.dtype, str(t.dtype)), tuple(t.shape)) for name, t in stored.items()
     }
     packed, ties = native.read(Headers(file, headers, {file: metadata}), {})
     for name, each in packed.items():
@@ -123,7 +124,7 @@ def _pack_like(model: nn.Module, state: Tensors) -> None:
             continue
         with torch.inference_mode(False):
             value = placed(new, old, old.device)
-            if not isinstance(old, MXTensor) or value._spec != old._spec:
+            if not isinstance(old, MXTensor) or (value._spec, len(value._parts)) != (old._spec, len(old._parts)):
                 put(value.clone(), holders, is_tied_alike=False)
     after_weights_change(model)
 

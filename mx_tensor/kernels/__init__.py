@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..numerics.formats import E8M0, Format
 from .common.errors import compiling
 
 if TYPE_CHECKING:
@@ -27,10 +26,8 @@ _FOLDERS = {
 }
 
 
-def why_none_for(dtype: torch.dtype, fmt: Format) -> str | None:
-    if dtype == torch.float64:
-        return "the kernels do not compute in float64"
-    return None if fmt.scale_type is E8M0 else f"the kernels do not read the scales of {fmt}"
+def why_none_for(dtype: torch.dtype) -> str | None:
+    return "the kernels do not compute in float64" if dtype == torch.float64 else None
 
 
 def __getattr__(name: str) -> ModuleType:

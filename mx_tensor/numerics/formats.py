@@ -1,14 +1,14 @@
 """The MX formats, one row of data each."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from typing import NamedTuple
 
 import torch
 
-from . import e8m0
-from .rounding import Rounding
+from . import e4m3, e8m0
+from .rounding import Rounding, as_rounding
 
 BLOCK_SIZES = (16, 32, 64, 128)
 DENSE_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -20,13 +20,17 @@ class ScaleType(NamedTuple):
     dtype: torch.dtype
     nan: int
     """The byte of a block that holds NaN or Inf."""
-    choose: Callable[[torch.Tensor, "Format", Rounding], torch.Tensor]
-    """The byte of each float32 or float64 block on the last axis."""
+    largest: float
     values: Callable[[torch.Tensor], torch.Tensor]
     """Bytes as float32."""
+    block_size: int
+    """The default."""
+    neighbours: tuple[int, ...]
+    """What calibration tries adding to the byte that a cast would choose."""
 
 
-E8M0 = ScaleType(torch.float8_e8m0fnu, e8m0.NAN, e8m0.choose_scales, e8m0.scale_values)
+E8M0 = ScaleType(torch.float8_e8m0fnu, e8m0.NAN, 2.0**127, e8m0.scale_values, 32, (0, -1, -2))
+E4M3 = ScaleType(torch.float8_e4m3fn, e4m3.NAN, e4m3.LARGEST, e4m3.scale_values, 16, (0, -1, -2, 1, 2, 3, 4, 5, 6))
 
 
 class Format(str, Enum):
@@ -40,6 +44,7 @@ class Format(str, Enum):
     mxfp4 = "mxfp4", 4, 1, 0, 6.0, torch.uint8, E8M0, Rounding.RNE
     # The magnitudes of int8, code / 64, are those of a float with a single binade above its subnormals.
     mxint8 = "mxint8", 8, 6, 0, 127 / 64, torch.int8, E8M0, Rounding.RCEIL
+    nvfp4 = "nvfp4", 4, 1, 0, 6.0, torch.uint8, E4M3, Rounding.RNE
 
     bits: int
     mantissa_bits: int
@@ -50,6 +55,7 @@ class Format(str, Enum):
     scale_type: ScaleType
     best_rounding: Rounding
     is_integer: bool
+    has_tensor_scale: bool
 
     def __new__(
         cls,
@@ -73,6 +79,8 @@ class Format(str, Enum):
         self.scale_type = scale_type
         self.best_rounding = best_rounding
         self.is_integer = storage_dtype == torch.int8
+        # The range of an e4m3 is too small to do without.
+        self.has_tensor_scale = scale_type is E4M3
         return self
 
     def __str__(self) -> str:
@@ -99,7 +107,7 @@ def _names_of(fmt: Format) -> list[str]:
     A bare "fp8", "fp4" or "int8" is not among them: elsewhere those are schemes with other scales.
     """
     names = [fmt.value, *(str(dtype) for dtype, its in _BY_DTYPE.items() if its is fmt)]
-    if fmt.is_integer:
+    if fmt.is_integer or fmt.has_tensor_scale:
         return names
     fields = f"e{fmt.bits - 1 - fmt.mantissa_bits}m{fmt.mantissa_bits}"
     endings = [fields] if fmt is Format.mxfp8_e5m2 else [fields, f"{fields}fn"]
@@ -121,13 +129,35 @@ def as_format(fmt: FormatLike) -> Format:
         return _BY_DTYPE[fmt]
     raise ValueError(
         f"unknown MX format {fmt!r}; use one of mxfp8_e4m3 (or mxfp8), mxfp8_e5m2, "
-        "mxfp6_e2m3 (or mxfp6), mxfp6_e3m2, mxfp4, mxint8"
+        "mxfp6_e2m3 (or mxfp6), mxfp6_e3m2, mxfp4, mxint8, nvfp4"
     )
 
 
 def check_block_size(block_size: int) -> None:
     if not isinstance(block_size, int) or block_size not in BLOCK_SIZES:
         raise ValueError(f"block_size must be 16, 32, 64 or 128, not {block_size!r}")
+
+
+def block_size_for(fmt: Format, block_size: int | None) -> int:
+    """The one that a user gave, checked, or else the format's own."""
+    own = fmt.scale_type.block_size
+    if block_size is None:
+        return own
+    check_block_size(block_size)
+    if fmt.has_tensor_scale and block_size != own:
+        raise ValueError(f"{fmt} has blocks of {own}, not {block_size}; leave block_size out")
+    return block_size
+
+
+def rounding_for(formats: Sequence[Format], rounding: Rounding | str) -> Rounding:
+    """The one that a user gave, which must apply to one of `formats`."""
+    rounding = as_rounding(rounding)
+    if all(fmt.has_tensor_scale for fmt in formats):
+        raise ValueError(
+            f"the rounding {rounding} picks a power of two, and the scales of {formats[0]} are always the nearest "
+            "e4m3; leave rounding out"
+        )
+    return rounding
 
 
 def check_dense_dtype(dtype: torch.dtype, what: str) -> None:

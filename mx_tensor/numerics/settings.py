@@ -12,6 +12,11 @@ NamedSettings = tuple[str, int, str | None, str, str]
 """Settings as custom ops take them, and as compiled graphs guard on them."""
 
 
+def activation_block_size(weight: Format, activation: Format, block_size: int) -> int:
+    """That of the weight, unless the two have scales of different types."""
+    return block_size if activation.has_tensor_scale == weight.has_tensor_scale else activation.scale_type.block_size
+
+
 class Settings(NamedTuple):
     weight: Format
     block_size: int = 32
@@ -19,6 +24,10 @@ class Settings(NamedTuple):
     """The format that the input is cast to first, with `rounding`."""
     rounding: Rounding = Rounding.FLOOR
     backend: str = "auto"
+
+    @property
+    def activation_block_size(self) -> int:
+        return activation_block_size(self.weight, self.activation or self.weight, self.block_size)
 
 
 class Matmul(NamedTuple):

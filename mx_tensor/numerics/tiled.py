@@ -8,6 +8,7 @@ from . import cast
 from .formats import Format
 from .parts import Parts, empty_parts
 from .rounding import Rounding
+from .tensor_scale import row_scales as scales_of_rows
 
 # A CPU tile stays in cache between passes. Elsewhere a tile must be large enough to hide its launches.
 _CPU_TILE_ELEMENTS = 1 << 19
@@ -23,12 +24,23 @@ def row_tiles(rows: int, length: int, device: torch.device) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
+def row_scales(x: torch.Tensor, fmt: Format) -> torch.Tensor:
+    return torch.cat([scales_of_rows(rows, fmt) for rows in x.split(tile_rows(x.shape[1], x.device))])
+
+
 def quantize(
-    x: torch.Tensor, fmt: Format, rounding: Rounding, block_size: int, seed: torch.Tensor | None = None
+    x: torch.Tensor,
+    fmt: Format,
+    rounding: Rounding,
+    block_size: int,
+    seed: torch.Tensor | None = None,
+    tensor_scale: torch.Tensor | None = None,
 ) -> Parts:
+    """The blocks. `tensor_scale` has a row for each of `x`."""
     parts = empty_parts(x, fmt, block_size)
     for tile in row_tiles(len(x), x.shape[1], x.device):
-        parts.at(tile).map(torch.Tensor.copy_, cast.quantize(x[tile], fmt, rounding, block_size, seed, tile.start))
+        own = None if tensor_scale is None else tensor_scale[tile]
+        parts.at(tile).map(torch.Tensor.copy_, cast.quantize(x[tile], fmt, rounding, block_size, seed, tile.start, own))
     return parts
 
 

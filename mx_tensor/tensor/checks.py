@@ -6,6 +6,7 @@ import torch
 
 from ..numerics.formats import Format
 from ..numerics.parts import stored_lengths
+from ..numerics.tensor_scale import check_values, spread
 
 
 def check_axis(axis: int, ndim: int) -> int:
@@ -46,3 +47,31 @@ def check_parts(
             "pad a short last block with zeros, and give scales unswizzled"
         )
     return shape
+
+
+def checked_tensor_scale(
+    given: torch.Tensor | float | None, fmt: Format, scale: torch.Tensor, axis: int
+) -> list[torch.Tensor]:
+    """The part for it, if the format has one."""
+    if not fmt.has_tensor_scale:
+        if given is not None:
+            raise ValueError(f"{fmt} has no tensor scale; leave tensor_scale out")
+        return []
+    if not isinstance(given, torch.Tensor | float | int):
+        raise TypeError(f"{fmt} needs tensor_scale, as a tensor or a number, not {given!r}; give 1.0 if there is none")
+    values = given.detach().float() if isinstance(given, torch.Tensor) else torch.tensor(float(given), device="cpu")
+    if not torch.compiler.is_compiling():
+        check_values(values, "tensor_scale")
+    shape = (*scale.shape[:axis], 1, *scale.shape[axis + 1 :])
+    if (part := spread(values.to(scale.device), shape)) is None:
+        raise ValueError(
+            f"tensor_scale must be one value, one for each expert of a stack, or of shape {shape}, "
+            f"not of shape {tuple(values.shape)}"
+        )
+    return [part]
+
+
+def check_floats(floats: Sequence[torch.Tensor], like: torch.Tensor | None) -> None:
+    """For those of a pickle."""
+    if any(like is None or (part.shape, part.dtype) != (like.shape, like.dtype) for part in floats):
+        raise ValueError("the tensor scales of this MXTensor do not fit its blocks; the file is damaged")

@@ -3,9 +3,10 @@
 import torch
 
 from ..backends import ops
-from ..numerics.formats import FormatLike, as_format, check_block_size, check_dense_dtype
-from ..numerics.rounding import Rounding, as_rounding
+from ..numerics.formats import Format, FormatLike, as_format, block_size_for, check_dense_dtype, rounding_for
+from ..numerics.rounding import Rounding
 from ..numerics.stochastic import draw_seeds
+from ..numerics.tensor_scale import LEAST, shared_axes
 from .checks import check_axis
 from .core import MXTensor
 from .spec import Spec
@@ -16,11 +17,11 @@ def to_mx(
     format: FormatLike = "mxfp8",
     rounding: Rounding | str | None = None,
     axis: int = -1,
-    block_size: int = 32,
+    block_size: int | None = None,
     *,
     stochastic: bool = False,
 ) -> MXTensor:
-    """Casts `x` to an MX format, in blocks of `block_size` along `axis`.
+    """Casts `x` to an MX format, in blocks of `block_size`, 32 if left out, along `axis`.
 
     `x` is float16, bfloat16, float32 or float64. `format` is a `Format` or its name, such as "mxfp4" or "mxfp8".
     `rounding` picks each block's scale, and is "floor" if left out. Elements round to nearest, ties to even, and
@@ -28,25 +29,56 @@ def to_mx(
 
     If `stochastic`, each element rounds up or down at random, from torch's generator, so that its mean is its value.
     `rounding` is then "rceil" if left out, since "floor" and "rne" can clip a block's largest values.
+
+    "nvfp4" has blocks of 16, and takes neither `rounding` nor `stochastic`. It has one tensor scale, or one for each
+    matrix of a 3-d `x`.
     """
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"to_mx takes a tensor, not {type(x).__name__}")
     if x.layout != torch.strided or x.is_nested:
         raise TypeError("to_mx takes a dense tensor; convert a sparse or nested one first")
     check_dense_dtype(x.dtype, "the tensor given to to_mx")
-    check_block_size(block_size)
     if not isinstance(stochastic, bool):
         raise TypeError(f"stochastic must be True or False, not {stochastic!r}; to set the seed, use torch.manual_seed")
-    if rounding is None:
-        rounding = Rounding.RCEIL if stochastic else Rounding.FLOOR
-    fmt, rounding, axis = as_format(format), as_rounding(rounding), check_axis(axis, x.ndim)
+    fmt = as_format(format)
+    if stochastic and fmt.has_tensor_scale:
+        raise ValueError(f"{fmt} has no stochastic rounding, since its scales can clip; use mxfp4, or leave it out")
+    default = fmt.best_rounding if fmt.has_tensor_scale else Rounding.RCEIL if stochastic else Rounding.FLOOR
+    rounding = default if rounding is None else rounding_for([fmt], rounding)
+    spec = Spec(fmt.value, check_axis(axis, x.ndim), block_size_for(fmt, block_size), rounding.value)
+    return cast(x, spec, seed=draw_seeds(1, x.device) if stochastic else None)
+
+
+def cast(
+    x: torch.Tensor, spec: Spec, tensor_scale: torch.Tensor | None = None, seed: torch.Tensor | None = None
+) -> MXTensor:
+    """`to_mx`, for settings that are checked. A `tensor_scale` that broadcasts to `x` takes the place of its own."""
     values = x.dequantize() if isinstance(x, MXTensor) else x.detach()
-    seed = draw_seeds(1, x.device) if stochastic else None
     # Blocks are contiguous in memory whatever the axis, which is how a matmul reads them.
-    parts = ops.quantize(values.movedim(axis, -1), fmt.value, rounding.value, block_size, seed)
-    spec = Spec(fmt.value, axis, block_size, rounding.value)
-    return MXTensor([part.movedim(-1, axis) for part in parts], spec, x.dtype, x.shape)
+    rows, floats = values.movedim(spec.axis, -1), []
+    if as_format(spec.format).has_tensor_scale:
+        shape = (*x.shape[: spec.axis], 1, *x.shape[spec.axis + 1 :])
+        if tensor_scale is None:
+            tensor_scale = _largest(ops.row_scales(rows, spec.format).movedim(-1, spec.axis), shared_axes(x.ndim))
+        for_each_row = tensor_scale.to(x.device).expand(shape).movedim(spec.axis, -1)
+        floats = [for_each_row.clone(memory_format=torch.contiguous_format)]
+    blocks = ops.quantize(rows, spec.format, spec.rounding, spec.block_size, seed, *floats)
+    return MXTensor([part.movedim(-1, spec.axis) for part in (*blocks, *floats)], spec, x.dtype, x.shape)
 
 
-def cast_like(like: MXTensor, values: torch.Tensor) -> MXTensor:
-    return to_mx(values, like.format, like._spec.rounding, like.axis, like.block_size)._with_spec(like._spec)
+def cast_like(like: MXTensor, values: torch.Tensor, tensor_scale: torch.Tensor | None = None) -> MXTensor:
+    """With its settings, and its activation scale if the rows are as many."""
+    result, kept = cast(values, like._spec.alone, tensor_scale), like._activation_scale
+    if kept is not None and kept.shape == result._parts[2].shape:
+        result._activation_scale = kept.to(values.device, copy=True)
+    return result
+
+
+def tensor_scale_of(*weights: torch.Tensor, fmt: Format = Format.nvfp4) -> torch.Tensor:
+    """The one that plain tensors would have if they were joined. It is a scalar, on the device of the first."""
+    scales = [ops.row_scales(weight.detach(), fmt.value).flatten().to(weights[0].device) for weight in weights]
+    return _largest(torch.cat(scales), [0]).view(())
+
+
+def _largest(scales: torch.Tensor, axes: list[int]) -> torch.Tensor:
+    return scales.amax(axes, keepdim=True) if scales.numel() else scales.new_full([1] * scales.ndim, LEAST)

@@ -8,8 +8,9 @@ import torch
 from torch.compiler import is_compiling, is_exporting
 
 from ..backends import ops
-from ..numerics.formats import Format, FormatLike, as_format, check_block_size, check_dense_dtype
-from ..numerics.parts import PUBLIC_NAMES, Parts, stored_lengths
+from ..numerics.formats import Format, FormatLike, as_format, block_size_for, check_dense_dtype
+from ..numerics.parts import NAMES, Parts, stored_lengths
+from ..numerics.tensor_scale import compact, multiplier
 from ..torch_internals import (
     is_fake,
     is_tracing,
@@ -20,17 +21,18 @@ from ..torch_internals import (
     without_subclass_functions,
 )
 from . import fsdp
-from .checks import check_axis, check_parts
+from .checks import check_axis, check_floats, check_parts, checked_tensor_scale
 from .geometry import meta_twin
 from .spec import Spec, Window
 from .table import ANY_OTHER_OP, ATEN_HANDLERS, SHORTCUTS
 
-PICKLE_VERSION = 1
-_ATTRIBUTES = [f"_{name}" for name in Parts._fields]
+PICKLE_VERSIONS = (1, 2)
+_ATTRIBUTES = [f"_{name}" for name in NAMES]
+_PICKLED_NAMES = ("qdata", *NAMES[1:])
 
 
 class MXTensor(torch.Tensor):
-    """A tensor stored as MX blocks: packed elements, and one power-of-two scale for each block.
+    """A tensor stored as MX blocks: packed elements, and one scale for each block.
 
     Make one with `to_mx` or `MXTensor.from_parts`. Its shape, strides, dtype and device are those of the dense
     tensor that it stands for.
@@ -39,6 +41,8 @@ class MXTensor(torch.Tensor):
     # torch.compile wants an attribute for each part.
     _data: torch.Tensor
     _scale: torch.Tensor
+    _tensor_scale: torch.Tensor | None
+    _activation_scale: torch.Tensor | None
     _spec: Spec
     _witness: tuple[int, Any] = 0, None
 
@@ -73,12 +77,14 @@ class MXTensor(torch.Tensor):
     def __init__(self, *_: Any, **__: Any) -> None:
         pass
 
-    def _hold(self, parts: Parts, spec: Spec) -> None:
-        (self._data, self._scale), self._spec = parts, spec
+    def _hold(self, parts: Sequence[Any], spec: Spec) -> None:
+        padded: list[Any] = [*parts, None, None]
+        self._data, self._scale, self._tensor_scale, self._activation_scale = padded[:4]
+        self._spec = spec
 
     @property
     def _parts(self) -> Parts:
-        return Parts(self._data, self._scale)
+        return Parts(self._data, self._scale, self._tensor_scale, self._activation_scale)
 
     def _version_witness(self) -> torch.Tensor:
         """Counts the writes to this tensor's present parts, even after Module.to has given it others."""
@@ -96,19 +102,24 @@ class MXTensor(torch.Tensor):
         dtype: torch.dtype = torch.bfloat16,
         shape: Sequence[int] | None = None,
         axis: int = -1,
-        block_size: int = 32,
+        block_size: int | None = None,
+        *,
+        tensor_scale: torch.Tensor | float | None = None,
     ) -> "MXTensor":
         """Wraps existing elements and scales, without copying them.
 
         `qdata` has the format's storage dtype or is uint8; `scale` is float8_e8m0fnu or uint8. `shape` is needed
-        only when the last block is short.
+        only when the last block is short. `block_size` is 32 if left out.
+
+        nvfp4 has blocks of 16, a `scale` of float8_e4m3fn, and needs `tensor_scale`: one, or one for each expert.
         """
         fmt = as_format(format)
-        check_block_size(block_size)
+        block_size = block_size_for(fmt, block_size)
         check_dense_dtype(dtype, "dtype")
         shape = check_parts(qdata, scale, fmt, shape, axis, block_size)
         spec = Spec(fmt.value, check_axis(axis, qdata.ndim), block_size, fmt.best_rounding.value)
-        return MXTensor([part.detach().view(torch.uint8) for part in (qdata, scale)], spec, dtype, shape)
+        blocks = [part.detach().view(torch.uint8) for part in (qdata, scale)]
+        return MXTensor([*blocks, *checked_tensor_scale(tensor_scale, fmt, scale, spec.axis)], spec, dtype, shape)
 
     @property
     def format(self) -> Format:
@@ -134,9 +145,22 @@ class MXTensor(torch.Tensor):
 
     @property
     def scale(self) -> torch.Tensor:
-        """One float8_e8m0fnu for each block. Shares this tensor's memory."""
+        """One float8_e8m0fnu for each block, or a float8_e4m3fn in nvfp4. Shares this tensor's memory."""
         self._require_whole_blocks("scale")
         return self._scale.view(self.format.scale_type.dtype)
+
+    @property
+    def tensor_scale(self) -> torch.Tensor | None:
+        """A copy of the float32 by which nvfp4 multiplies every block's scale. None in the other formats.
+
+        It is a scalar, or [experts, 1, 1] for a stack. There is one for each row where rows differ, as after joining
+        two tensors, and inside a compiled function.
+        """
+        if self._tensor_scale is None:
+            return None
+        self._require_whole_blocks("tensor_scale")
+        is_traced = is_compiling() or is_fake(self._tensor_scale)
+        return multiplier(self._tensor_scale if is_traced else compact(self._tensor_scale))
 
     def _require_whole_blocks(self, attribute: str) -> None:
         if self._spec.window is not None:
@@ -146,13 +170,13 @@ class MXTensor(torch.Tensor):
             )
 
     def dequantize(self, dtype: torch.dtype | None = None) -> torch.Tensor:
-        """The values as a new plain tensor, each rounded once and saturating at the largest finite `dtype`."""
+        """The values as a new plain tensor, saturating at the largest finite `dtype`."""
         dtype = self.dtype if dtype is None else dtype
         check_dense_dtype(dtype, "dtype")
         spec = self._spec
         shape = self.shape if spec.window is None else spec.window.base_shape
-        parts = self._parts.map(lambda part: part.movedim(spec.axis, -1))
-        values = ops.dequantize(*parts, spec.format, shape[spec.axis], dtype).movedim(-1, spec.axis)
+        data, scale, *floats = (part.movedim(spec.axis, -1) for part in self._parts[:3])
+        values = ops.dequantize(data, scale, spec.format, shape[spec.axis], dtype, *floats).movedim(-1, spec.axis)
         if spec.window is None:
             if self.is_contiguous():
                 return values.contiguous()
@@ -179,7 +203,10 @@ class MXTensor(torch.Tensor):
         fields += [f"axis={spec.axis}" if spec.window is None else "view across blocks"]
         fields += [f"block_size={spec.block_size}"]
         if spec.activation is not None:
-            fields += [f"activation={spec.activation}/{spec.activation_rounding}"]
+            rule = spec.activation_rounding
+            if as_format(spec.activation).has_tensor_scale:
+                rule = "per token" if self._activation_scale is None else "calibrated"
+            fields += [f"activation={spec.activation}/{rule}"]
         if spec.backend != "auto":
             fields += [f"backend={spec.backend}"]
         return f"MXTensor({', '.join(fields)})"
@@ -191,7 +218,8 @@ class MXTensor(torch.Tensor):
         # torch passes back the shape and strides, but needs the offset too to rebuild a view that a graph returns.
         # It can run several times for each call of a compiled function, so its reads skip __torch_function__.
         with without_subclass_functions():
-            return [*_ATTRIBUTES], (self._spec, self.dtype, int(self.storage_offset()))
+            count = 2 if self._tensor_scale is None else len(self._parts)
+            return _ATTRIBUTES[:count], (self._spec, self.dtype, int(self.storage_offset()))
 
     @staticmethod
     def __tensor_unflatten__(
@@ -201,7 +229,7 @@ class MXTensor(torch.Tensor):
         stride: Sequence[int],
     ) -> "MXTensor":
         spec, dtype, storage_offset = context
-        return MXTensor([parts[name] for name in _ATTRIBUTES], spec, dtype, shape, stride, storage_offset)
+        return MXTensor([parts[name] for name in _ATTRIBUTES[: len(parts)]], spec, dtype, shape, stride, storage_offset)
 
     def _stable_hash_for_caching(self) -> str:
         """Keys torch.compile's disk cache."""
@@ -216,16 +244,17 @@ class MXTensor(torch.Tensor):
         return MXTensor(self._parts.map(function), self._spec, self.dtype, self.shape, self.stride())
 
     def _stored_lengths(self, length: int) -> tuple[int, ...]:
-        return stored_lengths(length, self.format, self.block_size)
+        """Of each part, along the block axis."""
+        return (*stored_lengths(length, self.format, self.block_size), 1, 1)[: len(self._parts)]
 
     def _zeros(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> "MXTensor":
         """Zeros with this tensor's settings."""
         axis = self.axis
         parts = [
-            torch.zeros(*shape[:axis], *shape[axis + 1 :], length, dtype=torch.uint8, device=device).movedim(-1, axis)
-            for length in self._stored_lengths(shape[axis])
+            torch.zeros(*shape[:axis], *shape[axis + 1 :], length, dtype=part.dtype, device=device).movedim(-1, axis)
+            for part, length in zip(self._parts, self._stored_lengths(shape[axis]), strict=True)
         ]
-        return MXTensor(parts, self._spec, dtype, shape)
+        return MXTensor(parts, self._spec.alone, dtype, shape)
 
     def fsdp_pre_all_gather(
         self, mesh: Any, outer_size: torch.Size, outer_stride: Sequence[int], module: Any, mp_policy: Any
@@ -241,18 +270,18 @@ class MXTensor(torch.Tensor):
             shard = self._zeros(shape, self.dtype, self.device)
             shard._parts.map(lambda padded, part: padded[: len(part)].copy_(part), self._parts)
         parts = shard._parts
-        return (fsdp.wrap(parts, shape),), (outer_size, ranks, [part.shape for part in parts])
+        return (fsdp.wrap(parts, shape),), (outer_size, ranks, [(part.shape, part.dtype) for part in parts])
 
     def fsdp_post_all_gather(
         self, outputs: Sequence[torch.Tensor], metadata: Any, dtype: torch.dtype, *, out: torch.Tensor | None = None
     ) -> tuple["MXTensor", Parts]:
         """FSDP2's hook: the whole weight, still packed, and the memory to free when it reshards."""
-        (gathered,), (shape, ranks, part_shapes) = outputs, metadata
+        (gathered,), (shape, ranks, kinds) = outputs, metadata
         whole: Any = self._zeros(shape, dtype, gathered.device) if out is None else local_part(out)
         parts = whole._parts
-        for part, pieces in zip(parts, fsdp.unwrap(gathered, ranks, part_shapes), strict=True):
+        for part, joined in zip(parts, fsdp.joined(gathered, ranks, kinds, self.axis), strict=True):
             # Through .data, or autograd would take a saved weight for overwritten.
-            part.data.copy_(pieces.flatten(0, 1)[: len(part)])
+            part.data.copy_(joined[: len(part)])
         fsdp.release(gathered)
         return whole, parts
 
@@ -269,8 +298,8 @@ class MXTensor(torch.Tensor):
         # The backend stays out: it belongs to the machine that runs the tensor, not to the one that saved it.
         spec = self._spec
         state = {
-            "version": PICKLE_VERSION,
-            **dict(zip(PUBLIC_NAMES, self._parts, strict=True)),
+            "version": spec.stored_version,
+            **dict(zip(_PICKLED_NAMES, self._parts, strict=False)),
             "format": spec.format,
             "axis": spec.axis,
             "block_size": spec.block_size,
@@ -284,6 +313,8 @@ class MXTensor(torch.Tensor):
             "is_parameter": isinstance(self, torch.nn.Parameter),
             "requires_grad": self.requires_grad,
         }
+        if spec.shares_tensor_scale:
+            state["shares_tensor_scale"] = True
         if is_fake(self._data):
             # Not a save: torch 2.11 keys its compile cache by pickling, and a graph does depend on the backend.
             state["cache_key"] = self._stable_hash_for_caching()
@@ -318,19 +349,21 @@ class MXTensor(torch.Tensor):
 
 def _rebuild(state: dict[str, Any]) -> torch.Tensor:
     """Unpickles an MXTensor. Saved files name this function, so it cannot move."""
-    if state["version"] != PICKLE_VERSION:
+    if state["version"] not in PICKLE_VERSIONS:
         raise RuntimeError(
-            f"this MXTensor was saved in format version {state['version']}, and this mx_tensor reads version "
-            f"{PICKLE_VERSION}; upgrade mx_tensor"
+            f"this MXTensor was saved in format version {state['version']}, and this mx_tensor reads up to "
+            f"version {PICKLE_VERSIONS[-1]}; upgrade mx_tensor"
         )
     window = state["window"] and Window(*state["window"])
     base_shape = window.base_shape if window else state["shape"]
-    base = MXTensor.from_parts(
-        **{name: state[name] for name in (*PUBLIC_NAMES, "format", "dtype", "axis", "block_size")}, shape=base_shape
-    )
+    floats = [state[name] for name in _PICKLED_NAMES[2:] if name in state]
+    given = {name: state[name] for name in ("qdata", "scale", "format", "dtype", "axis", "block_size")}
+    base = MXTensor.from_parts(**given, shape=base_shape, tensor_scale=1.0 if floats else None)
+    check_floats(floats, base._tensor_scale)
     settings = {name: state[name] for name in ("rounding", "activation", "activation_rounding")}
+    settings["shares_tensor_scale"] = state.get("shares_tensor_scale", False)
     spec = base._spec._replace(**settings, window=window)
-    tensor = MXTensor(base._parts, spec, base.dtype, state["shape"], state["stride"])
+    tensor = MXTensor([*base._parts.blocks, *floats], spec, base.dtype, state["shape"], state["stride"])
     if state["is_parameter"]:
         return torch.nn.Parameter(tensor, state["requires_grad"])
     return tensor.requires_grad_(state["requires_grad"])

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..numerics.formats import as_format
 from ..numerics.settings import NamedSettings
 
 
@@ -31,7 +32,19 @@ class Spec(NamedTuple):
     activation_rounding: str = "floor"
     backend: str = "auto"
     window: Window | None = None
+    shares_tensor_scale: bool = False
+    """Of a view of only some of each row's blocks. A write cannot change its tensor scale, which the others need."""
 
     @property
     def named_settings(self) -> NamedSettings:
         return self.format, self.block_size, self.activation, self.activation_rounding, self.backend
+
+    @property
+    def alone(self) -> "Spec":
+        """For a tensor with parts of its own."""
+        return self._replace(shares_tensor_scale=False)
+
+    @property
+    def stored_version(self) -> int:
+        """The earliest version of our pickles, and of our files, that can hold it."""
+        return 2 if any(as_format(name).has_tensor_scale for name in (self.format, self.activation) if name) else 1

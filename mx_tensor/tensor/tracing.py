@@ -1,4 +1,4 @@
-"""Lets torch.compile follow `qdata` and `scale`."""
+"""Lets torch.compile follow `qdata`, `scale` and `tensor_scale`."""
 
 from types import ModuleType
 

@@ -34,11 +34,15 @@ def linear_on_parts(
     activation: str | None,
     rounding: str,
     backend: str,
+    tensor_scale: torch.Tensor | None = None,
+    activation_scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """F.linear in `dtype`, which is autocast's where that is on."""
     rows = x.to(dtype).reshape(math.prod(x.shape[:-1]), x.shape[-1])
     bias = None if bias is None else bias.to(dtype)
-    out = ops.linear(rows, data, scale, bias, fmt, block_size, activation, rounding, backend)
+    out = ops.linear(
+        rows, data, scale, bias, fmt, block_size, activation, rounding, backend, tensor_scale, activation_scale
+    )
     return out.view(*x.shape[:-1], data.shape[0])
 
 
@@ -78,7 +82,7 @@ def unwrap_weights(graph: Graph) -> None:
         for user in list(node.users):
             x, _, bias = _operands(*user.args, **user.kwargs)
             user.target, user.kwargs = torch.ops.mx_tensor.linear_on_parts.default, {}
-            user.args = (x, *parts, bias, traced_value(user).dtype, *weight._spec.named_settings)
+            user.args = (x, *parts[:2], bias, traced_value(user).dtype, *weight._spec.named_settings, *parts[2:])
 
 
 def _operands(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:

@@ -7,30 +7,31 @@ import torch
 import torch.nn.functional as F
 
 from ..torch_internals import ATTENTION_PROJECTIONS, has_joined_projections
-from .layer import AnyRecipe, TrainingLayer, describe, multiply
+from .layer import AnyRecipe, TrainingLayer, describe, multiply, tensor_scale_for
 from .mixins import Mixin
 
 
 class _Projection:
     """Stands in for a weight, and carries its recipe. It is no tensor, so any use that is not foreseen raises."""
 
-    def __init__(self, weight: torch.Tensor, recipe: AnyRecipe | None) -> None:
+    def __init__(self, weight: torch.Tensor, recipe: AnyRecipe | None, tensor_scale: Any = None) -> None:
         self.weight, self.recipe, self.shape = weight, recipe, weight.shape
+        self.tensor_scale = tensor_scale_for(recipe, weight) if tensor_scale is None else tensor_scale
 
     def split(self, sizes: Any) -> list["_Projection"]:
-        return [_Projection(part, self.recipe) for part in self.weight.split(sizes)]
+        return [_Projection(part, self.recipe, self.tensor_scale) for part in self.weight.split(sizes)]
 
     def chunk(self, count: int) -> list["_Projection"]:
-        return [_Projection(part, self.recipe) for part in self.weight.chunk(count)]
+        return [_Projection(part, self.recipe, self.tensor_scale) for part in self.weight.chunk(count)]
 
 
 def _project(x: torch.Tensor, projection: _Projection, bias: torch.Tensor | None = None) -> torch.Tensor:
     if projection.recipe is None:
         return F.linear(x, projection.weight, bias)
     if bias is None or x.ndim == 2 or x.is_contiguous():
-        return multiply(x, projection.weight, bias, projection.recipe)
+        return multiply(x, projection.weight, bias, projection.recipe, projection.tensor_scale)
     # Here torch rounds the matmul before it adds the bias, with packed weights too, and QAT must give their bits.
-    out = multiply(x, projection.weight, None, projection.recipe)
+    out = multiply(x, projection.weight, None, projection.recipe, projection.tensor_scale)
     return out + bias.to(out.dtype)
 
 

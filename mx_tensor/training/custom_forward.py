@@ -28,11 +28,17 @@ def _transposes(func: Any, name: str, args: Sequence[Any]) -> bool:
 class _WeightUses(TorchFunctionMode):
     """Follows the weight through transposes and conversions, to the matmuls that it is the right operand of."""
 
-    def __init__(self, weight: torch.Tensor, is_transposed: bool, recipe: AnyRecipe | None) -> None:
+    def __init__(
+        self,
+        weight: torch.Tensor,
+        is_transposed: bool,
+        recipe: AnyRecipe | None = None,
+        tensor_scale: torch.Tensor | None = None,
+    ) -> None:
         super().__init__()
         self.matrix = weight.t() if is_transposed else weight
         self.aliases = [(weight, is_transposed)]
-        self.recipe = recipe
+        self.recipe, self.tensor_scale = recipe, tensor_scale
         self.matmuls = 0
         self.other_use: str | None = None
 
@@ -52,7 +58,7 @@ class _WeightUses(TorchFunctionMode):
         self.matmuls += 1
         if self.recipe is None:
             return F.linear(x, self.matrix.to(alias.dtype), bias)
-        return multiply(x, self.matrix.to(alias.device), bias, self.recipe, alias.dtype)
+        return multiply(x, self.matrix.to(alias.device), bias, self.recipe, self.tensor_scale, alias.dtype)
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -74,7 +80,9 @@ class _WeightUses(TorchFunctionMode):
         is_transposed = self._is_transposed(args[0]) if args else None
         if name == "embedding":
             self.matmuls += 1
-            return rounded_rows(result, self.recipe) if isinstance(self.recipe, QATRecipe) else result
+            return (
+                rounded_rows(result, self.recipe, self.tensor_scale) if isinstance(self.recipe, QATRecipe) else result
+            )
         if is_transposed is not None and _transposes(func, name, args):
             self.aliases.append((result, not is_transposed))
         elif is_transposed is not None and name in _CONVERSIONS:
@@ -88,7 +96,7 @@ class CustomForward(TrainingLayer):
     _mx_is_transposed = False
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        uses = _WeightUses(self.weight, self._mx_is_transposed, self._recipe_in_use())
+        uses = _WeightUses(self.weight, self._mx_is_transposed, self._recipe_in_use(), self._tensor_scale())
         with uses:
             out = super().forward(*args, **kwargs)
         if uses.other_use is not None or not uses.matmuls:
@@ -112,7 +120,7 @@ def why_not_followed(layer: Any) -> str | None:
             width, dtype = twin.weight.shape[0 if is_transposed else 1], twin.weight.dtype
             shape, dtype = ((2, 2), torch.long) if isinstance(layer, nn.Embedding) else ((2, 2, width), dtype)
             x = torch.empty(shape, dtype=dtype, device="meta")
-            with torch.no_grad(), _WeightUses(twin.weight, is_transposed, None) as uses:
+            with torch.no_grad(), _WeightUses(twin.weight, is_transposed) as uses:
                 twin.forward(x)
         except Exception as error:
             return f"its own forward could not be checked on a meta input ({type(error).__name__})"

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..tensor.convert import tensor_scale_of
 from ..tensor.core import MXTensor
 from . import matmuls, qat
 from .mixins import Mixin, with_mixin
-from .parallel import on_shards
+from .parallel import largest_over_shards, on_shards
 from .qat import QATRecipe
 from .recipe import OPERANDS, Recipe
 
@@ -16,14 +17,31 @@ AnyRecipe = Recipe | QATRecipe
 
 
 def multiply(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: AnyRecipe, dtype: Any = None
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    recipe: AnyRecipe,
+    tensor_scale: torch.Tensor | None,
+    dtype: Any = None,
 ) -> torch.Tensor:
     """`F.linear(x, weight.to(dtype), bias)` by the recipe."""
     x, size = x.dequantize() if isinstance(x, MXTensor) else x, recipe.block_size
     if isinstance(recipe, QATRecipe):
-        return on_shards(lambda x, w, b: qat.linear(x, w, b, recipe, dtype or w.dtype), x, weight, bias, size)
+        return on_shards(
+            lambda x, w, b: qat.linear(x, w, b, recipe, dtype or w.dtype, tensor_scale), x, weight, bias, size
+        )
     weight = weight if dtype in (None, weight.dtype) else weight.to(dtype)
     return on_shards(lambda x, w, b: matmuls.linear(x, w, b, recipe), x, weight, bias, size)
+
+
+def tensor_scale_for(recipe: AnyRecipe | None, *weights: torch.Tensor) -> torch.Tensor | None:
+    """The one that quantize_ would give to these weights now, if their format has one."""
+    if recipe is None or not recipe.weight.has_tensor_scale:
+        return None
+    # Another layer's weight may have been packed or offloaded since.
+    plain = [weights[0], *(w for w in weights[1:] if not (isinstance(w, MXTensor) or w.is_meta))]
+    scales = [largest_over_shards(tensor_scale_of, weight).to(weights[0].device) for weight in plain]
+    return torch.stack(scales).amax()
 
 
 def describe(recipe: AnyRecipe) -> str:
@@ -42,9 +60,14 @@ class TrainingLayer(Mixin):
     bias: torch.Tensor | None
     mx_recipe: Recipe
     mx_qat_recipe: QATRecipe | None = None
+    mx_siblings: tuple[Any, ...] = ()
+    """The layers with which it shares a tensor scale."""
 
     def _recipe_in_use(self) -> AnyRecipe:
         return self.mx_recipe if self.mx_qat_recipe is None else self.mx_qat_recipe
+
+    def _tensor_scale(self) -> torch.Tensor | None:
+        return tensor_scale_for(self.mx_qat_recipe, self.weight, *[layer.weight for layer in self.mx_siblings])
 
     def extra_repr(self) -> str:
         return ", ".join(filter(None, [super().extra_repr(), describe(self._recipe_in_use())]))
@@ -52,12 +75,12 @@ class TrainingLayer(Mixin):
 
 class LinearForward(TrainingLayer):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return multiply(input, self.weight, self.bias, self._recipe_in_use())
+        return multiply(input, self.weight, self.bias, self._recipe_in_use(), self._tensor_scale())
 
 
 class Conv1DForward(TrainingLayer):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return multiply(x, self.weight.t(), self.bias, self._recipe_in_use())
+        return multiply(x, self.weight.t(), self.bias, self._recipe_in_use(), self._tensor_scale())
 
     def __repr__(self) -> str:
         nx, nf = self.weight.shape

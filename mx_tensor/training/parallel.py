@@ -26,6 +26,16 @@ def on_shards(
     return _on_dtensors(linear, x, weight, bias, block_size)
 
 
+def largest_over_shards(function: Callable[[torch.Tensor], torch.Tensor], weight: Any) -> torch.Tensor:
+    """`function(weight)` as a plain scalar, for one whose result is the largest of its results on the shards."""
+    if not hasattr(weight, "device_mesh"):
+        return function(weight)
+    from torch.distributed.tensor import DTensor, Partial
+
+    own, mesh = function(weight.detach().to_local()), weight.device_mesh
+    return DTensor.from_local(own, mesh, [Partial("max")] * mesh.ndim, run_check=False).full_tensor()
+
+
 def cuts_blocks(shape: torch.Size, placements: Any, mesh: Any, block_size: int) -> bool:
     """Whether any rank's shard starts inside a block. All ranks get the same answer."""
     axes = [placement.dim for placement in placements if not (placement.is_replicate() or placement.is_partial())]

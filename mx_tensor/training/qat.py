@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..backends import ops
-from ..numerics.settings import NamedSettings
+from ..numerics.formats import as_format
+from ..numerics.settings import NamedSettings, activation_block_size
 from .operands import in_common_dtype, on_rows
 from .recipe import Cast
 
@@ -30,26 +31,39 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: QATRecipe, trains: bool
+        ctx: Any,
+        x: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor | None,
+        tensor_scale: torch.Tensor | None,
+        recipe: QATRecipe,
+        trains: bool,
     ) -> torch.Tensor:
         activation = recipe.activation
         saved_x: Sequence[Any] = [None]
         if trains and ctx.needs_input_grad[1]:
-            saved_x = [x] if activation is None else activation.packed(x, recipe.block_size)
+            saved_x = [x]
+            if activation is not None:
+                formats = as_format(recipe.weight.format), as_format(activation.format)
+                saved_x = activation.packed(x, activation_block_size(*formats, recipe.block_size))
         ctx.recipe, ctx.weight_dtype, ctx.width = recipe, weight.dtype, weight.shape[1]
-        ctx.save_for_backward(weight if ctx.needs_input_grad[0] else None, *saved_x)
-        return ops.linear(x, *recipe.weight.packed(weight, recipe.block_size), bias, *recipe.named_settings)
+        ctx.save_for_backward(weight if ctx.needs_input_grad[0] else None, tensor_scale, *saved_x)
+        data, scale, *floats = recipe.weight.packed(weight, recipe.block_size, None, tensor_scale)
+        return ops.linear(x, data, scale, bias, *recipe.named_settings, *floats)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        recipe, (weight, x, *other_parts) = ctx.recipe, ctx.saved_tensors
+        recipe, (weight, tensor_scale, x, *other_parts) = ctx.recipe, ctx.saved_tensors
         if other_parts:
-            x = ops.dequantize(x, *other_parts, recipe.activation.format, ctx.width, grad.dtype)
+            x = ops.dequantize(x, other_parts[0], recipe.activation.format, ctx.width, grad.dtype, *other_parts[1:])
+        if weight is not None:
+            weight = recipe.weight.rounded(weight, recipe.block_size, grad.dtype, None, tensor_scale)
         return (
-            None if weight is None else grad @ recipe.weight.rounded(weight, recipe.block_size, grad.dtype),
+            None if weight is None else grad @ weight,
             None if x is None else (grad.t() @ x).to(ctx.weight_dtype),
             grad.sum(0) if ctx.needs_input_grad[2] else None,
+            None,
             None,
             None,
         )
@@ -57,22 +71,27 @@ class _Linear(torch.autograd.Function):
 
 class _Rounded(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, recipe: QATRecipe) -> torch.Tensor:
-        return recipe.weight.rounded(rows, recipe.block_size, rows.dtype)
+    def forward(ctx: Any, rows: torch.Tensor, tensor_scale: torch.Tensor | None, recipe: QATRecipe) -> torch.Tensor:
+        return recipe.weight.rounded(rows, recipe.block_size, rows.dtype, None, tensor_scale)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return grad, None
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return grad, None, None
 
 
-def rounded_rows(rows: torch.Tensor, recipe: QATRecipe) -> torch.Tensor:
+def rounded_rows(rows: torch.Tensor, recipe: QATRecipe, tensor_scale: torch.Tensor | None) -> torch.Tensor:
     """Rows that were looked up in a weight, as its packed form would give them."""
-    return _Rounded.apply(rows, recipe)
+    return _Rounded.apply(rows, tensor_scale, recipe)
 
 
 def linear(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, recipe: QATRecipe, dtype: torch.dtype
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    recipe: QATRecipe,
+    dtype: torch.dtype,
+    tensor_scale: torch.Tensor | None,
 ) -> torch.Tensor:
     """`dtype` is the one that the layer computes in, unless autocast chooses."""
     x, bias = in_common_dtype(x, weight, bias, dtype)
-    return on_rows(lambda rows: _Linear.apply(rows, weight, bias, recipe, torch.is_grad_enabled()), x)
+    return on_rows(lambda rows: _Linear.apply(rows, weight, bias, tensor_scale, recipe, torch.is_grad_enabled()), x)

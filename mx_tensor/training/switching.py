@@ -45,7 +45,14 @@ def why_not_trainable(layer: nn.Module, caller: nn.Module, mixin: type[Mixin]) -
     return why_not_followed(layer) if issubclass(mixin, CustomForward) else None
 
 
-def start_training(layer: nn.Module, attribute: str, caller: nn.Module, mixin: type[Mixin], recipe: AnyRecipe) -> None:
+def start_training(
+    layer: nn.Module,
+    attribute: str,
+    caller: nn.Module,
+    mixin: type[Mixin],
+    recipe: AnyRecipe,
+    siblings: tuple[nn.Module, ...],
+) -> None:
     if isinstance(caller, nn.MultiheadAttention):
         add_mixin(caller, AttentionForward)
         # A new dict, since a shallow copy of the module would share the old one.
@@ -55,6 +62,7 @@ def start_training(layer: nn.Module, attribute: str, caller: nn.Module, mixin: t
         add_mixin(layer, mixin)
         _forget_recipes(layer)
         vars(layer)["mx_qat_recipe" if isinstance(recipe, QATRecipe) else "mx_recipe"] = recipe
+        vars(layer).update({"mx_siblings": siblings} if siblings else {})
 
 
 def stop_training(module: nn.Module) -> None:
@@ -78,5 +86,5 @@ def stop_training_where_packed(model: nn.Module) -> None:
 
 
 def _forget_recipes(module: nn.Module) -> None:
-    for name in ("mx_recipe", "mx_qat_recipe", "mx_projection_recipes"):
+    for name in ("mx_recipe", "mx_qat_recipe", "mx_projection_recipes", "mx_siblings"):
         vars(module).pop(name, None)

@@ -68,7 +68,7 @@ def target_of(candidate: Candidate, config: MXInferenceConfig) -> Target:
     ways = [(layer, kind.inputs) for layer in candidate.layers if (kind := kind_of(layer.caller))]
     users = [User(layer.caller, layer.attribute, inputs) for layer, inputs in ways if inputs]
     tensors = [holder.tensor for holder in candidate.holders]
-    cast = functools.partial(cast_weight, axis=axis, config=config)
+    cast = functools.partial(cast_weight, axis=axis, config=config, tensor_scale=candidate.tensor_scale)
     return Target(printable(first.name), tensors, axis, cast, users if len(users) == len(ways) else [])
 
 

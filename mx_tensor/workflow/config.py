@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ..backends.routing import check_backend
-from ..numerics.formats import FormatLike, as_format, check_block_size
+from ..numerics.formats import FormatLike, as_format, block_size_for, check_block_size, rounding_for
 from ..numerics.rounding import Rounding, as_rounding
 from ..training.qat import QATRecipe
 from ..training.recipe import MATMULS, OPERANDS, Cast, Recipe
@@ -15,7 +15,7 @@ class _InferenceFields:
     weight: FormatLike = "mxfp8"
     activation: FormatLike | None = None
     rounding: Rounding | str | None = None
-    block_size: int = 32
+    block_size: int = None  # type: ignore[assignment]
     backend: str = "auto"
 
     def __post_init__(self) -> None:
@@ -24,13 +24,15 @@ class _InferenceFields:
         if self.activation is not None:
             object.__setattr__(self, "activation", as_format(self.activation).value)
         if self.rounding is not None:
-            object.__setattr__(self, "rounding", as_rounding(self.rounding).value)
-        check_block_size(self.block_size)
+            formats = [as_format(fmt) for fmt in (self.weight, self.activation) if fmt is not None]
+            object.__setattr__(self, "rounding", rounding_for(formats, self.rounding).value)
+        object.__setattr__(self, "block_size", block_size_for(as_format(self.weight), self.block_size))
         check_backend(self.backend)
 
     def _cast_to(self, fmt: FormatLike) -> Cast:
-        rounding = as_format(fmt).best_rounding if self.rounding is None else as_rounding(self.rounding)
-        return Cast(as_format(fmt).value, rounding.value)
+        fmt = as_format(fmt)
+        rounding = fmt.best_rounding if self.rounding is None or fmt.has_tensor_scale else as_rounding(self.rounding)
+        return Cast(fmt.value, rounding.value)
 
     @property
     def _recipe(self) -> QATRecipe:
@@ -44,8 +46,10 @@ class MXInferenceConfig(_InferenceFields):
 
     - `weight`: the format of the weights, "mxfp8" by default.
     - `activation`: the format of each layer's input. None, the default, leaves it in the model's dtype.
-    - `rounding`: how the scales of both are chosen. None, the default, gives each its format's best.
-    - `block_size`: how many values share a scale: 16, 32 (the default), 64 or 128.
+    - `rounding`: how the scales of both are chosen. None, the default, gives each its format's best. nvfp4 has no
+      choice.
+    - `block_size`: how many values share a scale: 16, 32 (the default), 64 or 128. nvfp4 always has 16, and
+      activations in another format beside it have 32.
     - `backend`: "auto", or the name of a route, which forces it and raises if it cannot serve.
     """
 
@@ -80,7 +84,12 @@ class MXTrainingConfig:
 
     def __post_init__(self) -> None:
         for name in OPERANDS:
-            object.__setattr__(self, name, as_format(getattr(self, name)).value)
+            if (fmt := as_format(getattr(self, name))).has_tensor_scale:
+                raise ValueError(
+                    f"MXTrainingConfig takes formats with power-of-two scales, not {name}={fmt.value!r}; use mxfp8 or "
+                    f"mxfp4, or MXQATConfig to train a model that will run in {fmt}"
+                )
+            object.__setattr__(self, name, fmt.value)
         for name in ("rounding", "activation_rounding", "weight_rounding", "gradient_rounding"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, as_rounding(getattr(self, name)).value)

@@ -25,6 +25,7 @@ from .patterns import Configs, Matcher, Patterns, as_patterns
 from .replacement import Replacement
 from .report import LayerReport, QuantizeReport
 from .selection import NOT_CHOSEN, UNPACK_FIRST, Candidate, FilterFn, select
+from .sharing import with_tensor_scales
 from .training import Switch, switches_for, warn_if_nothing_trains
 from .weights import cast_weight, sqnr_db, stored_bytes
 
@@ -59,6 +60,7 @@ def quantize_(
     candidates = select(model, patterns, filter_fn)
     _warn_of_what_matches_nothing(candidates, patterns if isinstance(config, Mapping) else {})
     _warn_if_packed_otherwise(candidates)
+    candidates = with_tensor_scales(candidates)
     chosen = [(c, c.outcome) for c in candidates if isinstance(c.outcome, MXInferenceConfig)]
     if chosen and (unknown := [name for name, module in model.named_modules() if is_unknown_experts(module)]):
         cause = "only those with transformers' use_experts_implementation can be packed"
@@ -173,7 +175,7 @@ def _rehearse(
 
 
 def _cast(candidate: Candidate, config: MXInferenceConfig) -> MXTensor:
-    return cast_weight(candidate.layers[0].tensor, block_axis(candidate.layers[0]), config)
+    return cast_weight(candidate.layers[0].tensor, block_axis(candidate.layers[0]), config, candidate.tensor_scale)
 
 
 def _report(layer: Layer, outcome: Config | str, packed: MXTensor | None) -> LayerReport:

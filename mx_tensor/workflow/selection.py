@@ -39,6 +39,8 @@ class Candidate:
     """Its config, or why it is skipped."""
     pattern: str | None
     """The one that decided for it, if any did."""
+    tensor_scale: torch.Tensor | None = None
+    """The one that it shares with other weights, once `with_tensor_scales` has found it."""
 
 
 def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> list[Candidate]:
@@ -158,4 +160,6 @@ def _already(packed: MXTensor, config: MXInferenceConfig) -> str:
 
 def _shrinks(layer: Layer, config: Config) -> bool:
     length = layer.tensor.shape[block_axis(layer)]
-    return sum(stored_lengths(length, as_format(config.weight), config.block_size)) < length * layer.tensor.itemsize
+    fmt = as_format(config.weight)
+    row_bytes = sum(stored_lengths(length, fmt, config.block_size)) + fmt.has_tensor_scale * torch.float32.itemsize
+    return row_bytes < length * layer.tensor.itemsize

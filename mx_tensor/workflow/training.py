@@ -14,6 +14,7 @@ from .layers.holders import Layer
 from .layers.quirks import bypassed_layers
 from .report import LayerReport
 from .selection import Candidate
+from .sharing import sharing_a_tensor_scale
 
 # A step's matmuls grow with N * K, and the casts of its input and gradient with N + K. At this ratio of the two, a
 # line through the H100's times for 8192 tokens, in docs/performance.md, meets bf16's.
@@ -24,6 +25,8 @@ class Switch(NamedTuple):
     layer: Layer
     config: MXTrainingConfig | MXQATConfig
     skipped: str | None
+    siblings: tuple[nn.Module, ...] = ()
+    """The layers with which it shares a tensor scale."""
 
     def reported(self, report: LayerReport) -> LayerReport:
         if self.skipped is not None:
@@ -37,7 +40,8 @@ class Switch(NamedTuple):
     def apply(self) -> None:
         layer = self.layer
         if self.skipped is None and callable(mixin_for := layer.kind.mixin):
-            start_training(layer.module, layer.attribute, layer.caller, mixin_for(layer.module), self.config._recipe)
+            mixin, recipe = mixin_for(layer.module), self.config._recipe
+            start_training(layer.module, layer.attribute, layer.caller, mixin, recipe, self.siblings)
 
 
 def switches_for(model: nn.Module, candidates: list[Candidate]) -> list[Switch]:
@@ -52,7 +56,17 @@ def switches_for(model: nn.Module, candidates: list[Candidate]) -> list[Switch]:
         return bypassed.get(layer.module) or why_not_trainable(layer.module, layer.caller, mixin_for(layer.module))
 
     chosen = [(c.layers, c.outcome) for c in candidates if isinstance(c.outcome, MXTrainingConfig | MXQATConfig)]
-    return [Switch(layer, config, why_not(layer, config)) for layers, config in chosen for layer in layers]
+    siblings = {
+        layer.full_name: tuple(other.layers[0].module for other in group if other is not candidate)
+        for group in sharing_a_tensor_scale(candidates)
+        for candidate in group
+        for layer in candidate.layers
+    }
+    return [
+        Switch(layer, config, why_not(layer, config), siblings.get(layer.full_name, ()))
+        for layers, config in chosen
+        for layer in layers
+    ]
 
 
 def warn_if_nothing_trains(model: nn.Module, switches: list[Switch]) -> None:

@@ -5,17 +5,19 @@ import math
 import torch
 
 from ..numerics.tiled import row_tiles
-from ..tensor.convert import to_mx
+from ..tensor.convert import cast
 from ..tensor.core import MXTensor
 from ..tensor.spec import Spec
 from .config import MXInferenceConfig
 
 
-def cast_weight(weight: torch.Tensor, axis: int, config: MXInferenceConfig) -> MXTensor:
+def cast_weight(
+    weight: torch.Tensor, axis: int, config: MXInferenceConfig, tensor_scale: torch.Tensor | None = None
+) -> MXTensor:
     recipe = config._recipe
     fmt, block_size, activation, rounding, backend = recipe.named_settings
     spec = Spec(fmt, axis, block_size, recipe.weight.rounding, activation, rounding, backend)
-    return to_mx(weight, fmt, spec.rounding, axis, block_size)._with_spec(spec)
+    return cast(weight, spec, tensor_scale)
 
 
 def peak_of(weight: torch.Tensor) -> torch.Tensor:

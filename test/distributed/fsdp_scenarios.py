@@ -13,7 +13,16 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mx_tensor import MXInferenceConfig, MXTensor, MXTrainingConfig, configure_fsdp_, dequantize_, quantize_, to_mx
+from mx_tensor import (
+    MXInferenceConfig,
+    MXQATConfig,
+    MXTensor,
+    MXTrainingConfig,
+    configure_fsdp_,
+    dequantize_,
+    quantize_,
+    to_mx,
+)
 
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
@@ -202,8 +211,8 @@ class Adapted(nn.Module):
         return self.base(x) + self.adapter(x)
 
 
-def packed_with_adapters(world, **options):
-    layers = world.model(MXInferenceConfig(weight="mxfp4"), 2 * world.width, world.width, 50).requires_grad_(False)
+def packed_with_adapters(world, fmt="mxfp4", **options):
+    layers = world.model(MXInferenceConfig(weight=fmt), 2 * world.width, world.width, 50).requires_grad_(False)
     alone = nn.Sequential(*map(Adapted, layers)).to(world.device)
     model = world.sharded(nn.Sequential(*map(checkpoint_wrapper, alone)), mp_policy=BF16, **options)
     configure_fsdp_(model, check_nan=True)
@@ -214,11 +223,11 @@ def packed_with_adapters(world, **options):
     assert isinstance(gathered[0], MXTensor) and gathered[0]._data.untyped_storage().size() == 0
 
 
-def packed_along_the_sharded_axis(world):
+def packed_along_the_sharded_axis(world, fmt="mxfp6"):
     class Transposed(nn.Module):
         def __init__(self, width):
             super().__init__()
-            self.weight = nn.Parameter(to_mx(world.batch(9, 5, tokens=width), "mxfp6", axis=0), requires_grad=False)
+            self.weight = nn.Parameter(to_mx(world.batch(9, 5, tokens=width), fmt, axis=0), requires_grad=False)
 
         def forward(self, x):
             return x @ self.weight
@@ -227,8 +236,28 @@ def packed_along_the_sharded_axis(world):
     alone = Transposed(width)
     check_step(world, fully_shard(copy.deepcopy(alone), mesh=world.mesh), alone, width)
     if world.size > 1:
-        with pytest.raises(ValueError, match="would cut its blocks of 32"):
+        with pytest.raises(ValueError, match="would cut its blocks of"):
             fully_shard(Transposed(40), mesh=world.mesh)
+
+
+def one_tensor_scale_over_all_shards(world):
+    weight = to_mx(world.batch(9, 32 * world.size, tokens=32 * world.size), "nvfp4")
+    for t in (weight, weight.t().contiguous()):
+        for axis in (0, 1):
+            assert_same_bytes(whole(distribute_tensor(t, world.mesh, [Shard(axis)])), t)
+
+    class Gated(nn.ModuleDict):
+        def forward(self, x):
+            return self.gate_proj(x) * self.up_proj(x)
+
+    alone = Gated({name: nn.Linear(48, 32 * world.size, device=world.device) for name in ("gate_proj", "up_proj")})
+    alone.up_proj.weight.data[-1] *= 3
+    quantize_(alone, MXQATConfig(weight="nvfp4"))
+    model = copy.deepcopy(alone)
+    # While one layer runs, the other is in shards.
+    for module in (*model.values(), model):
+        fully_shard(module, mesh=world.mesh)
+    check_step(world, model, alone, 48)
 
 
 def guard(world):
@@ -273,6 +302,10 @@ SCENARIOS = {
     "fsdp_packed_fp4": partial(packed, weight="mxfp4"),
     "fsdp_packed_fp6": partial(packed, weight="mxfp6", block_size=16),
     "fsdp_packed_fp8_with_activations": partial(packed, weight="mxfp8", activation="mxfp8"),
+    "fsdp_packed_nvfp4": partial(packed, weight="nvfp4", activation="nvfp4"),
+    "fsdp_packed_nvfp4_with_adapters": partial(packed_with_adapters, fmt="nvfp4"),
+    "fsdp_packed_nvfp4_along_the_sharded_axis": partial(packed_along_the_sharded_axis, fmt="nvfp4"),
+    "fsdp_one_tensor_scale_over_all_shards": one_tensor_scale_over_all_shards,
     "fsdp_packed_under_modes": packed_under_modes,
     "fsdp_packed_with_adapters": packed_with_adapters,
     "fsdp_packed_offloaded": partial(packed_with_adapters, offload_policy=OFFLOAD),

@@ -65,7 +65,7 @@ def assert_near(actual, expected, tolerance=1e-5):
 def assert_same_bytes(actual, expected):
     assert isinstance(actual, MXTensor), type(actual)
     assert (actual.shape, actual._spec) == (expected.shape, expected._spec)
-    assert torch.equal(actual._data, expected._data) and torch.equal(actual._scale, expected._scale)
+    assert all(torch.equal(*pair) for pair in zip(actual._parts, expected._parts, strict=True))
 
 
 @contextlib.contextmanager

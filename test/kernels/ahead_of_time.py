@@ -24,13 +24,14 @@ from mx_tensor.backends.common.hardware import Hardware
 from mx_tensor.kernels.common import heuristics
 from mx_tensor.kernels.generation.arguments import Norm, Update
 from mx_tensor.kernels.nvidia import gemm_sm90
-from mx_tensor.numerics.parts import empty_parts
+from mx_tensor.numerics.parts import Parts, empty_parts
 from mx_tensor.numerics.settings import Matmul, Settings
 
 E4M3, E5M2, FP6, FP4 = Format.mxfp8_e4m3, Format.mxfp8_e5m2, Format.mxfp6_e2m3, Format.mxfp4
+NVFP4 = Format.nvfp4
 LARGE = os.environ.get("MX_TEST_LARGE") == "1"
 # Rows, weight and activation. Between them they reach every route.
-MATMULS = [(1, E5M2, None), (32, FP6, None), (64, E4M3, None), (2048, FP4, E4M3)]
+MATMULS = [(1, E5M2, None), (32, FP6, None), (64, E4M3, None), (2048, FP4, E4M3), (2048, NVFP4, NVFP4)]
 
 
 def pretend_to_be(name):
@@ -82,17 +83,25 @@ def dense(rows, length=1024, dtype=torch.bfloat16):
     return torch.empty(rows, length, dtype=dtype, device="meta")
 
 
+def packed(x, fmt):
+    tensor_scale = dense(len(x), 1, torch.float32) if fmt.has_tensor_scale else None
+    return Parts(*empty_parts(x, fmt, fmt.scale_type.block_size), tensor_scale)
+
+
+def settings_for(fmt, activation=None, backend="auto"):
+    return Settings(fmt, fmt.scale_type.block_size, activation, Rounding.RCEIL, backend)
+
+
 def multiply(rows, weight, activation=None, backend="auto", shape=(4096, 1024)):
-    parts = empty_parts(dense(*shape), weight, 32)
-    linear.linear(dense(rows, shape[1]), parts, None, Settings(weight, 32, activation, Rounding.RCEIL, backend))
+    linear.linear(dense(rows, shape[1]), packed(dense(*shape), weight), None, settings_for(weight, activation, backend))
 
 
 def experts(rows, fmt=FP4, backward=False):
     parts, offsets = (
-        empty_parts(dense(4096), fmt, 32).map(lambda part: part.view(32, 128, -1)),
+        packed(dense(4096), fmt).map(lambda part: part.view(32, 128, -1)),
         dense(1, 32, torch.int32)[0],
     )
-    settings = Settings(fmt, backend="portable" if backward else "auto")
+    settings = settings_for(fmt, backend="portable" if backward else "auto")
     linear.grouped(dense(rows, 128 if backward else 1024), parts, offsets, 1024, settings, backward)
 
 
@@ -118,9 +127,9 @@ def decoding_step(width=128):
 
 def generation_on_hopper():
     decoding_step()
-    for fmt in (FP4, FP6, E4M3) if LARGE else (FP4,):
-        parts = empty_parts(dense(4096, 2880), fmt, 32).map(lambda part: part.view(4, 1024, -1))
-        matmul = Matmul(2, 1024, 2880, torch.bfloat16, Settings(fmt), True)
+    for fmt in (FP4, NVFP4, FP6, E4M3) if LARGE else (FP4, NVFP4):
+        parts = packed(dense(4096, 2880), fmt).map(lambda part: part.view(4, 1024, -1))
+        matmul = Matmul(2, 1024, 2880, torch.bfloat16, settings_for(fmt), True)
         kernels.gemv_mma.gathered(dense(1, 2880), parts, dense(4), dense(1, 2, torch.int64), matmul)
 
 
@@ -131,6 +140,8 @@ def compile_what_routing_picks(architecture):
         multiply(*case)
     if architecture.mma_sync and architecture.fp8 is None:
         multiply(1, FP6)  # There, fp8 does not reach the kernel for a GEMV.
+    multiply(8, NVFP4)
+    experts(4, NVFP4)
     experts(4)
     decoding_step()
     if architecture.torch_row_scaled:
@@ -145,7 +156,7 @@ def compile_what_routing_picks(architecture):
 
 def gemv_on_hopper():
     """Each height of tile with each format, and with both counts of warps. Rows this long take several steps."""
-    for turn, (fmt, rows) in enumerate(itertools.product((FP4, FP6, E4M3), (1, 3, 5))):
+    for turn, (fmt, rows) in enumerate(itertools.product((FP4, FP6, E4M3, NVFP4), (1, 3, 5))):
         for n in (2048, 6144) if LARGE else (6144 if turn % 2 else 2048,):
             multiply(rows, fmt, shape=(n, 4096))
     multiply(16, FP4, shape=(1024, 4096))
@@ -153,22 +164,23 @@ def gemv_on_hopper():
 
 def gemm_on_hopper():
     gemm_sm90._plan = gemm_sm90._plan.__wrapped__
-    for fmt in (FP4, FP6, E4M3):
+    for fmt in (FP4, FP6, E4M3, NVFP4):
         for picked in heuristics.CANDIDATES[fmt.bits]:
             gemm_sm90.gemm_tiles = lambda *_, picked=picked: picked._replace(split=2)
             multiply(128, fmt, None, "triton")
 
 
 def experts_on_hopper():
-    """A tile is that of `gemm_sm90`, so fp6 and fp8 get only the two forms of the kernel around it."""
+    """A tile is that of `gemm_sm90`, so the other formats get only the two forms of the kernel around it."""
     kernels.grouped_gemm_sm90._plan = kernels.grouped_gemm_sm90._plan.__wrapped__
-    for fmt in (FP4, FP6, E4M3):
+    for fmt in (FP4, FP6, E4M3, NVFP4):
         every = list(heuristics.CANDIDATES[fmt.bits])
         for picked in every if fmt is FP4 or LARGE else (every[0], every[-2]):
             kernels.grouped_gemm_sm90.grouped_tiles = lambda *_, picked=picked: picked
             experts(128, fmt)
     for rows in (4, 16384):
         experts(rows, backward=True)
+    experts(4, NVFP4, backward=True)
 
 
 def the_rest_on_hopper():
@@ -177,6 +189,8 @@ def the_rest_on_hopper():
     train()
     row_col._fold(dense(1, 70), None, "mxfp8_e4m3", "rceil", 32, True, False)
     multiply(128, FP4, E4M3, "dot_scaled")
+    multiply(128, NVFP4, NVFP4, "dot_scaled")
+    multiply(32, NVFP4, NVFP4, "portable")
     multiply(128, FP4, E4M3, "triton_fp8")
     multiply(128, E4M3, E4M3, "scaled_mm")
     for rows, fmt in ((1, FP4), (32, FP6), (64, E4M3)):

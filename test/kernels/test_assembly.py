@@ -43,7 +43,7 @@ HOPPER = {
     | {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_gemm_fp4_fp8_sm90": "QGMMA", "_repair": "HGMMA"}
     | {"_portable": "HMMA", "_split_k_reduce": "FADD", "_dot_scaled": "HGMMA", "_scale_fixup": "HGMMA"}
     | {"_survey": "LDG.E.128", "_row_col_cast": "STG.E.128", "_fold_held_rows": "F2FP.SATFINITE"}
-    | {"_repair_lines": "HGMMA"},
+    | {"_repair_lines": "HGMMA", "_row_scales": "LDG.E.128", "_activation_cast": "STG.E.128"},
 }
 
 

@@ -49,7 +49,7 @@ def test_the_seed_decides_eager_and_compiled(device):
         assert not torch.equal(results[0], results[2]) and not torch.equal(*results[0])
 
 
-@pytest.mark.parametrize("fmt", Format)
+@pytest.mark.parametrize("fmt", list(map(Format, oracle.FORMATS)))
 def test_the_kernel_gives_the_bits_of_plain_torch(fmt, kernel_device, monkeypatch):
     monkeypatch.setattr(tiled, "_CPU_TILE_ELEMENTS", 1000)
     x, seed = torch.randn(2, 35, 135) * 2 ** (-20 * torch.rand(135)), torch.tensor([0x3EDC_BA98_F654_3210])

@@ -1,5 +1,6 @@
 """What a backend is asked, and what it answers."""
 
+import typing
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from ... import kernels
 from ...kernels.common.arguments import PackedCall
 from ...numerics import tiled
+from ...numerics.formats import Format
 from ...numerics.parts import Parts
 from ...numerics.settings import Matmul, Settings
 from ..common.hardware import Hardware
@@ -22,7 +24,7 @@ class Backend(ABC):
 
     name: str
     uses_triton = True
-    """Then it is asked only about hardware, dtypes and scale types that have kernels."""
+    """Then it is asked only about hardware and dtypes that have kernels."""
     is_tuned = False
     """Then it is given up for the others if this Triton cannot compile its kernels."""
     takes_groups = False
@@ -61,22 +63,52 @@ class Backend(ABC):
     def obstacle(self, matmul: Matmul, hardware: Hardware) -> str | None:
         if not self.uses_triton:
             return self.why_not(matmul, hardware)
-        no_kernels = hardware.no_kernels_because or kernels.why_none_for(matmul.dtype, matmul.settings.weight)
-        no_cast = (activation := matmul.settings.activation) and kernels.why_none_for(matmul.dtype, activation)
-        return no_kernels or no_cast or self.why_not(matmul, hardware)
+        return hardware.no_kernels_because or kernels.why_none_for(matmul.dtype) or self.why_not(matmul, hardware)
 
     def after_activation_cast(self, call: Call, settings: Settings) -> Call:
         """For a `call` that takes its input as it comes: rounds that to MX first, if the settings say so."""
-        _, block_size, fmt, rounding, _ = settings
-        if fmt is None:
+        if settings.activation is None:
             return call
 
-        def rounded(x: torch.Tensor) -> torch.Tensor:
-            if self.uses_triton:
-                return kernels.activation_cast.cast(x, fmt, rounding, block_size)
-            return tiled.dequantize(tiled.quantize(x, fmt, rounding, block_size), fmt, x.shape[1], x.dtype)
+        def multiply(x: torch.Tensor, weight: Parts, other: torch.Tensor | None) -> torch.Tensor:
+            return call(self.rounded(x, settings, calibrated_scales(len(x), weight, other)), weight, other)
 
-        return lambda x, weight, other: call(rounded(x), weight, other)
+        return multiply
+
+    def rounded(self, x: torch.Tensor, settings: Settings, calibrated: torch.Tensor | None) -> torch.Tensor:
+        """The input, cast to the activations' format and back."""
+        fmt, rounding, size = (
+            typing.cast(Format, settings.activation),
+            settings.rounding,
+            settings.activation_block_size,
+        )
+        tensor_scale = tensor_scales(x, fmt, calibrated, self.uses_triton)
+        if self.uses_triton:
+            return kernels.activation_cast.cast(x, fmt, rounding, size, tensor_scale=tensor_scale)
+        blocks = tiled.quantize(x, fmt, rounding, size, None, tensor_scale)
+        return tiled.dequantize(Parts(*blocks, tensor_scale), fmt, x.shape[1], x.dtype)
+
+
+def calibrated_scales(rows: int, weight: Parts, offsets: torch.Tensor | None) -> torch.Tensor | None:
+    """For each row of the input, the activation scale of its weight, if that has one. Only experts have `offsets`."""
+    if (scale := weight.activation_scale) is None:
+        return None
+    if scale.ndim == 2:
+        return scale[:1].expand(rows, 1)
+    row = torch.arange(rows, dtype=torch.int32, device=scale.device)
+    expert = row // (rows // len(scale)) if offsets is None else torch.searchsorted(offsets[:-1], row, right=True)
+    return scale[:, 0].index_select(0, expert)
+
+
+def tensor_scales(
+    x: torch.Tensor, fmt: Format, calibrated: torch.Tensor | None, by_kernel: bool
+) -> torch.Tensor | None:
+    """For each row of an input. Without a calibrated one each has its own, so that no token bears on another."""
+    if not fmt.has_tensor_scale:
+        return None
+    if calibrated is not None:
+        return calibrated
+    return kernels.quantize.row_scales(x, fmt) if by_kernel else tiled.row_scales(x, fmt)
 
 
 def why_not_on_tensor_cores(matmul: Matmul) -> str | None:

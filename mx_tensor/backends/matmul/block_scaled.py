@@ -12,7 +12,7 @@ from ...numerics.formats import Format
 from ...numerics.parts import Parts
 from ...numerics.settings import Matmul, Settings
 from ..common.architectures import Architecture, lacks
-from .backend import why_not_on_tensor_cores
+from .backend import calibrated_scales, tensor_scales, why_not_on_tensor_cores
 
 REASON = "the matrix instructions apply the block scales"
 
@@ -29,6 +29,10 @@ def why_not(matmul: Matmul, architecture: Architecture) -> str | None:
     for fmt in (weight, activation):
         if fmt.bits == 6 or fmt.is_integer:
             return f"the block-scaled matmul takes fp8 and fp4, not {fmt}"
+    if weight.has_tensor_scale or activation.has_tensor_scale:
+        if architecture.is_amd:
+            return lacks(architecture, "matrix instructions for nvfp4")
+        return None if weight is activation else "the block-scaled matmul takes nvfp4 only with nvfp4"
     return None if block_size == 32 else f"the block-scaled matmul takes blocks of 32, not {block_size}"
 
 
@@ -36,10 +40,14 @@ def linear(
     x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, settings: Settings, multiply: Callable[..., torch.Tensor]
 ) -> torch.Tensor:
     activation = typing.cast(Format, settings.activation)
-    inputs = Operand(*kernels.quantize.quantize(x, activation, settings.rounding, 32), activation)
-    weights = Operand(*aligned_parts(weight, 16), settings.weight)
+    tensor_scale = tensor_scales(x, activation, calibrated_scales(len(x), weight, None), True)
+    tensor_scale = None if tensor_scale is None else tensor_scale.contiguous()
+    blocks = kernels.quantize.quantize(x, activation, settings.rounding, settings.block_size, None, tensor_scale)
+    inputs, weight = Operand(blocks.data, blocks.scale, activation, tensor_scale), aligned_parts(weight, 16)
+    weights = Operand(weight.data, weight.scale, settings.weight, weight.tensor_scale)
     out = multiply(inputs, weights, bias, dtype=x.dtype)
-    kernels.scale_fixup.recompute(out, inputs, weights, bias, x.shape[1])
+    if tensor_scale is None:  # An e4m3 scale has no extremes.
+        kernels.scale_fixup.recompute(out, inputs, weights, bias, x.shape[1])
     return out
 
 

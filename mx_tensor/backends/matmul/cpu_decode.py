@@ -12,16 +12,21 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.nn.functional as F
 
-from ...numerics.e8m0 import ONE, scale_values
-from ...numerics.formats import E8M0, Format
+from ...numerics.cast import steps_of
+from ...numerics.e8m0 import ONE
+from ...numerics.formats import Format
 from ...numerics.packing import as_uint16
+from ...numerics.parts import Parts
+from ...numerics.tensor_scale import multiplier
 
 
-def is_ordinary(data: torch.Tensor, scale: torch.Tensor, fmt: Format, dtype: torch.dtype) -> bool:
+def is_ordinary(parts: Parts, fmt: Format, dtype: torch.dtype) -> bool:
     """Whether a weight has no NaN, no Inf, and nothing that saturates `dtype` or overflows on the way."""
-    if fmt.scale_type is not E8M0:
-        return False
-    if 2.0 ** (int(scale.amax()) - ONE + fmt.emax + 1) > min(torch.finfo(dtype).max, 2.0**100):
+    (data, scale), limit = parts.blocks, min(torch.finfo(dtype).max, 2.0**100)
+    if parts.tensor_scale is not None:
+        # A NaN scale needs no care here, since no element is Inf.
+        return float(multiplier(parts.tensor_scale).amax()) * fmt.scale_type.largest * fmt.largest <= limit
+    if 2.0 ** (int(scale.amax()) - ONE + fmt.emax + 1) > limit:
         return False
     if fmt.bits < 8 or fmt.is_integer:
         return True
@@ -39,10 +44,11 @@ def reorder(x: torch.Tensor, fmt: Format, blocks: int, block_size: int) -> torch
     return x if fmt.bits == 8 else x.unflatten(1, (blocks, -1, _plane_count(fmt))).transpose(1, 3).flatten(1)
 
 
-def tiles(data: torch.Tensor, scale: torch.Tensor, fmt: Format, rows: int) -> Iterator[torch.Tensor]:
-    """The exact float32 values of an ordinary weight, `rows` at a time. Each tile overwrites the one before."""
+def tiles(parts: Parts, fmt: Format, rows: int) -> Iterator[torch.Tensor]:
+    """The float32 values of an ordinary weight, `rows` at a time. Each tile overwrites the one before."""
     unit = 2.0**-fmt.mantissa_bits if fmt.is_integer else 2.0 ** (14 + fmt.emin)
-    factors = scale_values(scale).mul_(unit)[:, :, None]
+    data, scale = parts.blocks
+    factors = steps_of(scale, fmt, parts.tensor_scale).mul_(unit)[:, :, None]
     decoder = functools.cache(lambda height: _decoder(fmt, height, data.shape[1], scale.shape[1]))
     source = data.view(torch.int8) if fmt.bits == 8 else as_uint16(data).view(torch.int16)
     for words, tile_factors in zip(source.split(rows), factors.split(rows), strict=True):

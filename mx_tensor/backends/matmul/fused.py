@@ -27,13 +27,13 @@ class Fused(Portable):
     is_tuned = True
 
     def why_not(self, matmul: Matmul, hardware: Hardware) -> str | None:
-        size = matmul.settings.block_size
+        size, usual = matmul.settings.block_size, matmul.settings.weight.scale_type.block_size
         return super().why_not(matmul, hardware) or (
-            None if size == 32 else f"the fused kernel takes blocks of 32, not {size}"
+            None if size == usual else f"the fused kernel takes blocks of {usual}, not {size}"
         )
 
     def cost(self, matmul: Matmul, hardware: Hardware) -> float:
-        if not costs.is_timed(hardware):
+        if not costs.is_timed(hardware) or not _has_aligned_rows(matmul):
             return costs.GEMV if _has_kernel(matmul, hardware) else costs.LAST_RESORT
         m, n, k, inputs, _, work, _ = costs.terms_of(matmul, hardware)
         problem = m, n, k, matmul.settings.weight.bits, hardware.sm_count
@@ -47,19 +47,24 @@ class Fused(Portable):
     def prepare(self, matmul: Matmul, hardware: Hardware) -> Call:
         if not _has_kernel(matmul, hardware):
             return super().prepare(matmul, hardware)
+        if _casts_apart(matmul):
+            return self.after_activation_cast(self.prepare(_without_cast(matmul), hardware), matmul.settings)
         return functools.partial(_kernel_for(matmul, hardware).linear, matmul=matmul)
 
     def shortcut(
         self, matmul: Matmul, hardware: Hardware, device: torch.device, shape: tuple[int, ...], otherwise: PackedCall
     ) -> PackedCall:
-        if not _has_kernel(matmul, hardware):
+        if not _has_kernel(matmul, hardware) or _casts_apart(matmul):
             return otherwise
         return _kernel_for(matmul, hardware).shortcut(device, matmul, shape, otherwise)
 
     def prepare_grouped(self, matmul: Matmul, hardware: Hardware, across_blocks: bool) -> Call:
         portable = super().prepare_grouped(matmul, hardware, across_blocks)
-        if hardware.interpreted or not hardware.architecture.wgmma:
+        if hardware.interpreted or not hardware.architecture.wgmma or not _has_aligned_rows(matmul):
             return portable
+        if _casts_apart(matmul):
+            call = self.prepare_grouped(_without_cast(matmul), hardware, across_blocks)
+            return self.after_activation_cast(call, matmul.settings)
         if not across_blocks:
             return functools.partial(kernels.grouped_gemm_sm90.linear, matmul=matmul)
 
@@ -73,13 +78,39 @@ class Fused(Portable):
         return multiply
 
     def prepare_gathered(self, matmul: Matmul, hardware: Hardware) -> Callable[..., torch.Tensor] | None:
-        has_kernel = _has_kernel(matmul._replace(m=1), hardware)
-        return functools.partial(kernels.gemv_mma.gathered, matmul=matmul) if has_kernel else None
+        if not _has_kernel(matmul._replace(m=1), hardware):
+            return None
+        if not _casts_apart(matmul):
+            return functools.partial(kernels.gemv_mma.gathered, matmul=matmul)
+
+        def multiply(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, chosen: torch.Tensor) -> torch.Tensor:
+            if (calibrated := weight.activation_scale) is not None:
+                # Each expert rounds a token in its own way.
+                x, calibrated = x.repeat_interleave(matmul.m // len(x), 0), calibrated[:, 0][chosen.flatten()]
+            x = self.rounded(x, matmul.settings, calibrated)
+            return kernels.gemv_mma.gathered(x, weight, bias, chosen, _without_cast(matmul))
+
+        return multiply
+
+
+def _casts_apart(matmul: Matmul) -> bool:
+    """The kernels' own cast of the input has no tensor scale."""
+    return matmul.settings.activation is not None and matmul.settings.activation.has_tensor_scale
+
+
+def _without_cast(matmul: Matmul) -> Matmul:
+    return matmul._replace(settings=matmul.settings._replace(activation=None))
+
+
+def _has_aligned_rows(matmul: Matmul) -> bool:
+    """The kernels read 32 columns at a time, and an odd number of blocks of 16 falls short of that."""
+    size = matmul.settings.block_size
+    return heuristics.ceil_div(matmul.k, size) * size % 32 == 0
 
 
 def _has_kernel(matmul: Matmul, hardware: Hardware) -> bool:
     architecture = hardware.architecture
-    if hardware.interpreted or not architecture.mma_sync:
+    if hardware.interpreted or not architecture.mma_sync or not _has_aligned_rows(matmul):
         return False
     converts_elements = architecture.fp8 == "ocp" or not matmul.settings.weight.storage_dtype.is_floating_point
     return architecture.wgmma or (converts_elements and matmul.m <= heuristics.GEMV_TILE.m)

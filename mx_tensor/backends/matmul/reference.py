@@ -41,11 +41,12 @@ def _linear(x: torch.Tensor, parts: Parts, bias: torch.Tensor | None, fmt: Forma
     dtype = torch.promote_types(x.dtype, torch.float32) if x.is_cpu else x.dtype
     wide, bias = x.to(dtype), None if bias is None else bias.to(dtype)
     rows = max(tiled.tile_rows(k, x.device), min(m, _BLAS_ROWS))
-    if x.is_cpu and cpu_decode.is_ordinary(*parts, fmt, x.dtype):
+    if x.is_cpu and cpu_decode.is_ordinary(parts, fmt, x.dtype):
         wide = cpu_decode.reorder(wide, fmt, parts.scale.shape[1], block_size_of(parts, fmt))
-        weights = cpu_decode.tiles(*parts, fmt, rows)
-        if x.dtype == torch.float16:  # The other dtypes hold every normal value exactly.
-            weights = (weight.half() for weight in weights)
+        weights = cpu_decode.tiles(parts, fmt, rows)
+        # Under a power of two, the other dtypes hold every normal value exactly.
+        if x.dtype == torch.float16 or fmt.has_tensor_scale:
+            weights = (weight.to(x.dtype) for weight in weights)
     else:
         weights = (cast.dequantize(parts.at(slice(at, at + rows)), fmt, x.dtype)[:, :k] for at in range(0, n, rows))
     biases = itertools.repeat(None) if bias is None else bias.split(rows)

@@ -22,6 +22,8 @@ def why_not(matmul: Matmul, architecture: Architecture) -> str | None:
         return "the fp8 matmul needs MX activations"
     if weight.is_integer or activation.is_integer:
         return "mxint8 does not fit the fp8 matmul's e4m3"
+    if weight.has_tensor_scale or activation.has_tensor_scale:
+        return "the scales of nvfp4 are not powers of two, so they cannot be folded into e4m3"
     if not architecture.fp8_matrix:
         return lacks(architecture, "matrix instructions for e4m3")
     if architecture.fp8 == "fnuz":

@@ -7,6 +7,7 @@ import torch
 
 from ...numerics.formats import DENSE_DTYPES, as_format
 from ...numerics.parts import Parts, stored_lengths
+from ...numerics.tensor_scale import check_values, spread
 from ...tensor.core import MXTensor
 from ...tensor.spec import Spec
 from ..files.shards import Shards
@@ -26,6 +27,8 @@ class Packed(NamedTuple):
     shape: tuple[int, ...]
     arrange_scale: Callable[[torch.Tensor], torch.Tensor] | None = None
     """From the stored scales to a byte for each block, in order, if they are not that already."""
+    divides: bool | None = False
+    """Whether the tensor scales are divisors. None if their signs say so, as in memory."""
 
     @property
     def other_axes(self) -> tuple[int, ...]:
@@ -37,10 +40,24 @@ class Packed(NamedTuple):
         return stored_lengths(self.shape[self.spec.axis], as_format(self.spec.format), self.spec.block_size)
 
     def assemble(self, *stored: torch.Tensor) -> MXTensor:
-        parts = Parts(*stored)
-        parts = parts._replace(scale=self.arrange_scale(parts.scale)) if self.arrange_scale else parts
-        parts = parts.map(lambda part, n: part.view(torch.uint8).view(*self.other_axes, n), self.lengths)
+        data, scale, *floats = stored
+        blocks = Parts(data, self.arrange_scale(scale) if self.arrange_scale else scale)
+        blocks = blocks.map(lambda part, n: part.view(torch.uint8).view(*self.other_axes, n), self.lengths)
+        parts = [*blocks, *map(self._for_each_row, self.parts[2:], floats)]
         return MXTensor([part.movedim(-1, self.spec.axis) for part in parts], self.spec, self.dtype, self.shape)
+
+    def _for_each_row(self, name: str, stored: torch.Tensor) -> torch.Tensor:
+        """A stored tensor scale is one value, one for each expert, or has as many axes as the other parts."""
+        values, shape = stored.float(), (*self.other_axes, 1)
+        # Other tools give a weight of zeros a scale of zero.
+        may_be_zero = name == self.parts[2] and not self.divides
+        check_values(values.abs() if self.divides is None else values, name, may_be_zero)
+        if (part := spread(-values if self.divides else values, shape)) is None:
+            raise ValueError(
+                f"{name} has shape {tuple(stored.shape)}, which does not fit a weight of {self.shape}; "
+                "fetch or save the checkpoint again"
+            )
+        return part
 
 
 class Export(NamedTuple):

@@ -7,39 +7,54 @@ might otherwise take fp8 elements for the weight, or start a weight that it cann
 import json
 from typing import Any
 
-from ...numerics.formats import as_format, check_block_size
+from ...numerics.formats import as_format, block_size_for, check_block_size
+from ...numerics.parts import NAMES
 from ...numerics.rounding import as_rounding
+from ...numerics.tensor_scale import compact
 from ...tensor.core import MXTensor
 from ...tensor.spec import Spec
 from ..files.shards import CONFIG_FILE, Headers
 from .layout import DTYPES, Json, Layout, Packed, Tensors, quantization_of, stored_parts
 
 NAME = "mx_tensor"
-VERSION = 1
-QUANTIZATION_CONFIG = {"quant_method": NAME, "version": VERSION}
+VERSIONS = (1, 2)
+"""A file has the earliest that can hold its tensors, so that earlier releases read what they can."""
+QUANTIZATION_CONFIG = {"quant_method": NAME, "version": 1}
+_SETTINGS = ("format", "axis", "block_size", "rounding", "activation", "activation_rounding")
 
 
 def flatten(name: str, t: MXTensor) -> Tensors:
-    data, scale = stored_parts(t)
-    return {name: data.view(*scale.shape, t.block_size * t.format.bits // 8), f"{name}.scale": scale}
+    data, scale, *floats = stored_parts(t)
+    parts = data.view(*scale.shape, t.block_size * t.format.bits // 8), scale, *(compact(p).clone() for p in floats)
+    return dict(zip(part_names(name), parts, strict=False))
+
+
+def part_names(name: str) -> tuple[str, ...]:
+    """All that a tensor can have."""
+    return name, *(f"{name}.{part}" for part in NAMES[1:])
 
 
 def metadata(tensors: Tensors, ties: dict[str, str] | None = None) -> dict[str, str]:
     """A file with nothing packed is marked as ours only if it is given `ties`, be they none."""
     table = {name: _entry(t) for name, t in tensors.items() if isinstance(t, MXTensor)}
-    header = {"version": VERSION, "tensors": table, "ties": ties or {}}
+    header = {"version": version_of(table), "tensors": table, "ties": ties or {}}
     return {NAME: json.dumps(header), "format": "pt"} if table or ties is not None else {}
 
 
+def version_of(table: dict[str, Json]) -> int:
+    return max((Spec(*map(entry.__getitem__, _SETTINGS)).stored_version for entry in table.values()), default=1)
+
+
 def _entry(t: MXTensor) -> Json:
-    settings = {field: value for field, value in t._spec._asdict().items() if field not in ("backend", "window")}
+    settings = {field: getattr(t._spec, field) for field in _SETTINGS}
+    settings |= {} if t._activation_scale is None else {"has_activation_scale": True}
     return settings | {"dtype": str(t.dtype).removeprefix("torch."), "shape": list(t.shape)}
 
 
 def check_version(version: object, where: object) -> None:
-    if version != VERSION:
+    if version not in VERSIONS:
         raise ValueError(
-            f"{where} has format version {version!r}, and this mx_tensor reads {VERSION}; upgrade mx_tensor"
+            f"{where} has format version {version!r}, and this mx_tensor reads up to {VERSIONS[-1]}; upgrade mx_tensor"
         )
 
 
@@ -48,7 +63,7 @@ def recognises(shards: Headers, _: Json) -> bool:
 
 
 def read(shards: Headers, config: Json) -> tuple[dict[str, Packed], dict[str, str]]:
-    check_version(quantization_of(config).get("version", VERSION), f"the {CONFIG_FILE} of {shards.path}")
+    check_version(quantization_of(config).get("version", 1), f"the {CONFIG_FILE} of {shards.path}")
     packed: dict[str, Packed] = {}
     ties: dict[str, str] = {}
     # save_pretrained gives every shard the table of them all.
@@ -57,7 +72,7 @@ def read(shards: Headers, config: Json) -> tuple[dict[str, Packed], dict[str, st
         try:
             header = json.loads(table)
             version = header["version"]
-            tensors, its_ties = (dict(header[key]) if version == VERSION else {} for key in ("tensors", "ties"))
+            tensors, its_ties = (dict(header[key]) if version in VERSIONS else {} for key in ("tensors", "ties"))
         except (ValueError, KeyError, TypeError, RecursionError):
             raise ValueError(f"the mx_tensor metadata of {file} is damaged; fetch or save it again") from None
         check_version(version, file)
@@ -80,20 +95,25 @@ def _checked(name: str, entry: Any, shards: Headers) -> Packed:
         fmt, shape = as_format(entry["format"]), tuple(entry["shape"])
         axis, block_size = entry["axis"], entry["block_size"]
         check_block_size(block_size)
+        block_size_for(fmt, block_size)
         if not all(type(size) is int and size >= 0 for size in (*shape, axis)) or axis >= len(shape):
             raise ValueError(f"shape {shape} has no axis {axis!r}")
         activation = None if entry["activation"] is None else as_format(entry["activation"]).value
         rounding, activation_rounding = (as_rounding(entry[key]).value for key in ("rounding", "activation_rounding"))
         spec = Spec(fmt.value, axis, block_size, rounding, activation, activation_rounding)
-        packed = Packed((name, f"{name}.scale"), spec, DTYPES[entry["dtype"]], shape)
+        count = 3 + bool(entry.get("has_activation_scale")) if fmt.has_tensor_scale else 2
+        packed = Packed(part_names(name)[:count], spec, DTYPES[entry["dtype"]], shape, divides=None)
     except (ValueError, KeyError, TypeError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot read {name}: {cause}. The file is damaged, or needs a newer mx_tensor") from None
     scale_shape = (*packed.other_axes, packed.lengths[1])
-    for part, want in zip(packed.parts, [(*scale_shape, block_size * fmt.bits // 8), scale_shape], strict=True):
+    for part, want in zip(packed.parts[:2], [(*scale_shape, block_size * fmt.bits // 8), scale_shape], strict=True):
         _, dtype, found = shards.header(part)
         if (dtype, found) != ("U8", want):
             raise ValueError(f"{part} must be U8 of shape {want}, but is {dtype} {found}; fetch or save it again")
+    for part in packed.parts[2:]:
+        if (dtype := shards.header(part).dtype) != "F32":
+            raise ValueError(f"{part} must be F32, but is {dtype}; fetch or save it again")
     return packed
 
 

@@ -13,11 +13,13 @@ from ...checkpoint.layouts import NATIVE, native
 from ...checkpoint.reading import Checkpoint
 from ...checkpoint.writing import flattened
 from ...numerics.formats import FormatLike, as_format
+from ...tensor.convert import cast_like
 from ...workflow.config import MXInferenceConfig
 from ...workflow.layers.holders import block_axis, layers_of
 from ...workflow.patterns import Configs, as_patterns
 from ...workflow.quantize import quantize_
 from ...workflow.selection import select
+from ...workflow.sharing import sharing_a_tensor_scale
 from ...workflow.weights import cast_weight, is_finite
 from ..methods import any_packed, has_packed
 from . import internals
@@ -63,10 +65,30 @@ class MXQuantizationConfig(QuantizationConfigMixin):
 
 
 @dataclasses.dataclass(repr=False)
+class _Sharing:
+    """Weights with one tensor scale. They arrive one by one, so each is kept dense too until the last has come."""
+
+    count: int
+    arrived: list[tuple[torch.Tensor, Any]] = dataclasses.field(default_factory=list)
+
+    @torch.no_grad()
+    def add(self, dense: torch.Tensor, packed: Any) -> None:
+        self.arrived.append((dense, packed))
+        shared = torch.stack([each._tensor_scale.amax().cpu() for _, each in self.arrived]).amax()
+        for values, each in self.arrived:
+            if each._tensor_scale.amax().cpu() != shared:
+                each.copy_(cast_like(each, values, shared))
+        if len(self.arrived) == self.count:
+            self.arrived = []
+
+
+@dataclasses.dataclass(repr=False)
 class _Pack(ConversionOps):
     """Casts each weight as soon as transformers has read it."""
 
     plan: dict[str, tuple[int, MXInferenceConfig]]
+    groups: dict[str, _Sharing] = dataclasses.field(default_factory=dict)
+    """By the name of each weight that shares its tensor scale."""
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **context: Any) -> Any:
         results = {}
@@ -74,7 +96,9 @@ class _Pack(ConversionOps):
             value = value[0] if isinstance(value, list) else value
             # One of the wrong shape is dealt with once all are read.
             if name in self.plan and value.shape == context["model"].get_parameter(name).shape and is_finite(value):
-                value = nn.Parameter(cast_weight(value, *self.plan[name]), requires_grad=False)
+                dense, value = value, nn.Parameter(cast_weight(value, *self.plan[name]), requires_grad=False)
+                if name in self.groups:
+                    self.groups[name].add(dense, value)
             results[name] = value
         return results
 
@@ -114,9 +138,12 @@ class MXQuantizer(HfQuantizer):
             if not self.quantization_config.patterns:
                 raise ValueError(f"this quantization_config fits only a packed checkpoint; {_TO_QUANTIZE}")
             self._reads_packed = False
+            candidates = select(model, self.quantization_config.patterns, None)
+            for group in sharing_a_tensor_scale(candidates):
+                self._pack.groups |= dict.fromkeys((c.layers[0].full_name for c in group), _Sharing(len(group)))
             self._pack.plan = {
                 layer.full_name: (block_axis(layer), c.outcome)
-                for c in select(model, self.quantization_config.patterns, None)
+                for c in candidates
                 if isinstance(c.outcome, MXInferenceConfig)
                 for layer in c.layers
             }

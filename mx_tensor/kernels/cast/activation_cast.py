@@ -17,15 +17,17 @@ from ..common.primitives import let_next_kernel_start, wait_for_inputs
 COLUMNS = tl.constexpr(4096)
 
 
-@triton.jit(do_not_specialize=["rows", "hurry"])
+@triton.jit(do_not_specialize=["rows", "tensor_scale_stride", "hurry"])
 def _activation_cast(
     X: tl.tensor,
+    TENSOR_SCALE: tl.tensor,
     OUT: tl.tensor,
     rows: tl.tensor,
     length: tl.tensor,
     out_length: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
+    tensor_scale_stride: tl.tensor,
     hurry: tl.tensor,
     FMT: tl.constexpr,
     CARRY: tl.constexpr,
@@ -41,7 +43,8 @@ def _activation_cast(
         let_next_kernel_start()  # Not before the wait: `gemm_sm90` reads its weights as soon as it starts.
     x = tl.load(X + row * row_stride + column * column_stride, (row < rows) & (column < length), 0.0)
     if FMT is not None:
-        x = blocks.round_trip(x.reshape(1, COLUMNS // BLOCK, BLOCK), FMT, CARRY).reshape(1, COLUMNS)
+        tensor_scale = None if TENSOR_SCALE is None else tl.load(TENSOR_SCALE + row * tensor_scale_stride)
+        x = blocks.round_trip(x.reshape(1, COLUMNS // BLOCK, BLOCK), FMT, CARRY, tensor_scale).reshape(1, COLUMNS)
     if WEIGHT_BITS is not None:
         x = deal_to_threads(pair_up(x, WEIGHT_BITS), RUN, 2)
     tl.store(OUT + row * out_length + column, x, column < out_length)
@@ -64,8 +67,9 @@ def plan(
     weight_bits: int | None = None,
     run: int | None = None,
     hurry: bool = True,
+    tensor_scale_stride: int = 0,
 ) -> Launch:
-    """Takes a matrix and its contiguous copy, which is padded with zeros to `out_shape`.
+    """Takes a matrix, its tensor scales or None, and its contiguous copy, which zeros pad to `out_shape`.
 
     With `weight_bits`, its columns are in the order in which wgmma gets such weights, of which a thread holds a `run`.
     With `hurry`, the next kernel starts while this one runs.
@@ -79,6 +83,7 @@ def plan(
         out_length=out_shape[1],
         row_stride=strides[0],
         column_stride=strides[1],
+        tensor_scale_stride=tensor_scale_stride,
         hurry=int(hurry),
         FMT=fmt,
         CARRY=0 if fmt is None else exponent_carry(fmt, rounding),
@@ -90,10 +95,19 @@ def plan(
     )
 
 
-def cast(x: torch.Tensor, fmt: Format | None, rounding: Rounding, block_size: int, pad_to: int = 1) -> torch.Tensor:
+def cast(
+    x: torch.Tensor,
+    fmt: Format | None,
+    rounding: Rounding,
+    block_size: int,
+    pad_to: int = 1,
+    tensor_scale: torch.Tensor | None = None,
+) -> torch.Tensor:
     """A copy of the matrix `x`, through `fmt` if that is given. Zeros follow each row, up to a multiple of `pad_to`."""
     rows, length = x.shape
     padded = length + -length % pad_to
     out = x.new_empty((rows, padded))
-    plan(x.device, x.dtype, (rows, length), (rows, padded), x.stride(), fmt, rounding, block_size)(x, out)
+    shapes, stride = ((rows, length), (rows, padded)), 0 if tensor_scale is None else tensor_scale.stride(0)
+    launch = plan(x.device, x.dtype, *shapes, x.stride(), fmt, rounding, block_size, tensor_scale_stride=stride)
+    launch(x, tensor_scale, out)
     return out if padded == length else out[:, :length]

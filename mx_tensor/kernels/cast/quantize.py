@@ -11,11 +11,15 @@ from ...numerics.e8m0 import exponent_carry
 from ...numerics.formats import Format
 from ...numerics.parts import Parts, block_size_of, empty_parts
 from ...numerics.rounding import Rounding
+from ...numerics.tensor_scale import LEAST
 from ..common import blocks
 from ..common.arguments import aligned_parts
 from ..common.launch import Launch
 from ..common.packing import load_blocks, store_codes
+from ..common.primitives import as_bits, as_float, let_next_kernel_start, wait_for_inputs, widen
 from ..common.stochastic import uniform
+
+_LEAST = tl.constexpr(LEAST)
 
 
 @triton.jit
@@ -28,11 +32,39 @@ def _tile(rows: tl.tensor, length: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.co
 
 
 @triton.jit
+def _row_scales(
+    X: tl.tensor,
+    OUT: tl.tensor,
+    rows: tl.tensor,
+    length: tl.tensor,
+    batch_stride: tl.tensor,
+    row_stride: tl.tensor,
+    column_stride: tl.tensor,
+    TOP: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    batch, first_row, _ = _tile(rows, 1, ROWS, COLUMNS)
+    row = first_row + tl.arange(0, ROWS)
+    starts, peaks = X + batch * batch_stride + row[:, None] * row_stride, tl.zeros((ROWS, COLUMNS), tl.int32)
+    wait_for_inputs()
+    let_next_kernel_start()
+    for start in range(0, length, COLUMNS):
+        column = (start + tl.arange(0, COLUMNS)[None, :]).to(tl.int64)
+        x = tl.load(starts + column * column_stride, (row[:, None] < rows) & (column < length), 0.0)
+        magnitude = as_bits(widen(x)) & 0x7FFFFFFF
+        peaks = tl.maximum(peaks, tl.where(magnitude < 0x7F800000, magnitude, 0))
+    scale = tl.div_rn(as_float(tl.max(peaks, 1)), tl.full((ROWS,), TOP, tl.float32))
+    tl.store(OUT + batch * rows + row, tl.maximum(scale, _LEAST), row < rows)
+
+
+@triton.jit
 def _quantize(
     X: tl.tensor,
     DATA: tl.tensor,
     SCALE: tl.tensor,
     SEED: tl.tensor,
+    TENSOR_SCALE: tl.tensor,
     rows: tl.tensor,
     length: tl.tensor,
     batch_stride: tl.tensor,
@@ -61,9 +93,9 @@ def _quantize(
         pointers = matrix + row * row_stride + column.to(tl.int64) * column_stride
         x = tl.load(pointers, (row < rows) & (column < columns_left), 0.0).reshape(ROWS, COLUMNS // BLOCK, BLOCK)
     noise = None if SEED is None else uniform(SEED, batch * rows + first_row, start, ROWS, COLUMNS // BLOCK, BLOCK)
-    codes, scale = blocks.quantize(x, FMT, CARRY, noise)
-
     out_row, count = batch * rows + row, (length - 1) // BLOCK + 1
+    tensor_scale = None if TENSOR_SCALE is None else tl.load(TENSOR_SCALE + out_row, row < rows, 1.0)
+    codes, scale = blocks.quantize(x, FMT, CARRY, noise, tensor_scale)
     store_codes(
         DATA + out_row * data_stride,
         row < rows,
@@ -80,6 +112,7 @@ def _quantize(
 def _dequantize(
     DATA: tl.tensor,
     SCALE: tl.tensor,
+    TENSOR_SCALE: tl.tensor,
     OUT: tl.tensor,
     rows: tl.tensor,
     length: tl.tensor,
@@ -96,7 +129,8 @@ def _dequantize(
     elements, scale = load_blocks(
         DATA + row * data_stride, SCALE + row * scale_stride, row < rows, start, length, COLUMNS, FMT, BLOCK
     )
-    values = blocks.apply_scales(elements, scale, FMT, OUT.dtype.element_ty).reshape(ROWS, COLUMNS)
+    tensor_scale = None if TENSOR_SCALE is None else tl.load(TENSOR_SCALE + row, row < rows, 1.0)
+    values = blocks.apply_scales(elements, scale, FMT, OUT.dtype.element_ty, tensor_scale).reshape(ROWS, COLUMNS)
     column = start + tl.arange(0, COLUMNS)[None, :]
     tl.store(OUT + row * length + column, values, (row < rows) & (column < length))
 
@@ -118,10 +152,33 @@ def _plan(
     return Launch(kernel, grid, device, rows=rows, length=length, ROWS=height, COLUMNS=width, **bound)
 
 
+def row_scales(x: torch.Tensor, fmt: Format) -> torch.Tensor:
+    """The tensor scale that each row would have alone."""
+    out, x = x.new_empty(*x.shape[:-1], 1, dtype=torch.float32), _as_batch_of_matrices(x)
+    _plan_row_scales(x.device, x.dtype, x.shape, x.stride(), fmt)(x, out)
+    return out
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan_row_scales(
+    device: torch.device, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], fmt: Format
+) -> Launch:
+    batch, rows, length = shape
+    height, width = (32, 128) if length <= 1024 or strides[2] != 1 else (1, 4096)
+    bound = dict(zip(("batch_stride", "row_stride", "column_stride"), strides, strict=True), rows=rows, length=length)
+    top, grid = fmt.largest * fmt.scale_type.largest, (batch * triton.cdiv(rows, height),)
+    return Launch(_row_scales, grid, device, **bound, TOP=top, ROWS=height, COLUMNS=width, launch_pdl=True)
+
+
 def quantize(
-    x: torch.Tensor, fmt: Format, rounding: Rounding, block_size: int, seed: torch.Tensor | None = None
+    x: torch.Tensor,
+    fmt: Format,
+    rounding: Rounding,
+    block_size: int,
+    seed: torch.Tensor | None = None,
+    tensor_scale: torch.Tensor | None = None,
 ) -> Parts:
-    """Casts `x` along its last axis, to contiguous parts."""
+    """Casts `x` along its last axis, to contiguous blocks. `tensor_scale` is contiguous, with one for each row."""
     parts = empty_parts(x, fmt, block_size)
     x = _as_batch_of_matrices(x)
     batch_stride, row_stride, column_stride = x.stride()
@@ -139,7 +196,7 @@ def quantize(
         BLOCK=block_size,
         DOWN_COLUMNS=row_stride == 1 and column_stride != 1,
     )
-    launch(x, *parts, seed)
+    launch(x, *parts, seed, tensor_scale)
     return parts
 
 
@@ -155,16 +212,18 @@ def _as_batch_of_matrices(x: torch.Tensor) -> torch.Tensor:
 
 def dequantize(parts: Parts, fmt: Format, length: int, dtype: torch.dtype) -> torch.Tensor:
     """The first `length` values of each row of a packed matrix."""
-    data, scale = aligned_parts(parts, 4)
+    data, scale, tensor_scale = aligned_parts(parts, 4).for_kernel
     out = data.new_empty(data.shape[0], length, dtype=dtype)
     strides = data.stride(0), scale.stride(0)
-    plan_dequantize(data.device, dtype, out.shape, strides, fmt, block_size_of(parts, fmt))(data, scale, out)
+    plan_dequantize(data.device, dtype, out.shape, strides, fmt, block_size_of(parts, fmt))(
+        data, scale, tensor_scale, out
+    )
     return out
 
 
 def plan_dequantize(
     device: torch.device, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, int], fmt: Format, block: int
 ) -> Launch:
-    """Takes the data, whose rows start at multiples of 4 bytes, the scales, and the contiguous output of `shape`."""
+    """Takes `Parts.for_kernel`, with rows of data at multiples of 4 bytes, and the contiguous output of `shape`."""
     bound = {"data_stride": strides[0], "scale_stride": strides[1], "FMT": fmt, "BLOCK": block}
     return _plan(_dequantize, device, dtype, 1, *shape, **bound)

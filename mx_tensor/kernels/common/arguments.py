@@ -1,6 +1,6 @@
 """Passing MX parts to Triton kernels. Nothing here needs Triton."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,8 +8,8 @@ import torch
 from ...numerics.formats import Format
 from ...numerics.parts import Parts
 
-PackedCall = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
-"""A matmul of known shapes. Takes the input, the weight's data and scales, and the bias or None, all contiguous."""
+PackedCall = Callable[[torch.Tensor, Sequence[torch.Tensor], torch.Tensor | None], torch.Tensor]
+"""A matmul of known shapes. Takes the input, the weight's parts, and the bias or None, all contiguous."""
 
 
 def as_bytes(t: torch.Tensor) -> torch.Tensor:
@@ -26,11 +26,12 @@ def as_bytes(t: torch.Tensor) -> torch.Tensor:
 
 
 class Operand(NamedTuple):
-    """A packed matrix with blocks of 32 along its rows. Its parts may have their own dtypes, or be bytes."""
+    """A packed matrix with blocks of the usual size along its rows. They may have their own dtypes, or be bytes."""
 
     data: torch.Tensor
     scale: torch.Tensor
     format: Format
+    tensor_scale: torch.Tensor | None = None
 
 
 class Lines(NamedTuple):
@@ -61,5 +62,9 @@ def with_rows_aligned(t: torch.Tensor, alignment: int = 1) -> torch.Tensor:
 
 
 def aligned_parts(weight: Parts, alignment: int) -> Parts:
-    """Scales are read as bytes, so only the elements need `alignment`."""
-    return Parts(with_rows_aligned(weight.data, alignment), with_rows_aligned(weight.scale))
+    """Those that a kernel reads. Only the elements need `alignment`, since scales are read one or two at a time."""
+    data, scale, tensor_scale = weight.for_kernel
+    if tensor_scale is None:
+        return Parts(with_rows_aligned(data, alignment), with_rows_aligned(scale))
+    scale = with_rows_aligned(scale, 2 - scale.shape[1] % 2)
+    return Parts(with_rows_aligned(data, alignment), scale, tensor_scale.contiguous())

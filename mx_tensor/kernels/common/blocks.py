@@ -1,16 +1,19 @@
 """The numerics of a block, as device functions: twins of those in mx_tensor.numerics.
 
-A tile of blocks has shape [rows, blocks, block size], and its scale bytes, as int32, [rows, blocks].
+A tile of blocks has shape [rows, blocks, block size], and its scale bytes, as int32, [rows, blocks]. A tensor
+scale is [rows, 1], or None if the format has none.
 """
 
 import triton
 import triton.language as tl
 
+from ...numerics import e4m3
 from ...numerics.formats import Format
 from .primitives import INTERPRETED, as_bits, as_float, narrow, nvidia_capability, widen
 from .stochastic import round_at_random
 
 E4M3 = tl.constexpr(Format.mxfp8_e4m3)
+E4M3_NAN, E4M3_LEAST = tl.constexpr(e4m3.NAN), tl.constexpr(e4m3.LEAST)
 
 
 @triton.jit
@@ -40,14 +43,42 @@ def scale_values(scale: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def encode(blocks: tl.tensor, factor: tl.tensor, valid: tl.tensor, FMT: tl.constexpr) -> tl.tensor:
+def under(values: tl.tensor, tensor_scale: tl.tensor) -> tl.tensor:
+    return tl.where(tensor_scale < 0, tl.div_rn(values, -tensor_scale), values * tensor_scale)
+
+
+@triton.jit
+def multiplier(tensor_scale: tl.tensor) -> tl.tensor:
+    return under(tl.zeros_like(tensor_scale) + 1.0, tensor_scale)
+
+
+@triton.jit
+def steps_of(scale: tl.tensor, tensor_scale: tl.tensor) -> tl.tensor:
+    if tensor_scale is None:
+        return scale_values(scale)
+    else:
+        return under(decode(scale, E4M3.value, True), tensor_scale)
+
+
+@triton.jit
+def choose_e4m3_scales(peak: tl.tensor, FMT: tl.constexpr, tensor_scale: tl.tensor) -> tl.tensor:
+    ratio = tl.div_rn(as_float(peak), under(tl.zeros_like(tensor_scale) + FMT.largest, tensor_scale))
+    ratio, is_finite = tl.where(peak == 0, 1.0, tl.maximum(ratio, E4M3_LEAST)), peak < 0x7F800000
+    codes = encode(ratio[:, :, None], tl.full(peak.shape, 1.0, tl.float32), is_finite, E4M3.value, True)
+    return tl.where(is_finite, codes.reshape(peak.shape) & 0xFF, E4M3_NAN)
+
+
+@triton.jit
+def encode(
+    blocks: tl.tensor, factor: tl.tensor, valid: tl.tensor, FMT: tl.constexpr, PORTABLE: tl.constexpr = False
+) -> tl.tensor:
     """The code nearest to each value times its block's factor, saturating, in the low byte of an int32.
 
-    A block that is not valid gets zeros.
+    A block that is not valid gets zeros. If PORTABLE, no GPU uses its own fp8 conversion.
     """
     values = blocks * factor[:, :, None]
     # For sm_89, Triton converts by way of float16, which rounds twice.
-    if FMT.bits == 8 and not FMT.is_integer and nvidia_capability() >= 90:
+    if FMT.bits == 8 and not FMT.is_integer and not PORTABLE and nvidia_capability() >= 90:
         fp8 = tl.where(valid[:, :, None], values, 0.0).to(tl.float8e4nv if FMT.mantissa_bits == 3 else tl.float8e5)
         return fp8.to(tl.uint8, bitcast=True).to(tl.int32)
     else:
@@ -72,15 +103,20 @@ def encode(blocks: tl.tensor, factor: tl.tensor, valid: tl.tensor, FMT: tl.const
 
 @triton.jit
 def quantize(
-    x: tl.tensor, FMT: tl.constexpr, CARRY: tl.constexpr, noise: tl.tensor = None
+    x: tl.tensor, FMT: tl.constexpr, CARRY: tl.constexpr, noise: tl.tensor = None, tensor_scale: tl.tensor = None
 ) -> tuple[tl.tensor, tl.tensor]:
     """Casts a tile of blocks, giving its codes and scale bytes. With `noise`, elements are rounded at random."""
     blocks = widen(x)
-    scale = choose_scales(peak_bits(blocks), FMT, CARRY)
-    factor = scale_values(254 - scale)
+    if tensor_scale is None:
+        scale = choose_scales(peak_bits(blocks), FMT, CARRY)
+        factor, valid = scale_values(254 - scale), scale != 255
+    else:
+        scale = choose_e4m3_scales(peak_bits(blocks), FMT, tensor_scale)
+        blocks = tl.div_rn(blocks, steps_of(scale, tensor_scale)[:, :, None])
+        factor, valid = tl.full(scale.shape, 1.0, tl.float32), scale != E4M3_NAN
     if noise is not None:
         blocks, factor = round_at_random(blocks * factor[:, :, None], noise, FMT), tl.full(scale.shape, 1.0, tl.float32)
-    return encode(blocks, factor, scale != 255, FMT), scale
+    return encode(blocks, factor, valid, FMT), scale
 
 
 @triton.jit
@@ -109,14 +145,16 @@ def decode(codes: tl.tensor, FMT: tl.constexpr, PORTABLE: tl.constexpr = False) 
 
 
 @triton.jit
-def apply_scales(elements: tl.tensor, scale: tl.tensor, FMT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+def apply_scales(
+    elements: tl.tensor, scale: tl.tensor, FMT: tl.constexpr, dtype: tl.constexpr, tensor_scale: tl.tensor = None
+) -> tl.tensor:
     """Dequantizes a tile of blocks."""
-    return scaled(elements, scale_values(scale)[:, :, None], FMT, dtype)
+    return scaled(elements, steps_of(scale, tensor_scale)[:, :, None], FMT, dtype)
 
 
 @triton.jit
 def scaled(elements: tl.tensor, scale_value: tl.tensor, FMT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """One rounding, saturating unless the element itself is Inf."""
+    """Saturating, unless the element itself is Inf."""
     limit: tl.constexpr = 65504.0 if dtype == tl.float16 else (2 - 2.0**-dtype.fp_mantissa_width) * 2.0**127
     values = elements * scale_value
     saturated = tl.clamp(values, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
@@ -126,7 +164,7 @@ def scaled(elements: tl.tensor, scale_value: tl.tensor, FMT: tl.constexpr, dtype
 
 
 @triton.jit
-def round_trip(x: tl.tensor, FMT: tl.constexpr, CARRY: tl.constexpr) -> tl.tensor:
+def round_trip(x: tl.tensor, FMT: tl.constexpr, CARRY: tl.constexpr, tensor_scale: tl.tensor = None) -> tl.tensor:
     """A tile of blocks, cast to FMT and back."""
-    codes, scale = quantize(x, FMT, CARRY)
-    return apply_scales(decode(codes, FMT), scale, FMT, x.dtype)
+    codes, scale = quantize(x, FMT, CARRY, None, tensor_scale)
+    return apply_scales(decode(codes, FMT), scale, FMT, x.dtype, tensor_scale)

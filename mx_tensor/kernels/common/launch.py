@@ -113,23 +113,26 @@ def by_address(
     """A matmul that reads each operand's address once, and gives an output of this `shape` and `dtype`.
 
     `join` takes the launcher of each of `launches`. It gives a function of the raw stream and of the addresses of the
-    input, the data, the scales, the bias and the output. `otherwise` computes the same through `launches`, and serves
-    until they have their launchers, and for operands that those cannot take.
+    input, the data, the scales, the tensor scale, the bias and the output. `otherwise` computes the same through
+    `launches`, and serves until they have their launchers, and for operands that those cannot take.
     """
     strides, device, run = contiguous_strides(shape), launches[0]._device, None
 
-    def multiply(x: torch.Tensor, data: torch.Tensor, scale: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def multiply(x: torch.Tensor, parts: Sequence[torch.Tensor], bias: torch.Tensor | None) -> torch.Tensor:
         nonlocal run
         if run is None:
             if not all(launchers := [launch.launcher for launch in launches]):
-                return otherwise(x, data, scale, bias)
+                return otherwise(x, parts, bias)
             run = join(*launchers)
-        x_at, data_at, scale_at = x.data_ptr(), data.data_ptr(), scale.data_ptr()
+        x_at, data_at, scale_at = x.data_ptr(), parts[0].data_ptr(), parts[1].data_ptr()
+        tensor_scale_at = parts[2].data_ptr() if len(parts) > 2 else None
         bias_at = None if bias is None else bias.data_ptr()
-        if (x_at | data_at | scale_at | (bias_at or 0)) % 16 or current_cuda_device() != device:
-            return otherwise(x, data, scale, bias)
+        if (
+            x_at | data_at | scale_at | (tensor_scale_at or 0) | (bias_at or 0)
+        ) % 16 or current_cuda_device() != device:
+            return otherwise(x, parts, bias)
         out = empty_strided_cuda(shape, strides, dtype)
-        run(current_cuda_stream(device), x_at, data_at, scale_at, bias_at, out.data_ptr())
+        run(current_cuda_stream(device), x_at, data_at, scale_at, tensor_scale_at, bias_at, out.data_ptr())
         return out
 
     return multiply

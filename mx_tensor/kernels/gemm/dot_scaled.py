@@ -1,4 +1,4 @@
-"""MX times MX by `tl.dot_scaled`, for any pair of e4m3, e5m2 and fp4. `scale_fixup` must follow it."""
+"""MX times MX by `tl.dot_scaled`, for nvfp4, or any pair of e4m3, e5m2 and fp4. `scale_fixup` must follow those."""
 
 import functools
 from typing import Any
@@ -12,7 +12,7 @@ from ..common import blocks
 from ..common.arguments import Operand, as_bytes
 from ..common.heuristics import DOT_SCALED_TILE, program_count
 from ..common.launch import Launch
-from ..common.primitives import INTERPRETED, narrow, nvidia_capability, widen
+from ..common.primitives import INTERPRETED, dot, narrow, nvidia_capability, widen
 
 TILE_M, TILE_N, TILE_K = map(tl.constexpr, DOT_SCALED_TILE[:3])
 BAND = tl.constexpr(8)
@@ -48,11 +48,13 @@ def _load(
     data_rows: tl.tensor, scale_rows: tl.tensor, step: tl.tensor, K: tl.tensor, FMT: tl.constexpr, RAGGED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     byte = step * (TILE_K * FMT.bits // 8) + tl.arange(0, TILE_K * FMT.bits // 8)[None, :]
-    block = step * (TILE_K // 32) + tl.arange(0, TILE_K // 32)[None, :]
+    BLOCK: tl.constexpr = FMT.scale_type.block_size
+    block, count = step * (TILE_K // BLOCK) + tl.arange(0, TILE_K // BLOCK)[None, :], tl.cdiv(K, BLOCK)
     if RAGGED:
         # Foreign fp8 may hold NaN in the padding of a short block. fp4 has none, so it is read in whole blocks.
-        end = K if FMT.bits == 8 else tl.cdiv(K, 32) * 16
-        return tl.load(data_rows + byte, byte < end, 0), tl.load(scale_rows + block, block < tl.cdiv(K, 32), 127)
+        end = K if FMT.bits == 8 else count * (BLOCK // 2)
+        finite: tl.constexpr = 0 if FMT.has_tensor_scale else 127
+        return tl.load(data_rows + byte, byte < end, 0), tl.load(scale_rows + block, block < count, finite)
     else:
         return tl.load(data_rows + byte), tl.load(scale_rows + block)
 
@@ -67,10 +69,14 @@ def _as_e4m3(data: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _emulated(data: tl.tensor, scale: tl.tensor, FMT: tl.constexpr) -> tl.tensor:
-    """The interpreter's stand-in. Like Triton's own emulation on a GPU, it reads scale byte 0 as zero."""
+    """A stand-in. Like Triton's own emulation on a GPU, it reads scale byte 0 as zero."""
     codes = tl.interleave(data, data >> 4) if FMT.bits == 4 else data
-    factors = tl.where(scale == 0, 0.0, blocks.scale_values(scale.to(tl.int32)))[:, :, None]
-    return (blocks.decode(codes, FMT).reshape(data.shape[0], TILE_K // 32, 32) * factors).reshape(codes.shape)
+    if FMT.has_tensor_scale:
+        factors = blocks.decode(scale, blocks.E4M3.value, True)
+    else:
+        factors = tl.where(scale == 0, 0.0, blocks.scale_values(scale.to(tl.int32)))
+    elements = blocks.decode(codes, FMT).reshape(scale.shape[0], scale.shape[1], TILE_K // scale.shape[1])
+    return (elements * factors[:, :, None]).reshape(codes.shape)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -79,6 +85,8 @@ def _dot_scaled(
     A_SCALE: tl.tensor,
     B: tl.tensor,
     B_SCALE: tl.tensor,
+    A_TENSOR_SCALE: tl.tensor,
+    B_TENSOR_SCALE: tl.tensor,
     BIAS: tl.tensor,
     Y: tl.tensor,
     M: tl.tensor,
@@ -110,8 +118,16 @@ def _dot_scaled(
             b = _as_e4m3(b)
         if INTERPRETED:
             total = tl.dot(_emulated(a, a_scale, A_AS), _emulated(b, b_scale, B_AS).T, total, input_precision="ieee")
+        elif A_FMT.has_tensor_scale and nvidia_capability() == 90:
+            # Triton emulates only e8m0 scales. This lets the rest of the kernel be tested on Hopper.
+            total = dot(_emulated(a, a_scale, A_AS).to(tl.float16), _emulated(b, b_scale, B_AS).to(tl.float16).T, total)
         else:
+            if A_FMT.has_tensor_scale:
+                a_scale, b_scale = a_scale.to(tl.float8e4nv, bitcast=True), b_scale.to(tl.float8e4nv, bitcast=True)
             total = tl.dot_scaled(a, a_scale, A_NAME, b.T, b_scale, B_NAME, total)
+    if A_FMT.has_tensor_scale:
+        total *= blocks.multiplier(tl.load(A_TENSOR_SCALE + a_row))
+        total *= blocks.multiplier(tl.load(B_TENSOR_SCALE + tl.minimum(n, N - 1)))[None, :]
     store_tile(Y, total, BIAS, m, n, M, N)
 
 
@@ -142,15 +158,17 @@ def _plan(kernel: Any, device: torch.device, dtype: torch.dtype, has_bias: bool,
     return Launch(kernel, (program_count(DOT_SCALED_TILE, *arguments[:2]),), device, **bound)
 
 
-def launch(kernel: Any, out: torch.Tensor, a: Operand, b: Operand, bias: torch.Tensor | None, k: int) -> None:
-    """A program for each tile of the contiguous `out`."""
+def launch(
+    kernel: Any, out: torch.Tensor, a: Operand, b: Operand, bias: torch.Tensor | None, k: int, *others: Any
+) -> None:
+    """A program for each tile of the contiguous `out`. `others` are the arguments between the blocks and the bias."""
     parts = [as_bytes(part) for part in (a.data, a.scale, b.data, b.scale)]
     arguments = *out.shape, k, *(part.stride(0) for part in parts), a.format, b.format
-    _plan(kernel, out.device, out.dtype, bias is not None, *arguments)(*parts, bias, out)
+    _plan(kernel, out.device, out.dtype, bias is not None, *arguments)(*parts, *others, bias, out)
 
 
 def multiply(a: Operand, b: Operand, bias: torch.Tensor | None, k: int, dtype: torch.dtype) -> torch.Tensor:
     """`a @ b.T + bias`. The rows of each part are contiguous, and `a` has zeros in the padding of a short block."""
     out = a.data.new_empty((len(a.data), len(b.data)), dtype=dtype)
-    launch(_dot_scaled, out, a, b, bias, k)
+    launch(_dot_scaled, out, a, b, bias, k, a.tensor_scale, b.tensor_scale)
     return out

@@ -38,7 +38,10 @@ def _fast_values(
     codes = load_codes(data_rows, True, start, count * BLOCK, COUNT, FMT.bits).to(tl.int32)
     codes = codes.reshape(data_rows.shape[0], COUNT // BLOCK, BLOCK)
     special = tl.zeros(scale.shape, tl.int1)
-    if FMT.is_integer:
+    if FMT.has_tensor_scale:
+        # Without that scale, which is left for the total, 16 bits hold each value.
+        return blocks.decode(codes, FMT) * blocks.decode(scale, blocks.E4M3.value, True)[:, :, None], special
+    elif FMT.is_integer:
         return blocks.decode(codes, FMT) * blocks.scale_values(scale)[:, :, None], special
     else:
         # The fields line up with a float32's, and the missing bias goes into the scale, where that can hold it.
@@ -59,7 +62,7 @@ def _multiply(
     EXACT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile of the matmul, and whether it can be trusted if not EXACT."""
-    x_rows, x_mask, data_rows, scale_rows, K = sources
+    x_rows, x_mask, data_rows, scale_rows, tensor_scale, K = sources
     dtype: tl.constexpr = x_rows.dtype.element_ty
     total = tl.zeros((x_rows.shape[0], data_rows.shape[0]), tl.float32)
     # The exact loop takes short steps, so that it is not what decides how many registers the kernel needs.
@@ -70,11 +73,13 @@ def _multiply(
         x = tl.load(x_rows + column, x_mask & (column < K), 0.0)
         if EXACT:
             elements, scale = load_blocks(data_rows, scale_rows, True, start, K, STEP, FMT, BLOCK, PORTABLE=True)
-            weights = blocks.apply_scales(elements, scale, FMT, dtype)
+            weights = blocks.apply_scales(elements, scale, FMT, dtype, tensor_scale)
         else:
             values, special = _fast_values(data_rows, scale_rows, start, K, STEP, FMT, BLOCK)
             weights, seen = narrow(values, dtype), seen | special
         total = plain_dot(x, weights.reshape(data_rows.shape[0], STEP).T, total)
+    if FMT.has_tensor_scale and not EXACT:
+        total *= blocks.multiplier(tensor_scale).T
     is_finite = tl.max(tl.max(as_bits(total) & 0x7FFFFFFF, 1), 0) < 0x7F800000
     return total, is_finite & (tl.max(tl.max(seen.to(tl.int32), 1), 0) == 0)
 
@@ -94,6 +99,7 @@ def _portable(
     X: tl.tensor,
     DATA: tl.tensor,
     SCALE: tl.tensor,
+    TENSOR_SCALE: tl.tensor,
     BIAS: tl.tensor,
     PARTIALS: tl.tensor,
     Y: tl.tensor,
@@ -115,7 +121,8 @@ def _portable(
     m = (tile % tl.cdiv(M, TILE_M)).to(tl.int64) * TILE_M + tl.arange(0, TILE_M)[:, None]
     n = (tile // tl.cdiv(M, TILE_M)).to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
     row, steps = tl.minimum(n, N - 1)[:, None], tl.cdiv(K, TILE_K)
-    sources = X + m * x_stride, m < M, DATA + row * data_stride, SCALE + row * scale_stride, K
+    tensor_scale = None if TENSOR_SCALE is None else tl.load(TENSOR_SCALE + row)
+    sources = X + m * x_stride, m < M, DATA + row * data_stride, SCALE + row * scale_stride, tensor_scale, K
     share = k_slice * steps // split, (k_slice + 1) * steps // split
 
     total = checked_matmul(sources, share, FMT, BLOCK, TILE_K)
@@ -147,10 +154,10 @@ def _plan(device: torch.device, matmul: Matmul, strides: tuple[int, int, int]) -
 
 def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, matmul: Matmul) -> torch.Tensor:
     """For 16-bit inputs. It casts none."""
-    x, (data, scale), out = with_rows_aligned(x), aligned_parts(weight, 4), x.new_empty(matmul[:2])
-    multiply, reduce, split = _plan(x.device, matmul, (x.stride(0), data.stride(0), scale.stride(0)))
+    x, weight, out = with_rows_aligned(x), aligned_parts(weight, 4), x.new_empty(matmul[:2])
+    multiply, reduce, split = _plan(x.device, matmul, (x.stride(0), weight.data.stride(0), weight.scale.stride(0)))
     scratch = out if reduce is None else x.new_empty(2 * split * out.numel())
-    multiply(x, data, scale, bias, scratch, out)
+    multiply(x, *weight.for_kernel, bias, scratch, out)
     if reduce is not None:
         reduce(scratch, out)
     return out

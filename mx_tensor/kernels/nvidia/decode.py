@@ -9,6 +9,9 @@ input is put in that order instead. Two things decide it:
 
 This decode is fast, not complete: it gives the bits of `blocks.apply_scales`, or else Inf or NaN. A caller that
 finds a total that is not finite computes it again exactly.
+
+NVFP4 needs no such second pass. Its elements times their e4m3 scales are exact in 16 bits, and they come out HEADROOM
+times too small, so that no factor overflows. The caller applies that and the tensor scale to the total.
 """
 
 import triton
@@ -17,6 +20,8 @@ import triton.language as tl
 from ..common import blocks
 from ..common.permute import join4
 from ..common.primitives import INTERPRETED, as_bits, as_float, narrow, nvidia_capability, widen
+
+HEADROOM = tl.constexpr(2.0**12)
 
 
 @triton.jit
@@ -100,6 +105,26 @@ def factors(scale: tl.tensor, FMT: tl.constexpr, dtype: tl.constexpr) -> tl.tens
     else:
         factor = as_float(tl.minimum(scale + (14 + FMT.emin), 255) << 23).to(tl.float16)
         return factor.to(tl.uint16, bitcast=True).to(tl.uint32) * 0x10001
+
+
+_TWO_E4M3_PTX = tl.constexpr(
+    """{ .reg .b32 both; .reg .b16 p, q; mov.b32 {p, q}, $2; cvt.rn.f16x2.e4m3x2 both, p;
+    mov.b32 {p, q}, both; cvt.f32.f16 $0, p; cvt.f32.f16 $1, q; }"""
+)
+
+
+@triton.jit
+def e4m3_factors(scales: tl.tensor, BYTE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """As `factors`, for the first or the second of the two NVFP4 scales in each integer."""
+    if nvidia_capability() >= 89:
+        value = tl.inline_asm_elementwise(_TWO_E4M3_PTX, "=f,=f,r", [scales], (tl.float32,) * 2, True, 1)[BYTE]
+    else:
+        value = blocks.decode(scales >> (8 * BYTE), blocks.E4M3.value)
+    if dtype == tl.bfloat16:
+        bits = as_bits(value * (2.0**126 / HEADROOM))
+        return pick(bits, bits, 0x3232)
+    else:
+        return (value * (2.0**14 / HEADROOM)).to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32) * 0x10001
 
 
 @triton.constexpr_function

@@ -64,7 +64,7 @@ def _multiply(
     EXACT: gl.constexpr,
 ) -> gl.tensor:
     """Without `word_tiles`, threads load their own words. TMA is slow with the 48-byte runs of fp6."""
-    x_tiles, word_tiles, DATA, SCALE, N, K, data_vectors, scale_stride = sources
+    x_tiles, word_tiles, DATA, SCALE, TENSOR_SCALE, N, K, data_vectors, scale_stride = sources
     first_m, first_n, first, end = share
     TILE_M: gl.constexpr = x_tiles.block_shape[0]
     TILE_K: gl.constexpr = x_tiles.block_shape[1]
@@ -92,7 +92,11 @@ def _multiply(
     # The weights need no wait: the activation cast lets this one start only when all before it have finished.
     for slot in gl.static_range(STAGES - 1):
         _request_words(pipe, slot, first + slot, end)
-    next_scales = operands.load_scales(scale_rows, block, first * (4 * RUN_BLOCKS), blocks, RUN_BLOCKS, RAGGED)
+    next_scales = operands.load_scales(scale_rows, block, first * (4 * RUN_BLOCKS), blocks, RUN_BLOCKS, RAGGED, FMT)
+    if FMT.has_tensor_scale:
+        tensor_scale = gl.load(
+            TENSOR_SCALE + gl.minimum(first_n + gl.arange(0, TILE_N, gl.SliceLayout(1, TOTAL)), N - 1)
+        )
     if word_tiles is None:
         next_words = operands.load_runs(data_rows, word, first * (4 * RUN), row_words, RUN, RAGGED)
     wait_for_inputs()
@@ -107,7 +111,7 @@ def _multiply(
             words = next_words
             if step + 1 < end:
                 next_words = operands.load_runs(data_rows, word, (step + 1) * (4 * RUN), row_words, RUN, RAGGED)
-                next_scales = operands.load_scales(scale_rows, block, next_block, blocks, RUN_BLOCKS, RAGGED)
+                next_scales = operands.load_scales(scale_rows, block, next_block, blocks, RUN_BLOCKS, RAGGED, FMT)
         if STAGES == 2:
             # With a single slot to spare, it must be refilled at once, so the step before ended with a full wait.
             _refill(pipe, last_slot, step + 1, end)
@@ -126,7 +130,7 @@ def _multiply(
                 _refill(pipe, last_slot, step + (STAGES - 1), end)
             if index == 0 and word_tiles is not None:
                 # After the refill, whose fence would wait for this load.
-                next_scales = operands.load_scales(scale_rows, block, next_block, blocks, RUN_BLOCKS, RAGGED)
+                next_scales = operands.load_scales(scale_rows, block, next_block, blocks, RUN_BLOCKS, RAGGED, FMT)
         if STAGES == 2:
             total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0, (total,)))
         last_slot = slot
@@ -136,6 +140,8 @@ def _multiply(
     keep_alive(xs)
     for slot in gl.static_range(STAGES):
         mbarrier.invalidate(ready.index(slot))
+    if FMT.has_tensor_scale:
+        result = operands.times_tensor_scale(result, tensor_scale[:, None])
     return result
 
 
@@ -152,7 +158,7 @@ def checked_matmul(
     """A tile of the transposed matmul, by the fast decode if that serves."""
     total = _multiply(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED, False)
     let_next_kernel_start()
-    if not operands.is_finite(total):
+    if not FMT.has_tensor_scale and not operands.is_finite(total):
         total = _multiply(sources, share, FMT, TILE_N, 2, VECTOR, RAGGED, True)
     return total
 
@@ -174,6 +180,7 @@ def _gemm_sm90(
     word_tiles: gl.base_value,
     DATA: gl.tensor,
     SCALE: gl.tensor,
+    TENSOR_SCALE: gl.tensor,
     BIAS: gl.tensor,
     SCRATCH: gl.tensor,
     Y: gl.tensor,
@@ -195,7 +202,7 @@ def _gemm_sm90(
     k_slice, tile = gl.program_id(0) % split, gl.program_id(0) // split
     down, steps = (M + TILE_M - 1) // TILE_M, (K + TILE_K - 1) // TILE_K
     first_m, first_n = tile % down * TILE_M, tile // down * TILE_N
-    sources = x_tiles, word_tiles, DATA, SCALE, N, K, data_vectors, scale_stride
+    sources = x_tiles, word_tiles, DATA, SCALE, TENSOR_SCALE, N, K, data_vectors, scale_stride
     share = first_m, first_n, k_slice * steps // split, (k_slice + 1) * steps // split
 
     total = checked_matmul(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED)
@@ -259,13 +266,15 @@ def _plan(device: torch.device, matmul: Matmul, strides: tuple[tuple[int, ...], 
 
 
 def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, matmul: Matmul) -> torch.Tensor:
-    """For 16-bit inputs and blocks of 32."""
-    data, scale = operands.aligned_weight(weight, matmul.settings.weight)
+    """For 16-bit inputs, and rows of whole runs of 32 columns in blocks of the usual size."""
+    data, scale, tensor_scale = operands.aligned_weight(weight, matmul.settings.weight).for_kernel
     plan = _plan(x.device, matmul, (x.stride(), data.stride(0), scale.stride(0)))
     scratch, out = x.new_empty(plan.scratch_size), x.new_empty(matmul[:2])
-    plan.cast(x, scratch)
+    plan.cast(x, None, scratch)
     word_tiles = plan.words and tensor_map(plan.words, data.data_ptr())
-    plan.multiply(tensor_map(plan.inputs, scratch.data_ptr()), word_tiles, data, scale, bias, scratch, out)
+    plan.multiply(
+        tensor_map(plan.inputs, scratch.data_ptr()), word_tiles, data, scale, tensor_scale, bias, scratch, out
+    )
     if plan.reduce:
         plan.reduce(scratch, out)
     return out
@@ -273,16 +282,18 @@ def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, matmul: Ma
 
 def shortcut(device: torch.device, matmul: Matmul, shape: tuple[int, ...], otherwise: PackedCall) -> PackedCall:
     """`linear` in less host time, for an output of `shape`. `otherwise` calls that."""
-    plan = _plan(device, matmul, ((matmul.k, 1), *stored_lengths(matmul.k, matmul.settings.weight, 32)))
+    plan = _plan(device, matmul, ((matmul.k, 1), *stored_lengths(matmul.k, *matmul.settings[:2])))
     inputs, words = plan.inputs, plan.words
 
     def join(cast: Launcher, multiply: Launcher, reduce: Launcher | None = None) -> Callable[..., None]:
         x_tiles = functools.lru_cache(maxsize=2)(lambda at: multiply.expand(0, tensor_map(inputs, at)))
 
-        def run(at: int, stream: int, x: int, data: int, scale: int, bias: int | None, out: int) -> None:
-            cast.run(stream, x, at)
+        def run(
+            at: int, stream: int, x: int, data: int, scale: int, tensor_scale: int | None, bias: int | None, out: int
+        ) -> None:
+            cast.run(stream, x, None, at)
             word_tiles = (None,) if words is None else multiply.expand(1, tensor_map(words, data))
-            multiply.run(stream, *x_tiles(at), *word_tiles, data, scale, bias, at, out)
+            multiply.run(stream, *x_tiles(at), *word_tiles, data, scale, tensor_scale, bias, at, out)
             if reduce is not None:
                 reduce.run(stream, at, out)
 

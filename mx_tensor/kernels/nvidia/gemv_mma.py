@@ -33,6 +33,7 @@ from .operands import (
     load_runs,
     load_scales,
     places,
+    times_tensor_scale,
     vector_words,
     without_padding,
 )
@@ -111,7 +112,7 @@ def _multiply(
     VECTOR: gl.constexpr,
     EXACT: gl.constexpr,
 ) -> gl.tensor:
-    X, DATA, SCALE, M, N, x_vectors = sources
+    X, DATA, SCALE, TENSOR_SCALE, M, N, x_vectors = sources
     dtype: gl.constexpr = X.dtype.element_ty
     WARPS: gl.constexpr = gl.num_warps()
     STEP: gl.constexpr = TILE_K * WARPS
@@ -148,8 +149,12 @@ def _multiply(
 
     totals = (gl.zeros((WARPS, TILE_N, 8), gl.float32, TOTAL),) * SPREAD
     next_words = load_runs(data_rows, word, 0, BLOCKS * FMT.bits, RUN, RAGGED)
-    next_scales = load_scales(scale_rows, block, 0, BLOCKS, 2, RAGGED)
+    next_scales = load_scales(scale_rows, block, 0, BLOCKS, 2, RAGGED, FMT)
     next_inputs = _request_inputs(x_words, m < M, x_word, 0, K, buffers)
+    if FMT.has_tensor_scale:
+        # Asked for now, since after the loop nothing would hide the wait.
+        own = gl.program_id(0) * TILE_N + gl.arange(0, TILE_N, gl.SliceLayout(0, gl.SliceLayout(2, TOTAL)))
+        tensor_scale = gl.load(TENSOR_SCALE + gl.minimum(own, N - 1))
     for step in range(STEPS):
         words, scales = next_words, next_scales
         if buffers is None:
@@ -159,7 +164,7 @@ def _multiply(
             inputs = _input_operands(buffers.index(step % 2).load(INPUTS), SPREAD)
         if STEPS > 1 and step + 1 < STEPS:  # Triton 3.6 fails on a copy in a branch that is never taken.
             next_words = load_runs(data_rows, word, (step + 1) * (4 * RUN * WARPS), BLOCKS * FMT.bits, RUN, RAGGED)
-            next_scales = load_scales(scale_rows, block, (step + 1) * (STEP // 32), BLOCKS, 2, RAGGED)
+            next_scales = load_scales(scale_rows, block, (step + 1) * (STEP // 32), BLOCKS, 2, RAGGED, FMT)
             next_inputs = _request_inputs(x_words, m < M, x_word, step + 1, K, buffers)
         if EXACT and RAGGED and FMT.bits == 8:
             words = without_padding(words, K - step * STEP - block * 32)
@@ -175,6 +180,8 @@ def _multiply(
     column = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(1, TOTAL)))[None, None, :]
     for index in gl.static_range(1, SPREAD):
         total = gl.where(column % SPREAD == index, totals[index], total)
+    if FMT.has_tensor_scale:
+        total = times_tensor_scale(total, tensor_scale[None, :][:, :, None])
     return _sum_of_warps(gl.sum(total.reshape(WARPS, TILE_N, TILE_M, SPREAD), 3))
 
 
@@ -183,6 +190,7 @@ def _gemv_mma(
     X: gl.tensor,
     DATA: gl.tensor,
     SCALE: gl.tensor,
+    TENSOR_SCALE: gl.tensor,
     BIAS: gl.tensor,
     Y: gl.tensor,
     M: gl.tensor,
@@ -199,9 +207,9 @@ def _gemv_mma(
     if IS_TALL:
         first = gl.program_id(1) * TILE_M
         X, Y, M = X + first.to(gl.int64) * x_vectors * 8, Y + first.to(gl.int64) * N, M - first
-    sources = X, DATA, SCALE, M, N, x_vectors
+    sources = X, DATA, SCALE, TENSOR_SCALE, M, N, x_vectors
     total = _multiply(sources, K, DATA_STRIDE, SCALE_STRIDE, FMT, TILE_M, VECTOR, False)
-    if not is_finite(total):
+    if not FMT.has_tensor_scale and not is_finite(total):
         total = _multiply(sources, K, DATA_STRIDE, SCALE_STRIDE, FMT, TILE_M, VECTOR, True)
     n = gl.program_id(0) * TILE_N + gl.arange(0, TILE_N, gl.SliceLayout(1, total.type.layout))[:, None]
     m = gl.arange(0, TILE_M, gl.SliceLayout(0, total.type.layout))[None, :]
@@ -215,6 +223,7 @@ def _gathered_gemv(
     X: gl.tensor,
     DATA: gl.tensor,
     SCALE: gl.tensor,
+    TENSOR_SCALE: gl.tensor,
     BIAS: gl.tensor,
     CHOSEN: gl.tensor,
     Y: gl.tensor,
@@ -235,7 +244,7 @@ def _gathered_gemv(
     first = gl.load(CHOSEN + row) * N
     _gemv_mma(
         X + row // USES * x_vectors * 8, DATA + first * DATA_STRIDE, SCALE + first * SCALE_STRIDE,
-        None if BIAS is None else BIAS + first, Y + row * N,
+        None if TENSOR_SCALE is None else TENSOR_SCALE + first, None if BIAS is None else BIAS + first, Y + row * N,
         M, N, x_vectors, K, DATA_STRIDE, SCALE_STRIDE, FMT, TILE_M, VECTOR, False,
     )  # fmt: skip
 
@@ -266,18 +275,20 @@ def _plan(device: torch.device, matmul: Matmul, strides: tuple[int, ...], uses: 
     )
 
 
-def _operands(x: torch.Tensor, weight: Parts, matmul: Matmul) -> tuple[tuple[torch.Tensor, ...], tuple[int, ...]]:
+def _operands(
+    x: torch.Tensor, weight: Parts, matmul: Matmul
+) -> tuple[tuple[torch.Tensor | None, ...], tuple[int, ...]]:
     """With the strides of their rows."""
     fmt, _, activation, rounding, _ = matmul.settings
     # The kernel reads each row in whole vectors of 16 bytes.
     if activation is not None or matmul.k % 8 or not rows_are_aligned(x, 16):
         x = activation_cast.cast(x, activation, rounding, 32, pad_to=8)
-    data, scale = aligned_weight(weight, fmt)
-    return (x, data, scale), (x.stride(0), data.stride(0), scale.stride(0))
+    data, scale, tensor_scale = aligned_weight(weight, fmt).for_kernel
+    return (x, data, scale, tensor_scale), (x.stride(0), data.stride(0), scale.stride(0))
 
 
 def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, matmul: Matmul) -> torch.Tensor:
-    """For 16-bit inputs and blocks of 32."""
+    """For 16-bit inputs, and rows of whole runs of 32 columns in blocks of the usual size."""
     (operands, strides), out = _operands(x, weight, matmul), x.new_empty(matmul[:2])
     _plan(x.device, matmul, strides)(*operands, bias, out)
     return out
@@ -295,10 +306,10 @@ def gathered(
 
 def shortcut(device: torch.device, matmul: Matmul, shape: tuple[int, ...], otherwise: PackedCall) -> PackedCall:
     """`linear` in less host time, for an output of `shape`. `otherwise` calls that."""
-    (m, _, k, dtype), (fmt, _, activation, rounding, _) = matmul[:4], matmul.settings
+    (m, _, k, dtype), (fmt, block_size, activation, rounding, _) = matmul[:4], matmul.settings
     if k % 8:
         return otherwise
-    launches = [_plan(device, matmul, (k, *stored_lengths(k, fmt, 32)))]
+    launches = [_plan(device, matmul, (k, *stored_lengths(k, fmt, block_size)))]
     if activation is not None:
         launches.append(activation_cast.plan(device, dtype, (m, k), (m, k), (k, 1), activation, rounding, 32))
 
@@ -307,7 +318,7 @@ def shortcut(device: torch.device, matmul: Matmul, shape: tuple[int, ...], other
             return multiply.run
 
         def run(rounded: int, stream: int, x: int, *others: int | None) -> None:
-            cast.run(stream, x, rounded)
+            cast.run(stream, x, None, rounded)
             multiply.run(stream, rounded, *others)
 
         return with_scratch(device, 2 * m * k, run)

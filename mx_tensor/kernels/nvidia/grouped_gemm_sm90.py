@@ -35,10 +35,10 @@ def _tile(
     VECTOR: gl.constexpr,
     RAGGED: gl.constexpr,
 ) -> None:
-    word_tiles, DATA, SCALE, experts, N, K, data_vectors, scale_stride = weights
+    word_tiles, DATA, SCALE, TENSOR_SCALE, experts, N, K, data_vectors, scale_stride = weights
     expert, first_m, end, first_n = place
     TILE_K: gl.constexpr = x_tiles.block_shape[1]
-    sources = x_tiles, word_tiles, DATA, SCALE, experts * N, K, data_vectors, scale_stride
+    sources = x_tiles, word_tiles, DATA, SCALE, TENSOR_SCALE, experts * N, K, data_vectors, scale_stride
     share = first_m, expert * N + first_n, gl.to_tensor(0), (K + TILE_K - 1) // TILE_K
     total = checked_matmul(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED)
     store_transposed(Y, total.to(Y.dtype.element_ty), first_m, first_n, end, N)
@@ -51,6 +51,7 @@ def _grouped_gemm_sm90(
     word_tiles: gl.base_value,
     DATA: gl.tensor,
     SCALE: gl.tensor,
+    TENSOR_SCALE: gl.tensor,
     OFFSETS: gl.tensor,
     Y: gl.tensor,
     M: gl.tensor,
@@ -72,7 +73,7 @@ def _grouped_gemm_sm90(
     ONE_EACH: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     across = (N + TILE_N - 1) // TILE_N
     expert, first_m, end, column = groups.locate(OFFSETS, gl.arange(0, SLOTS, ONE_EACH), experts, M, across, TILE_M)
-    weights = word_tiles, DATA, SCALE, experts, N, K, data_vectors, scale_stride
+    weights = word_tiles, DATA, SCALE, TENSOR_SCALE, experts, N, K, data_vectors, scale_stride
     place = expert, first_m, end, column * TILE_N
     if first_m >= end:
         wait_for_inputs()
@@ -117,11 +118,12 @@ def _plan(device: torch.device, matmul: Matmul, experts: int, has_offsets: bool,
 
 
 def linear(x: torch.Tensor, weight: Parts, offsets: torch.Tensor | None, matmul: Matmul) -> torch.Tensor:
-    """For 16-bit inputs and blocks of 32. The parts are [experts, N, bytes], and the offsets contiguous int32."""
-    data, scale = operands.aligned_weight(weight.map(lambda part: part.flatten(0, 1)), matmul.settings.weight)
+    """As `gemm_sm90.linear`. The parts are [experts, N, bytes], and the offsets contiguous int32."""
+    parts = operands.aligned_weight(weight.map(lambda part: part.flatten(0, 1)), matmul.settings.weight)
+    data, scale = parts.blocks
     plan = _plan(x.device, matmul, len(weight.data), offsets is not None, (x.stride(), data.stride(0), scale.stride(0)))
     scratch, out = x.new_empty(plan.inputs.shape), x.new_empty(matmul[:2])
-    plan.cast(x, scratch)
+    plan.cast(x, None, scratch)
     inputs = (tiling and tensor_map(tiling, scratch.data_ptr()) for tiling in (plan.inputs, plan.short_inputs))
-    plan.multiply(*inputs, plan.words and tensor_map(plan.words, data.data_ptr()), data, scale, offsets, out)
+    plan.multiply(*inputs, plan.words and tensor_map(plan.words, data.data_ptr()), *parts.for_kernel, offsets, out)
     return out

@@ -2,7 +2,7 @@
 
 This is Gluon, the dialect of Triton in which a kernel chooses its own layouts and waits. The interpreter cannot run it.
 
-Four threads share a weight row, and in each step each of them holds a run of one or two whole blocks. Most tensors
+Four threads share a weight row, and in each step each of them holds a run of 32 or 64 columns. Most tensors
 here are [rows, 4], a value for each thread of each row, and a run is a tuple of those, one for each word.
 """
 
@@ -78,17 +78,26 @@ def load_runs(
 
 @gluon.jit
 def load_scales(
-    rows: gl.tensor, block: gl.tensor, start: gl.tensor, end: gl.tensor, COUNT: gl.constexpr, RAGGED: gl.constexpr
+    rows: gl.tensor,
+    block: gl.tensor,
+    start: gl.tensor,
+    end: gl.tensor,
+    COUNT: gl.constexpr,
+    RAGGED: gl.constexpr,
+    FMT: gl.constexpr,
 ) -> gl.tuple:
-    """As load_runs, for the scales of COUNT blocks, read as bytes so that rows need no alignment.
+    """As load_runs, for the scales of COUNT times 32 columns, read for each 32 so that rows need no more alignment.
 
     Past the end, the last scale stands in. It meets only zeros.
     """
     scales: gl.tuple = ()
+    if FMT.has_tensor_scale:
+        rows = rows.to(gl.pointer_type(gl.uint16))
+    LOAD: gl.constexpr = "ld.global.u16 $0, [$1];" if FMT.has_tensor_scale else "ld.global.u8 $0, [$1];"
     for offset in gl.static_range(COUNT):
         pointers = rows + gl.minimum(block + (start + offset), end - 1) if RAGGED else rows + block + start + offset
         # gl.load would widen the byte in a second instruction, which waits for it a step too soon.
-        scales += (tl.inline_asm_elementwise("ld.global.u8 $0, [$1];", "=r,l", [pointers], gl.uint32, False, 1),)
+        scales += (tl.inline_asm_elementwise(LOAD, "=r,l", [pointers], gl.uint32, False, 1),)
     return scales
 
 
@@ -97,7 +106,7 @@ def _decode(
     words: gl.tuple, INDEX: gl.constexpr, scale: gl.tensor, FMT: gl.constexpr, dtype: gl.constexpr
 ) -> gl.tensor:
     AT: gl.constexpr = INDEX * FMT.bits // 2
-    factor = decode.factors(scale, FMT, dtype)
+    factor = decode.e4m3_factors(scale, INDEX % 2, dtype) if FMT.has_tensor_scale else decode.factors(scale, FMT, dtype)
     if FMT.bits == 8:
         fours = join4(words[AT], words[AT + 1], words[AT + 2], words[AT + 3])
         return decode.decode_fours(fours, join4(factor, factor, factor, factor), FMT, dtype)
@@ -136,6 +145,11 @@ def decode_slice(
     else:
         values = _decode(words, INDEX, scale, FMT, dtype)
     return deal_to_threads(values, 16, 2)
+
+
+@gluon.jit
+def times_tensor_scale(total: gl.tensor, tensor_scale: gl.tensor) -> gl.tensor:
+    return total * blocks.multiplier(tensor_scale) * decode.HEADROOM
 
 
 @gluon.jit

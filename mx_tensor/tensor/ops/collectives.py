@@ -8,6 +8,7 @@ import torch
 from ...torch_internals import ALL_GATHER, BROADCAST, SCATTER, WAITS, wait_for_collective
 from ..core import MXTensor
 from ..table import ANY_OTHER_OP
+from .gathers import joined_along_blocks
 from .sharding import while_sharding
 from .views import view
 
@@ -33,12 +34,15 @@ def _all_gather(op: Any, t: MXTensor, ranks: int, group: Any) -> Any:
     if t._spec.window is not None:
         return NotImplemented
     parts = t._parts.map(lambda part: wait_for_collective(op(part.contiguous(), ranks, group)).view(ranks, *part.shape))
-    stacked = MXTensor(parts, t._spec._replace(axis=t.axis + 1), t.dtype, (ranks, *t.shape))
+    stacked = MXTensor(parts, t._spec.alone._replace(axis=t.axis + 1), t.dtype, (ranks, *t.shape))
     shape = (ranks * t.shape[0], *t.shape[1:])
-    if t.axis == 0 and t.shape[0] % t.block_size:
-        # A lazy view, since short blocks lie inside it. DTensor splits it by rank next.
+    joined: Any = parts.map(lambda part: part.flatten(0, 1))
+    if t.axis == 0:
+        joined = None if t.shape[0] % t.block_size else joined_along_blocks(joined, 0)
+    if joined is None:
+        # A lazy view, since short blocks or several tensor scales lie inside it. DTensor splits it by rank next.
         return view(torch.ops.aten.view.default, stacked, shape)
-    return MXTensor(parts.map(lambda part: part.flatten(0, 1)), t._spec, t.dtype, shape)
+    return MXTensor(joined, t._spec.alone, t.dtype, shape)
 
 
 def _already_arrived(op: Any, t: MXTensor) -> MXTensor:

@@ -32,7 +32,7 @@ def _copy(
     back = [order.index(dim) for dim in range(t.ndim)]
     placement["memory_format"] = torch.contiguous_format
     parts = t._parts.map(lambda part: op(part.permute(order), **placement).permute(back))
-    return MXTensor(parts, t._spec, dtype, t.shape, stride)
+    return MXTensor(parts, t._spec.alone, dtype, t.shape, stride)
 
 
 _LIKE = (aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.randn_like)

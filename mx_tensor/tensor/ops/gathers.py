@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from ...numerics.parts import Parts
+from ...numerics.tensor_scale import common, shared_axes
+from ...torch_internals import is_fake
 from ..core import MXTensor
 from ..geometry import meta_twin
 from ..table import implements
@@ -20,7 +22,7 @@ def _is_packed(t: torch.Tensor) -> bool:
 def _rearranged(like: MXTensor, geometry: torch.Tensor, axis: int, parts: Parts) -> MXTensor:
     """With its blocks contiguous."""
     parts = parts.map(lambda part: part.movedim(axis, -1).contiguous().movedim(-1, axis))
-    return MXTensor(parts, like._spec._replace(axis=axis), like.dtype, geometry.shape, geometry.stride())
+    return MXTensor(parts, like._spec.alone._replace(axis=axis), like.dtype, geometry.shape, geometry.stride())
 
 
 @implements(aten.cat.default, aten.stack.default)
@@ -29,7 +31,7 @@ def _join(op: Any, tensors: Sequence[Any], dim: int = 0) -> Any:
     if not all(_is_packed(t) and (t.dtype, t.ndim) == (first.dtype, first.ndim) for t in tensors):
         return NotImplemented
     # How a tensor would round a write does not bear on its values.
-    if len({t._spec._replace(rounding="") for t in tensors}) > 1:
+    if len({(t._spec.alone._replace(rounding=""), len(t._parts)) for t in tensors}) > 1:
         return NotImplemented
     geometry, axis = op([meta_twin(t) for t in tensors], dim), first.axis
     if op is aten.stack.default:
@@ -37,7 +39,23 @@ def _join(op: Any, tensors: Sequence[Any], dim: int = 0) -> Any:
     elif dim % geometry.ndim == axis and any(t.shape[axis] % t.block_size for t in tensors[:-1]):
         return NotImplemented
     parts = first._parts.map(lambda *each: op(list(each), dim), *(t._parts for t in tensors[1:]))
-    return _rearranged(first, geometry, axis, parts)
+    joined = joined_along_blocks(parts, axis) if dim % geometry.ndim == axis else parts
+    if joined is None or not has_one_activation_scale(joined):
+        return NotImplemented
+    return _rearranged(first, geometry, axis, joined)
+
+
+def joined_along_blocks(parts: Parts, axis: int) -> Parts | None:
+    """From parts that were each joined along the block axis. None unless the pieces of a row agree on its floats."""
+    floats = [None if is_fake(part) else common(part, axis) for part in parts.floats]
+    return None if any(part is None for part in floats) else Parts(*parts.blocks, *floats)
+
+
+def has_one_activation_scale(parts: Parts) -> bool:
+    """For each matrix, as a matmul takes for granted."""
+    if (scale := parts.activation_scale) is None or scale.numel() == 0:
+        return True
+    return not is_fake(scale) and common(scale.flatten(shared_axes(scale.ndim)[0]), -1) is not None
 
 
 @implements(aten.index_select.default)

@@ -20,8 +20,9 @@ def times_stack(x: torch.Tensor, stack: Any, offsets: torch.Tensor | None) -> to
     # Autograd has already recorded the matmul that this stands for.
     with torch.no_grad():
         if spec.axis == 1:
-            return ops.grouped_linear(x, *parts, offsets, *spec.named_settings)
-        return ops.grouped_across_blocks(x, *parts, offsets, stack.shape[2], spec.format, spec.block_size, spec.backend)
+            return ops.grouped_linear(x, *parts.blocks, offsets, *spec.named_settings, *parts.floats)
+        settings = spec.format, spec.block_size, spec.backend
+        return ops.grouped_across_blocks(x, *parts.blocks, offsets, stack.shape[2], *settings, parts.tensor_scale)
 
 
 def _is_stack(t: torch.Tensor) -> bool:

@@ -49,7 +49,7 @@ def _linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> t
     x, bias = (t.dequantize() if isinstance(t, MXTensor) else t for t in (x, bias))  # type: ignore[assignment]
     # Autograd has already recorded the matmul that this stands for.
     with torch.no_grad():
-        return ops.linear(x, *weight._parts, bias, *spec.named_settings)
+        return ops.linear(x, *weight._parts.blocks, bias, *spec.named_settings, *weight._parts.floats)
 
 
 def _transposed(t: torch.Tensor) -> torch.Tensor:
@@ -151,7 +151,7 @@ def _eager_linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = 
         return out
     if type(input) is not torch.Tensor or not is_packed_along(weight, 1) or weight.ndim != 2 or input.ndim == 0:
         return NotImplemented
-    if bias is not None and (type(bias) not in (torch.Tensor, torch.nn.Parameter) or bias.shape != weight.shape[:1]):
+    if bias is not None and (type(bias) not in ops.PLAIN_TYPES or bias.shape != weight.shape[:1]):
         return NotImplemented
     if input.layout != torch.strided:
         return NotImplemented

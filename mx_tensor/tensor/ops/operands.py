@@ -34,6 +34,7 @@ def matmul_spec(x: torch.Tensor, weight: MXTensor) -> Spec:
     if spec.activation is not None or not isinstance(x, MXTensor) or not is_packed_along(x, x.ndim - 1):
         return spec
     # rceil clips nothing, so casting the dequantized x again gives the same values, except for int8's code -128.
-    if x.block_size == spec.block_size and not x.format.is_integer:
+    can_repeat = not (x.format.is_integer or x.format.has_tensor_scale or weight.format.has_tensor_scale)
+    if x.block_size == spec.block_size and can_repeat:
         return spec._replace(activation=x._spec.format, activation_rounding=Rounding.RCEIL.value)
     return spec

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ import torch
 from ...backends.common import casts
 from ...backends.linear import cached_with_routes, prepare_linear
 from ...backends.ops import PLAIN_TYPES, needs_dispatcher
-from ...numerics.parts import Parts, stored_lengths
+from ...numerics.parts import stored_lengths
 from ...numerics.settings import Matmul, resolve
 from ...torch_internals import (
     backward_keeps_graph,
@@ -40,7 +40,9 @@ def prepared_linear(x: Any, weight: Any, bias: Any) -> torch.Tensor | None:
         if type(bias) not in PLAIN_TYPES or bias.layout is not torch.strided or bias.is_nested:
             return None
         of_bias = bias.shape, bias.stride(), bias.dtype, bias.device
-    data, scale = weight._data, weight._scale
+    data, scale, tensor_scale = weight._data, weight._scale, weight._tensor_scale
+    if tensor_scale is not None and not tensor_scale.is_contiguous():
+        return None
     layer = _layer_for(
         weight._spec, weight.shape, weight.dtype, data.device, data.stride(), scale.stride(),
         x.shape, x.dtype, x.device, of_bias,
@@ -55,7 +57,14 @@ def prepared_linear(x: Any, weight: Any, bias: Any) -> torch.Tensor | None:
             return (_saving_linear if is_saved else _frozen_linear)(x, bias, (layer, weight))
         if bias is not None and bias.requires_grad:
             return None
-    return layer.multiply(x, data, scale, bias)
+    return layer.multiply(x, _parts_of(weight), bias)
+
+
+def _parts_of(weight: MXTensor) -> Sequence[torch.Tensor]:
+    """`weight._parts`, in less host time."""
+    if weight._tensor_scale is None:
+        return weight._data, weight._scale
+    return (weight._data, weight._scale, weight._tensor_scale) if weight._activation_scale is None else weight._parts
 
 
 class _Layer:
@@ -71,20 +80,23 @@ class _Layer:
         self.data_layout, self.scale_layout = (((length, matmul.n), (1, length)) for length in lengths)
 
     @functools.cached_property
-    def dequantize(self) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    def dequantize(self) -> Callable[[Sequence[torch.Tensor]], torch.Tensor]:
         _, n, k, dtype, settings, _ = self.matmul
         return casts.prepare_dequantize(self.device, (n, k), settings.weight, settings.block_size, dtype)
 
     def transposed(self, weight: MXTensor) -> MXTensor:
         """`weight.detach().t()`. It shares the version counter, so backward notices if the weight is overwritten."""
         alias = bare_transpose(weight)
-        parts = Parts(restrided(weight._data, *self.data_layout), restrided(weight._scale, *self.scale_layout))
-        alias._hold(parts, self.transposed_spec)
+        data, scale = restrided(weight._data, *self.data_layout), restrided(weight._scale, *self.scale_layout)
+        floats = () if weight._tensor_scale is None else map(torch.t, weight._parts.floats)
+        alias._hold((data, scale, *floats), self.transposed_spec)
         return alias
 
     def can_dequantize(self, saved: torch.Tensor) -> bool:
         """A hook on saved tensors may give back another kind than `transposed` gave it."""
         if type(saved) is not MXTensor or saved._spec != self.transposed_spec:
+            return False
+        if saved._tensor_scale is not None and not saved._tensor_scale.is_contiguous():
             return False
         return saved._data.stride() == self.data_layout[1] and saved._scale.stride() == self.scale_layout[1]
 
@@ -133,26 +145,26 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, frozen: tuple[_Layer, MXTensor]) -> torch.Tensor:
         ctx.layer, weight = frozen
-        data, scale, witness = weight._data, weight._scale, weight._version_witness()
-        ctx.held = data, scale, witness, version_of(witness)
+        parts, witness = _parts_of(weight), weight._version_witness()
+        ctx.held = parts, witness, version_of(witness)
         ctx.set_materialize_grads(False)
-        return ctx.layer.multiply(x, data, scale, bias)
+        return ctx.layer.multiply(x, parts, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        layer, (data, scale) = ctx.layer, _unpack(ctx)
+        layer, parts = ctx.layer, _unpack(ctx)
         if grad is None:
             return None, None, None
         if _is_watched(grad):
-            return _gradients(ctx, grad, MXTensor((data, scale), layer.spec, layer.matmul.dtype, layer.matmul[1:3]))
-        return _gradients(ctx, grad, layer.dequantize(data, scale), True)
+            return _gradients(ctx, grad, MXTensor(parts, layer.spec, layer.matmul.dtype, layer.matmul[1:3]))
+        return _gradients(ctx, grad, layer.dequantize(parts), True)
 
 
-def _unpack(ctx: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def _unpack(ctx: Any) -> Sequence[torch.Tensor]:
     """Checks the held parts and lets them go, as autograd would saved tensors."""
     if ctx.held is None:
         raise RuntimeError("Trying to backward through the graph a second time; give the first retain_graph=True")
-    data, scale, witness, version = ctx.held
+    parts, witness, version = ctx.held
     if not torch.compiler.is_compiling():
         if version_of(witness) != version:
             raise RuntimeError(
@@ -161,7 +173,7 @@ def _unpack(ctx: Any) -> tuple[torch.Tensor, torch.Tensor]:
             )
         if not backward_keeps_graph():
             ctx.held = None
-    return data, scale
+    return parts
 
 
 class _SavingLinear(torch.autograd.Function):
@@ -172,7 +184,7 @@ class _SavingLinear(torch.autograd.Function):
         ctx.layer, weight = frozen
         ctx.save_for_backward(ctx.layer.transposed(weight))
         ctx.set_materialize_grads(False)
-        return ctx.layer.multiply(x, weight._data, weight._scale, bias)
+        return ctx.layer.multiply(x, _parts_of(weight), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
@@ -181,7 +193,7 @@ class _SavingLinear(torch.autograd.Function):
             return None, None, None
         if _is_watched(grad) or not layer.can_dequantize(saved):
             return _gradients(ctx, grad, saved.t())
-        return _gradients(ctx, grad, layer.dequantize(saved._data, saved._scale), True)
+        return _gradients(ctx, grad, layer.dequantize(_parts_of(saved)), True)
 
 
 _frozen_linear, _saving_linear = direct_apply(_FrozenLinear), direct_apply(_SavingLinear)

@@ -125,10 +125,13 @@ def _pad(op: Any, t: MXTensor, pad: Sequence[int], value: float = 0) -> Any:
 
 @while_sharding(aten.slice.Tensor)
 def _drop_padding(op: Any, t: MXTensor, dim: int = 0, start: int = 0, end: int | None = None, step: int = 1) -> Any:
-    """What is cut from the last block is the zeros that `_pad` added, so it becomes a short block, not a lazy view."""
+    """What is cut from the last block is the zeros that `_pad` added, so it becomes a short block, not a lazy view.
+
+    Nor does padding have a claim on the tensor scale.
+    """
     if t._spec.window is not None or dim % t.ndim != t.axis or start or step != 1 or end is None:
         return NotImplemented
-    if not 0 < end < t.shape[dim] or end % t.block_size == 0:
+    if not 0 < end < t.shape[dim] or (end % t.block_size == 0 and t._tensor_scale is None):
         return NotImplemented
     parts = t._parts.map(lambda part, stored: op(part, dim, 0, stored), t._stored_lengths(end))
     return views.view_on(op, t, parts, op(torch.empty_strided(t.shape, t.stride(), device="meta"), dim, 0, end))

@@ -35,7 +35,12 @@ def view(op: Any, t: MXTensor, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError(f"an MXTensor has no {t.dtype} bits to view as {geometry.dtype}; use .qdata or .to(dtype)")
     rule = _WHOLE_BLOCK_RULES.get(op) if t._spec.window is None else None
     placed = rule and rule(op, t, geometry.shape, *args, **kwargs)
-    result = _window(t, geometry) if placed is None else _wrap(t, placed[0], t._spec._replace(axis=placed[1]), geometry)
+    if placed is None:
+        return return_and_correct_aliasing(op, (t, *args), kwargs, _window(t, geometry))
+    parts, axis = placed
+    is_cut = parts.tensor_scale is not None and geometry.shape[axis] != t.shape[t.axis]
+    spec = t._spec._replace(axis=axis, shares_tensor_scale=t._spec.shares_tensor_scale or is_cut)
+    result = _wrap(t, parts, spec, geometry)
     return return_and_correct_aliasing(op, (t, *args), kwargs, result)
 
 
@@ -130,7 +135,8 @@ def _slice(
     start, end, _ = slice(start, end).indices(t.shape[dim])
     if step != 1 or start % t.block_size or (end % t.block_size and end != t.shape[dim]):
         return None
-    return t._parts.map(lambda part, *bounds: op(part, dim, *bounds), *map(t._stored_lengths, (start, end))), t.axis
+    starts = (*t._stored_lengths(start)[:2], *(0 for _ in t._parts.floats))
+    return t._parts.map(lambda part, *bounds: op(part, dim, *bounds), starts, t._stored_lengths(end)), t.axis
 
 
 @implements(aten.select.int, table=_WHOLE_BLOCK_RULES)
@@ -167,8 +173,12 @@ def _reshape(op: Any, t: MXTensor, shape: torch.Size, *_: Any) -> Placed | None:
         is_same = length == was and math.prod(shape[:axis]) == math.prod(t.shape[: t.axis])
         if math.prod(shape[axis + 1 :]) == after and (is_same or length % t.block_size == was % t.block_size == 0):
             shapes = [(*shape[:axis], stored, *shape[axis + 1 :]) for stored in t._stored_lengths(length)]
+            if t._parts.floats and not is_same and (length == 0 or was % length):
+                return None  # A row would have the tensor scales of several.
+            pieces = [-1 if is_same or dim != t.axis else was // max(length, 1) for dim in range(t.ndim)]
+            parts = Parts(*t._parts.blocks, *(part.expand(pieces) for part in t._parts.floats))
             try:
-                return t._parts.map(torch.Tensor.view, shapes), axis
+                return parts.map(torch.Tensor.view, shapes), axis
             except (RuntimeError, ValueError):  # The parts are strided so that only a copy has this shape.
                 return None
     return None

@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ...backends import ops
 from ...numerics.formats import DENSE_DTYPES
+from ...numerics.parts import Parts
+from ...numerics.tensor_scale import multiplier
 from ...torch_internals import CAN_SHALLOW_COPY, call_composite
 from ..convert import cast_like
 from ..core import MXTensor
@@ -33,13 +36,35 @@ def _copy_into(op: Any, target: torch.Tensor, source: torch.Tensor, non_blocking
         )
     if not (isinstance(source, MXTensor) and _same_blocks(source, target)):
         values = source.dequantize() if isinstance(source, MXTensor) else source
-        source = cast_like(target, _in_dtype(values.to(target.device), target.dtype).expand(target.shape))
-    parts = source._parts
-    if any(a.untyped_storage() is b.untyped_storage() for a, b in zip(parts, target._parts, strict=True)):
+        values = _in_dtype(values.to(target.device), target.dtype).expand(target.shape)
+        source = cast_like(target, values, _shared_tensor_scale(target, values))
+    if len(source._parts) > len(target._parts) and target._spec.activation == source._spec.activation:
+        warnings.warn(
+            "a weight with a calibrated activation scale was copied into one without, which goes on giving each "
+            "token its own; to keep the scale, use load_state_dict(assign=True) or mx_tensor.load",
+            stacklevel=1,
+        )
+    count = 2 if target._spec.shares_tensor_scale else min(len(source._parts), len(target._parts))
+    parts, old_parts = (Parts(*t._parts[:count]) for t in (source, target))
+    if any(a.untyped_storage() is b.untyped_storage() for a, b in zip(parts, old_parts, strict=True)):
         # Otherwise torch might copy one part and refuse another for overlapping.
         parts = parts.map(torch.clone)
-    target._parts.map(lambda old, new: op(old, new, non_blocking), parts)
+    old_parts.map(lambda old, new: op(old, new, non_blocking), parts)
     return target
+
+
+def _shared_tensor_scale(target: MXTensor, values: torch.Tensor) -> torch.Tensor | None:
+    """The one that `values` must be cast with, if any."""
+    if not target._spec.shares_tensor_scale:
+        return None
+    kept, needed = target._parts[2], ops.row_scales(values.movedim(target.axis, -1), target._spec.format)
+    # Values that were dequantized to bfloat16 may have been rounded up.
+    if not kept.is_meta and bool((needed.movedim(-1, target.axis) > multiplier(kept) * (1 + 2**-7)).any()):
+        raise RuntimeError(
+            "these values are too large for the tensor scale that this view shares with the rest of its rows; "
+            "dequantize the base, write to that, and copy_ it back"
+        )
+    return kept
 
 
 def _in_dtype(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -52,6 +77,10 @@ def _in_dtype(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _same_blocks(a: MXTensor, b: MXTensor) -> bool:
     if a._spec.window is not None:
+        return False
+    if b._spec.shares_tensor_scale and not (
+        a.format is b.format and torch.equal(a._parts[2].to(b.device), b._parts[2])
+    ):
         return False
     return (a.shape, a.format, a.axis, a.block_size) == (b.shape, b.format, b.axis, b.block_size)
 

@@ -10,7 +10,7 @@ from torch import nn
 from ...calibration.batches import as_batches
 from ...common.messages import shown, some_of
 from ...common.progress import progress
-from ...numerics.formats import FormatLike, as_format
+from ...numerics.formats import Format, FormatLike, as_format
 from ..calibrated import study, target_of
 from ..config import MXInferenceConfig
 from ..selection import FilterFn, select
@@ -33,7 +33,7 @@ def sensitivity(
     if not isinstance(model, nn.Module):
         raise TypeError(f"sensitivity takes an nn.Module, not {type(model).__name__}")
     listed = formats if isinstance(formats, Iterable) and not isinstance(formats, str) else [formats]
-    configs = {fmt.value: MXInferenceConfig(weight=fmt) for fmt in sorted(map(as_format, listed), key=lambda f: f.bits)}
+    configs = {fmt.value: MXInferenceConfig(weight=fmt) for fmt in sorted(map(as_format, listed), key=_width)}
     if not configs:
         raise ValueError('formats is empty; give at least one, such as "mxfp4"')
     narrowest = next(iter(configs.values()))
@@ -60,6 +60,10 @@ def sensitivity(
         cause = "no batch used them, or no gradient reaches them"
         warnings.warn(f"these layers seem to have no effect, since {cause}: {some_of(missed)}", stacklevel=2)
     return SensitivityReport(tuple(layers), "KL" if effects.is_kl else "relative squared error")
+
+
+def _width(fmt: Format) -> tuple[int, int]:
+    return fmt.bits, -fmt.scale_type.block_size
 
 
 def _decibels(signal: float, noise: float) -> float | None:

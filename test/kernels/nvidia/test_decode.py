@@ -34,7 +34,7 @@ def decode_rows(WORDS, SCALE, OUT, FMT: tl.constexpr):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("fmt", Format)
+@pytest.mark.parametrize("fmt", list(map(Format, oracle.FORMATS)))
 def test_each_code_at_each_scale_is_right_or_not_finite(fmt, dtype, kernel_device):
     data, scale = oracle.every_code_and_scale(fmt.value)
     want = oracle.dequantize(data, scale, fmt.value, dtype)
@@ -45,3 +45,24 @@ def test_each_code_at_each_scale_is_right_or_not_finite(fmt, dtype, kernel_devic
     got = got.cpu()
     assert torch.equal(got[got.isfinite()], want[got.isfinite()])
     assert torch.equal(got[:128].isfinite(), want[:128].isfinite()), "scales up to 1 must not need the exact loop"
+
+
+@triton.jit
+def decode_nvfp4_rows(WORDS, SCALES, OUT, BYTE: tl.constexpr, FMT: tl.constexpr):
+    dtype: tl.constexpr = OUT.dtype.element_ty
+    row = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None]
+    words = tl.load(WORDS + row * 32 + tl.arange(0, 32)[None, :])
+    factor = decode.repeat(decode.e4m3_factors(tl.load(SCALES + row), BYTE, dtype), 32)
+    tl.store(OUT + row * 256 + tl.arange(0, 256)[None, :], decode.decode_eights(words, words, factor, FMT, dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("byte", [0, 1])
+def test_each_nvfp4_code_at_each_scale_is_exact(byte, dtype, kernel_device):
+    data, scale = oracle.every_code_and_scale("mxfp4")
+    want = oracle.nvfp4_dequantize(data, scale.repeat(1, 2), 2.0**-12).view(256, 32, 2, 4).mT.flatten(1)
+    # The other byte is NaN.
+    scales = (torch.arange(256) << 8 * byte | 0x7F00 >> 8 * byte).to(kernel_device, torch.int32).view(torch.uint32)
+    got = torch.empty_like(want, dtype=dtype, device=kernel_device)
+    decode_nvfp4_rows[(16,)](data.view(torch.uint32).to(kernel_device), scales, got, byte, Format.nvfp4)
+    oracle.assert_identical(got.double(), want)

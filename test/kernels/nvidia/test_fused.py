@@ -31,7 +31,7 @@ def test_ragged_matmul(fmt, dtype, m, backend, kernel_device):
 
 @pytest.mark.parametrize(("m", "backend"), [*(pytest.param(m, "triton", marks=GPU) for m in (8, 64)), (64, "portable")])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("fmt", Format)
+@pytest.mark.parametrize("fmt", list(map(Format, oracle.FORMATS)))
 @pytest.mark.subnormals
 def test_every_code_at_every_scale_is_read_as_dequantize_reads_it(fmt, dtype, m, backend, kernel_device):
     data, scale = oracle.every_code_and_scale(fmt.value)

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from ....numerics.tensor_scale import common
 from ....tensor.core import MXTensor
 from .families import GATE_UP, QKV
 
@@ -32,7 +33,7 @@ def join_(layers: Sequence[Any]) -> bool:
     if not (columns := _columns(layers)):
         return False
     apart = [pieces for pieces in columns if _whole(pieces) is None]
-    if not all(map(_can_move, apart)):
+    if not all(map(_can_move, apart)) or not _round_inputs_alike([layer.weight for layer in layers]):
         return False
     for pieces in apart:
         with torch.inference_mode(pieces[0].is_inference()), torch.no_grad():
@@ -63,8 +64,15 @@ def _columns(layers: Sequence[Any]) -> list[tuple[torch.Tensor, ...]]:
     if len(kinds) > 1 or (spec is not None and (spec.axis, spec.window) != (1, None)):
         return []
     weights = [layer.weight._parts if spec else (layer.weight,) for layer in layers]
+    if len(set(map(len, weights))) > 1:
+        return []
     biases = [] if layers[0].bias is None else [tuple(layer.bias for layer in layers)]
     return [*zip(*weights, strict=True), *biases]
+
+
+def _round_inputs_alike(weights: Sequence[Any]) -> bool:
+    scales: list[Any] = [getattr(weight, "_activation_scale", None) for weight in weights]
+    return scales[0] is None or common(torch.cat(scales), 0) is not None
 
 
 def _can_move(pieces: Sequence[torch.Tensor]) -> bool:

@@ -14,18 +14,17 @@ from ....kernels.generation.arguments import Update
 from ....numerics.settings import Matmul, resolve
 from ....tensor.core import MXTensor
 from ....tensor.ops.operands import is_packed_along
+from ....workflow.layers.experts import expert_weights
 from .. import internals
 from ..experts import experts_forward
 from .families import ACTIVATIONS
 
-_WEIGHTS = ("gate_up_proj", "down_proj")
-
 
 def why_not_capturable(experts: Any) -> str | None:
-    weights = [getattr(experts, name) for name in _WEIGHTS]
+    weights = [getattr(experts, name) for name in expert_weights(experts)]
     if not any(isinstance(weight, MXTensor) for weight in weights):
         return None
-    if not all(_backend(experts, weight, 1) for weight in weights):
+    if not all(_backend(experts, weight) for weight in weights):
         return "with their dtype and settings, the experts are multiplied one at a time"
     return None
 
@@ -36,7 +35,7 @@ def mix(x: torch.Tensor, router: Any, experts: Any, wrap: Callable[[Any], Any]) 
     chosen, weights = kernels.router.route(logits, router.top_k, getattr(router, "norm_topk_prob", True))
     # With more, many rows share an expert, and sorting them to read it once pays.
     is_few = chosen.numel() <= logits.shape[1]
-    up, down = (_gathered(experts, name, chosen) if is_few else None for name in _WEIGHTS)
+    up, down = (_gathered(experts, name, chosen) if is_few else None for name in expert_weights(experts))
     if up is None or down is None:
         return Update(_forward_of(experts, wrap)(experts, x, chosen, weights).contiguous())
     if hasattr(experts, "act_fn"):
@@ -61,15 +60,15 @@ def _matmul(experts: Any, weight: MXTensor, rows: int) -> Matmul:
     return Matmul(rows, n, k, weight.dtype, resolve(*weight._spec.named_settings), experts.has_bias)
 
 
-def _backend(experts: Any, weight: Any, rows: int) -> Backend | None:
+def _backend(experts: Any, weight: Any) -> Backend | None:
     if not isinstance(weight, MXTensor) or not is_packed_along(weight, 1 if experts.is_transposed else 2):
         return None
-    return choose_grouped(_matmul(experts, weight, rows), len(weight), hardware_of(weight.device))
+    return choose_grouped(_matmul(experts, weight, 1), len(weight), hardware_of(weight.device))
 
 
 def _gathered(experts: Any, name: str, chosen: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor] | None:
     weight = getattr(experts, name)
-    if (backend := _backend(experts, weight, 1)) is None:
+    if (backend := _backend(experts, weight)) is None:
         return None
     call = backend.prepare_gathered(_matmul(experts, weight, chosen.numel()), hardware_of(weight.device))
     parts = weight._parts.map(lambda part: part.movedim(weight.axis, 2))

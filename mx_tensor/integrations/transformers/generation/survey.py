@@ -10,7 +10,6 @@ from torch import nn
 from .... import kernels
 from ....backends.common.hardware import hardware_of
 from ....kernels.generation.arguments import MOST_HEADS_IN_A_GROUP
-from ....numerics.formats import Format
 from ....tensor.core import MXTensor
 from ....torch_internals import children_of, forward_hooks_of, parameters_of, without_subclass_functions
 from ....workflow.layers.experts import expert_weights
@@ -46,7 +45,7 @@ def why_not(model: Any) -> str | None:
     device = devices.pop()
     return (
         why_not_on(device)
-        or kernels.why_none_for(model.dtype, Format.mxfp4)
+        or kernels.why_none_for(model.dtype)
         or next(filter(None, (_why_not_skipped(name, module) for name, module in modules)), None)
         or _why_unknown("lm_head", model.lm_head, "")
         or _why_unknown(family.decoder, decoder, type(decoder).__module__)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from nvfp4_layers import calibrated
 from tiny_decoders import (
     FAMILIES,
     REPLAYED,
@@ -47,6 +48,18 @@ def test_each_family_with_padding_and_a_prompt_longer_than_the_window(graph_devi
     assert (report.last_call, report.not_done) == (REPLAYED, ())
 
 
+@pytest.mark.parametrize("are_alike", [True, False])
+def test_nvfp4_projections_are_joined_unless_they_round_their_input_otherwise(graph_device, are_alike):
+    model = tiny_decoder("Llama", graph_device, quantization="nvfp4", num_hidden_layers=1)
+    attention = model.model.layers[0].self_attn
+    attention.k_proj.weight.copy_(3 * attention.k_proj.weight.dequantize())
+    for layer, scale in zip((attention.q_proj, attention.k_proj, attention.v_proj), (1, 1, 2 - are_alike), strict=True):
+        layer.weight = torch.nn.Parameter(calibrated(layer.weight, scale * 1e-4), False)
+    report = optimize_for_generation_(model)
+    assert len(report.not_done) == (not are_alike)
+    assert_as_ordinary(model, report, prompt(model), max_new_tokens=2)
+
+
 def assert_near_with_the_same_tokens(model, report, inputs, tolerance):
     """In 16 bits a near tie may go either way, so the second call is given the tokens of the first."""
     want = generate(model, inputs, max_new_tokens=24, disable_compile=True)
@@ -65,7 +78,10 @@ def assert_near_with_the_same_tokens(model, report, inputs, tolerance):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("dtype, fmt", [(torch.bfloat16, "mxfp4"), (torch.float16, "mxfp8"), (torch.bfloat16, None)])
+@pytest.mark.parametrize(
+    "dtype, fmt",
+    [(torch.bfloat16, "mxfp4"), (torch.float16, "mxfp8"), (torch.bfloat16, "nvfp4"), (torch.bfloat16, None)],
+)
 def test_each_family_in_16_bits(family, dtype, fmt):
     model, report = optimized(family, "cuda", dtype, fmt)
     # Experts are gathered for the first, and sorted for the second.

@@ -1,0 +1,28 @@
+"""The projections of one input, which engines such as vLLM join into one matmul."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+JOINED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("to_q", "to_k", "to_v"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+_GROUP_OF = {name: group for group in JOINED for name in group}
+
+
+def joined_by_engines(names: Iterable[str]) -> list[list[str]]:
+    """Of the names of weights, in a model or a checkpoint, each group of two or more that belong together."""
+    groups = defaultdict(list)
+    for name in names:
+        # PEFT moves a layer's weight down a level.
+        parent, _, layer = name.removesuffix(".weight").removesuffix(".base_layer").rpartition(".")
+        if name.endswith(".weight") and layer in _GROUP_OF:
+            groups[parent, _GROUP_OF[layer]].append(name)
+    return [group for group in groups.values() if len(group) > 1]
