@@ -1,4 +1,4 @@
-"""The two grouped matmuls of an expert layer of gpt-oss-20b's shape, in MXFP4 against torch's bf16, in the same run.
+"""The two grouped matmuls of an expert layer of gpt-oss-20b's shape, in 4 bits against torch's bf16, in the same run.
 
 Tokens go to experts at random. Eight routings take turns, so that the weights are not left in the cache.
 """
@@ -39,10 +39,11 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     # Each expert is [N, K] in memory, which is the faster order for torch too.
     dense = [(randn(EXPERTS, n, WIDTH) * 0.02).mT for n in (2 * WIDTH, WIDTH)]
-    packed = [to_mx(stack, "mxfp4", "rne", axis=1) for stack in dense]
-    print("tokens  bf16, us  MXFP4, us  speed-up")
-    for count in TOKENS:
-        print(compare(count, dense, packed), flush=True)
-    print("the input's gradient")
-    for count in (16, 1024, 4096):
-        print(compare(count, *([stack.mT for stack in stacks] for stacks in (dense, packed))), flush=True)
+    for fmt, rounding in (("mxfp4", "rne"), ("nvfp4", None)):
+        packed = [to_mx(stack, fmt, rounding, axis=1) for stack in dense]
+        print(f"tokens  bf16, us  {fmt}, us  speed-up")
+        for count in TOKENS:
+            print(compare(count, dense, packed), flush=True)
+        print("the input's gradient")
+        for count in (16, 1024, 4096):
+            print(compare(count, *([stack.mT for stack in stacks] for stacks in (dense, packed))), flush=True)

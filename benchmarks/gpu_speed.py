@@ -16,12 +16,14 @@ from mx_tensor import explain_route, to_mx
 
 WORK = {
     ("mxfp4", None): (1, 8, 16, 64, 256, 1024, 8192),
+    ("nvfp4", None): (1, 16, 64, 8192),
+    ("nvfp4", "nvfp4"): (1, 16, 8192),
     ("mxfp6", None): (1, 16),
     ("mxfp8", None): (1, 16, 8192),
     ("mxfp8", "mxfp8"): (16, 1024, 8192),
     ("mxfp4", "mxfp8"): (1024, 8192),
 }
-FORCED = [("portable", (fmt, None), (1, 16, 64)) for fmt in ("mxfp4", "mxfp8")]
+FORCED = [("portable", (fmt, None), (1, 16, 64)) for fmt in ("mxfp4", "nvfp4", "mxfp8")]
 
 
 def print_row(*cells: object) -> None:
@@ -65,7 +67,7 @@ def casts() -> None:
     print("TB/s read and written, for 16384 x 16384 bf16:\n")
     print_row("format", "to_mx", "to_mx, axis=0", "dequantize")
     x = randn(16384, 16384)
-    for fmt in ("mxfp8", "mxfp6", "mxfp4"):
+    for fmt in ("mxfp8", "mxfp6", "mxfp4", "nvfp4"):
         t = to_mx(x, fmt)
         calls = functools.partial(to_mx, x, fmt), functools.partial(to_mx, x, fmt, axis=0), t.dequantize
         moved = x.nbytes + t.qdata.nbytes + t.scale.nbytes

@@ -23,10 +23,11 @@ FORMATS = {
     "bf16": None,
     "MXFP4": FP4,
     "MXFP4, MXFP8 head": {"lm_head": FP8, "*": FP4},
+    "NVFP4": MXInferenceConfig(weight="nvfp4"),
     "MXFP4 experts, MXFP8 head": {"lm_head": FP8, "*.experts": FP4},
 }
 OPTIMIZED = {
-    LLAMA: ("MXFP4", "MXFP4, MXFP8 head", "bf16"),
+    LLAMA: ("MXFP4", "MXFP4, MXFP8 head", "NVFP4", "bf16"),
     "Qwen2.5-7B": ("MXFP4", "MXFP4, MXFP8 head", "bf16"),
     "gpt-oss-20b": ("MXFP4 experts, MXFP8 head", "bf16"),
 }

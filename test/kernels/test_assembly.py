@@ -131,6 +131,9 @@ def test_hopper_machine_code(part, tmp_path, kernel_device):
 def test_other_architectures(architecture, tmp_path, kernel_device):
     reports, (instructions, shared_kb) = compiled_for(architecture, tmp_path), EXPECTED[architecture]
     assert {report["kernel"] for report in reports} & MATMUL_KERNELS == instructions.keys()
+    assert any(
+        "kind::mxf4nvf4.block_scale" in report["assembly"] and "f8E4M3FN" in report["ir"] for report in reports
+    ) == (architecture in ("sm_100", "sm_120"))
     for report in reports:
         name, ir = report["kernel"], report["ir"]
         assert re.search(instructions.get(name, ""), report["assembly"]), name

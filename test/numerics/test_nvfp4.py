@@ -104,7 +104,11 @@ def test_what_does_not_apply_is_refused():
         lambda: MXTensor.from_parts(t.qdata, t.scale, "nvfp4", tensor_scale=torch.ones(3)),
         lambda: MXTensor.from_parts(other.qdata, other.scale, "mxfp4", tensor_scale=1.0),
     ]
-    messages = [str(pytest.raises((ValueError, TypeError), call).value) for call in calls]
+    messages = []
+    for call in calls:
+        with pytest.raises((ValueError, TypeError)) as error:
+            call()
+        messages.append(str(error.value))
     assert_expected_inline(
         "\n".join(messages),
         """\

@@ -49,7 +49,14 @@ def under(values: tl.tensor, tensor_scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def multiplier(tensor_scale: tl.tensor) -> tl.tensor:
-    return under(tl.zeros_like(tensor_scale) + 1.0, tensor_scale)
+    """For a total, where the last bit of the division does not matter."""
+    return tl.where(tensor_scale < 0, -1.0 / tensor_scale, tensor_scale)
+
+
+@triton.jit
+def e4m3_scale_values(scale: tl.tensor) -> tl.tensor:
+    FMT: tl.constexpr = E4M3.value
+    return decode(scale, FMT, True)
 
 
 @triton.jit
@@ -57,14 +64,15 @@ def steps_of(scale: tl.tensor, tensor_scale: tl.tensor) -> tl.tensor:
     if tensor_scale is None:
         return scale_values(scale)
     else:
-        return under(decode(scale, E4M3.value, True), tensor_scale)
+        return under(e4m3_scale_values(scale), tensor_scale)
 
 
 @triton.jit
 def choose_e4m3_scales(peak: tl.tensor, FMT: tl.constexpr, tensor_scale: tl.tensor) -> tl.tensor:
     ratio = tl.div_rn(as_float(peak), under(tl.zeros_like(tensor_scale) + FMT.largest, tensor_scale))
     ratio, is_finite = tl.where(peak == 0, 1.0, tl.maximum(ratio, E4M3_LEAST)), peak < 0x7F800000
-    codes = encode(ratio[:, :, None], tl.full(peak.shape, 1.0, tl.float32), is_finite, E4M3.value, True)
+    SCALE_FMT: tl.constexpr = E4M3.value
+    codes = encode(ratio[:, :, None], tl.full(peak.shape, 1.0, tl.float32), is_finite, SCALE_FMT, True)
     return tl.where(is_finite, codes.reshape(peak.shape) & 0xFF, E4M3_NAN)
 
 

@@ -72,7 +72,7 @@ def _emulated(data: tl.tensor, scale: tl.tensor, FMT: tl.constexpr) -> tl.tensor
     """A stand-in. Like Triton's own emulation on a GPU, it reads scale byte 0 as zero."""
     codes = tl.interleave(data, data >> 4) if FMT.bits == 4 else data
     if FMT.has_tensor_scale:
-        factors = blocks.decode(scale, blocks.E4M3.value, True)
+        factors = blocks.e4m3_scale_values(scale)
     else:
         factors = tl.where(scale == 0, 0.0, blocks.scale_values(scale.to(tl.int32)))
     elements = blocks.decode(codes, FMT).reshape(scale.shape[0], scale.shape[1], TILE_K // scale.shape[1])

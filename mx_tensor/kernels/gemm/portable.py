@@ -40,7 +40,7 @@ def _fast_values(
     special = tl.zeros(scale.shape, tl.int1)
     if FMT.has_tensor_scale:
         # Without that scale, which is left for the total, 16 bits hold each value.
-        return blocks.decode(codes, FMT) * blocks.decode(scale, blocks.E4M3.value, True)[:, :, None], special
+        return blocks.decode(codes, FMT) * blocks.e4m3_scale_values(scale)[:, :, None], special
     elif FMT.is_integer:
         return blocks.decode(codes, FMT) * blocks.scale_values(scale)[:, :, None], special
     else:

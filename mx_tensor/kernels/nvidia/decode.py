@@ -119,7 +119,7 @@ def e4m3_factors(scales: tl.tensor, BYTE: tl.constexpr, dtype: tl.constexpr) -> 
     if nvidia_capability() >= 89:
         value = tl.inline_asm_elementwise(_TWO_E4M3_PTX, "=f,=f,r", [scales], (tl.float32,) * 2, True, 1)[BYTE]
     else:
-        value = blocks.decode(scales >> (8 * BYTE), blocks.E4M3.value)
+        value = blocks.e4m3_scale_values(scales >> (8 * BYTE))
     if dtype == tl.bfloat16:
         bits = as_bits(value * (2.0**126 / HEADROOM))
         return pick(bits, bits, 0x3232)

@@ -210,4 +210,4 @@ def test_the_prepared_dequantize_kernel(shift, kernel_device, monkeypatch):
     moved = torch.empty(data.numel() + shift, dtype=torch.uint8, device=kernel_device)[shift:].view_as(data).copy_(data)
     dequantize = casts.prepare_dequantize(moved.device, (5, 70), Format.mxfp6_e2m3, 32, torch.float16)
     want = oracle.dequantize(data, scale, "mxfp6_e2m3", torch.float16)[:, :70]
-    oracle.assert_identical(dequantize(moved.t(), scale.to(kernel_device).t()).cpu(), want)
+    oracle.assert_identical(dequantize([moved.t(), scale.to(kernel_device).t()]).cpu(), want)
