@@ -47,7 +47,7 @@ def check(counts, n, k, route, dtype=torch.bfloat16, spare=0, backward=True, **f
             oracle.assert_matmul(torch.autograd.grad(out, x, grad)[0], by_groups(grad, values.mT, counts))
 
 
-@pytest.mark.parametrize("fmt", Format)
+@pytest.mark.parametrize("fmt", oracle.FORMATS)
 def test_every_format_with_empty_experts_ragged_widths_and_spare_rows(fmt, route):
     check([0, 5, 0, 19, 1, 0], 45, 70, route, spare=3, fmt=fmt, backward=route[0] != "triton")
 

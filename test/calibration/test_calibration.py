@@ -61,7 +61,7 @@ def assert_sums(hessian, rows):
     assert (hessian - rows.T @ rows).norm() <= 1e-4 * (rows.T @ rows).norm()
 
 
-@pytest.mark.parametrize("fmt", Format)
+@pytest.mark.parametrize("fmt", list(map(Format, oracle.FORMATS)))
 @pytest.mark.parametrize(("kind", "width", "block_size"), [("Linear", 70, 32), ("Conv1D", 150, 16)])
 def test_it_lowers_the_error_on_other_inputs_with_ordinary_mx_data(fmt, kind, width, block_size, device):
     layer = (nn.Linear(width, 24) if kind == "Linear" else transformers.Conv1D(24, width)).to(device)

@@ -246,16 +246,20 @@ def one_tensor_scale_over_all_shards(world):
         for axis in (0, 1):
             assert_same_bytes(whole(distribute_tensor(t, world.mesh, [Shard(axis)])), t)
 
-    class Gated(nn.ModuleDict):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate_proj, self.up_proj = (nn.Linear(48, 32 * world.size, device=world.device) for _ in range(2))
+
         def forward(self, x):
             return self.gate_proj(x) * self.up_proj(x)
 
-    alone = Gated({name: nn.Linear(48, 32 * world.size, device=world.device) for name in ("gate_proj", "up_proj")})
+    alone = Gated()
     alone.up_proj.weight.data[-1] *= 3
     quantize_(alone, MXQATConfig(weight="nvfp4"))
     model = copy.deepcopy(alone)
     # While one layer runs, the other is in shards.
-    for module in (*model.values(), model):
+    for module in (*model.children(), model):
         fully_shard(module, mesh=world.mesh)
     check_step(world, model, alone, 48)
 

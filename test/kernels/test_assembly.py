@@ -71,6 +71,11 @@ def overwritten_operands(instructions):
     return found
 
 
+def is_serialized(instructions):
+    """Where the assembler cannot follow the totals, it waits for each wgmma before it starts the next."""
+    return all("gsb0" in text for _, text in instructions if "GMMA" in text)
+
+
 def reduces_scattered_lanes(ir):
     """Triton 3.6 takes the lanes along a reduced axis for adjacent bits of the lane's number, and mixes rows if not."""
     lanes = {name: json.loads(bases) for name, bases in re.findall(r"(#\w+) = #ttg.linear<.*lane = (.*?), warp", ir)}
@@ -121,6 +126,7 @@ def test_hopper_machine_code(part, tmp_path, kernel_device):
         name, instruction = report["kernel"], needs[report["kernel"]]
         assert report["shared"] <= 227 * 1024, name
         assert overwritten_operands(report["sass"]) == [], name
+        assert not (name.endswith("gemm_sm90") and is_serialized(report["sass"])), name
         # R1 is the stack pointer. The assembler has named it in place of a conversion that it dropped.
         assert not any(re.match(r"F2FP.*\bR1\b", text) for _, text in report["sass"]), name
         assert any(instruction in text for _, text in report["sass"]), name

@@ -78,8 +78,8 @@ def _grouped_portable(
             total = _across_blocks(X + m * x_stride, m < end, weight, tile * TILE_N, FMT, BLOCK, TILE_N, TILE_K)
         else:
             row = tl.minimum(column, N - 1).to(tl.int64)[:, None]
-            tensor_scale = None if TENSOR_SCALE is None else tl.load(TENSOR_SCALE + first_row + row)
-            sources = X + m * x_stride, m < end, data + row * data_stride, scale + row * scale_stride, tensor_scale, K
+            data_rows, scale_rows = data + row * data_stride, scale + row * scale_stride
+            sources = X + m * x_stride, m < end, data_rows, scale_rows, TENSOR_SCALE, first_row + row, K
             total = checked_matmul(sources, (0, tl.cdiv(K, TILE_K)), FMT, BLOCK, TILE_K)
     tl.store(Y + m * width + column[None, :], narrow(total, Y.dtype.element_ty), (m < end) & (column[None, :] < width))
 

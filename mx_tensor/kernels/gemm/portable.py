@@ -62,7 +62,8 @@ def _multiply(
     EXACT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile of the matmul, and whether it can be trusted if not EXACT."""
-    x_rows, x_mask, data_rows, scale_rows, tensor_scale, K = sources
+    x_rows, x_mask, data_rows, scale_rows, TENSOR_SCALE, row, K = sources
+    tensor_scale = None if TENSOR_SCALE is None else tl.load(TENSOR_SCALE + row)
     dtype: tl.constexpr = x_rows.dtype.element_ty
     total = tl.zeros((x_rows.shape[0], data_rows.shape[0]), tl.float32)
     # The exact loop takes short steps, so that it is not what decides how many registers the kernel needs.
@@ -121,8 +122,7 @@ def _portable(
     m = (tile % tl.cdiv(M, TILE_M)).to(tl.int64) * TILE_M + tl.arange(0, TILE_M)[:, None]
     n = (tile // tl.cdiv(M, TILE_M)).to(tl.int64) * TILE_N + tl.arange(0, TILE_N)
     row, steps = tl.minimum(n, N - 1)[:, None], tl.cdiv(K, TILE_K)
-    tensor_scale = None if TENSOR_SCALE is None else tl.load(TENSOR_SCALE + row)
-    sources = X + m * x_stride, m < M, DATA + row * data_stride, SCALE + row * scale_stride, tensor_scale, K
+    sources = X + m * x_stride, m < M, DATA + row * data_stride, SCALE + row * scale_stride, TENSOR_SCALE, row, K
     share = k_slice * steps // split, (k_slice + 1) * steps // split
 
     total = checked_matmul(sources, share, FMT, BLOCK, TILE_K)
