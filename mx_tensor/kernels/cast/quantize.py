@@ -126,10 +126,10 @@ def _dequantize(
     length = tl.cast(length, tl.int64)  # Rounded up to whole blocks, it may no longer fit 32 bits.
     _, first_row, start = _tile(rows, length, ROWS, COLUMNS)
     row = first_row + tl.arange(0, ROWS)[:, None]
+    tensor_scale = None if TENSOR_SCALE is None else tl.load(TENSOR_SCALE + row, row < rows, 1.0)
     elements, scale = load_blocks(
         DATA + row * data_stride, SCALE + row * scale_stride, row < rows, start, length, COLUMNS, FMT, BLOCK
     )
-    tensor_scale = None if TENSOR_SCALE is None else tl.load(TENSOR_SCALE + row, row < rows, 1.0)
     values = blocks.apply_scales(elements, scale, FMT, OUT.dtype.element_ty, tensor_scale).reshape(ROWS, COLUMNS)
     column = start + tl.arange(0, COLUMNS)[None, :]
     tl.store(OUT + row * length + column, values, (row < rows) & (column < length))

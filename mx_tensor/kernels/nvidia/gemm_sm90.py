@@ -105,6 +105,7 @@ def _multiply(
 
     total = hopper.warpgroup_mma_init(gl.zeros((TILE_N, TILE_M), gl.float32, TOTAL))
     slot, last_slot, phase = 0, STAGES - 1, 0
+    gl.assume(first < end)  # Given a way around the loop, the assembler may wait for each wgmma in it.
     for step in range(first, end):
         scales, next_block = next_scales, gl.minimum(step + 1, end - 1) * (4 * RUN_BLOCKS)
         if word_tiles is None:
