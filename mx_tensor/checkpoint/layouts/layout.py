@@ -77,6 +77,8 @@ class Layout(NamedTuple):
     packs: str = "*"
     """The pattern of the layers that `mx-tensor quantize` packs."""
     why_no_calibration: str | None = None
+    splits_experts: bool = False
+    """Whether it has a matrix for each expert, even where the model's own checkpoint has a stack."""
 
     @property
     def is_written(self) -> bool:
