@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +11,18 @@ import torch
 from safetensors.torch import save_file
 
 from ..tensor.core import MXTensor
-from ..workflow.weights import stored_bytes
 from .files.shards import INDEX_FILE, SINGLE_FILE
+from .files.spool import Spool
 from .layouts.layout import Layout, Tensors
 
 MOST_SHARD_BYTES = 5 * 10**9
 
 
-def flattened(tensors: Tensors, layout: Layout) -> Tensors:
+def flattened(tensors: Tensors, layout: Layout, taken: Container[str] = ()) -> Tensors:
     flat: Tensors = {}
     for name, t in tensors.items():
         parts = layout.flatten(name, t) if isinstance(t, MXTensor) else {name: t}
-        if clash := parts.keys() & flat.keys():
+        if clash := [part for part in parts if part in flat or part in taken]:
             raise ValueError(f"two tensors would both be stored as {clash.pop()}; rename the plain one")
         flat |= parts
     return flat
@@ -37,8 +38,7 @@ def unshared(tensors: Tensors) -> Tensors:
     return own
 
 
-def write_file(path: Path, tensors: Tensors, layout: Layout, ties: dict[str, str] | None = None) -> list[str]:
-    """Gives the names in the file."""
+def write_file(path: Path, tensors: Tensors, layout: Layout, ties: dict[str, str] | None = None) -> None:
     flat = unshared(flattened(tensors, layout))
     # safetensors makes a file that only its owner can read. This one has the mode that the user's umask gives.
     path.touch()
@@ -47,20 +47,34 @@ def write_file(path: Path, tensors: Tensors, layout: Layout, ties: dict[str, str
     path.chmod(mode)
     with path.open("rb+") as file:
         os.fsync(file.fileno())
-    return list(flat)
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], layout: Layout, shard_bytes: int) -> int:
-    """Holds one shard at a time. Gives the bytes of all the tensors."""
+    """Holds one tensor at a time. Gives the bytes of all the tensors."""
     written: list[list[str]] = []
     shard: Tensors = {}
+    seen: set[str] = set()
     size = total = 0
-    for name, t in tensors:
-        if shard and size + stored_bytes(t) > shard_bytes:
-            written.append(write_file(folder / f"{len(written)}.part", shard, layout))
-            shard, size = {}, 0
-        shard[name], size, total = t, size + stored_bytes(t), total + stored_bytes(t)
-    written.append(write_file(folder / f"{len(written)}.part", shard, layout))
+    # In the folder, since the system's place for temporary files may be small, or in memory.
+    with tempfile.TemporaryFile(dir=folder) as scratch:
+        spool = Spool(scratch)
+
+        def finish_shard() -> None:
+            metadata = {"format": "pt"} | layout.metadata(shard, None)
+            written.append(spool.write(folder / f"{len(written)}.part", metadata))
+            shard.clear()
+
+        for name, t in tensors:
+            parts = flattened({name: t}, layout, seen)
+            seen.update(parts)
+            its_size = sum(part.nbytes for part in parts.values())
+            if shard and size + its_size > shard_bytes:
+                finish_shard()
+                size = 0
+            for each in parts.items():
+                spool.add(*each)
+            shard[name], size, total = t.to("meta"), size + its_size, total + its_size
+        finish_shard()
 
     weight_map: dict[str, str] = {}
     for index, names in enumerate(written):

@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     quantize = commands.add_parser("quantize", help="quantize a transformers checkpoint, a tensor at a time")
     quantize.set_defaults(run=_quantize)
     quantize.add_argument("source", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
-    quantize.add_argument("--weight", required=True, metavar="FORMAT", help="such as mxfp4, mxfp6 or mxfp8")
+    quantize.add_argument("--weight", required=True, metavar="FORMAT", help="such as mxfp4, nvfp4, mxfp6 or mxfp8")
     quantize.add_argument("--activation", metavar="FORMAT", help="left out, activations are not cast")
     quantize.add_argument("--rounding", help="floor, ceil, rne or rceil; left out, each format's best")
     quantize.add_argument(
@@ -50,12 +50,6 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         metavar="PATTERN",
         help="layers to leave dense, such as '*.mlp'; repeatable",
-    )
-    quantize.add_argument(
-        "--layout",
-        choices=[layout.name for layout in written_layouts()],
-        default=NATIVE.name,
-        help="; ".join(f"{layout.name} {layout.help}" for layout in written_layouts()),
     )
     quantize.add_argument(
         "--calibration", metavar="TEXT_FILE", help="round so as to keep the outputs on this text; loads the whole model"
@@ -71,13 +65,25 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("--window-length", type=_at_least(2), metavar="TOKENS", help="left out, 512")
         command.add_argument("--device", help="where to run the model; left out, a GPU if there is one")
 
+    convert = commands.add_parser("convert", help="write a packed checkpoint in another layout, without rounding again")
+    convert.set_defaults(run=_convert)
+    convert.add_argument("source", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
+    for command in (quantize, convert):
+        command.add_argument(
+            "--layout",
+            choices=[layout.name for layout in written_layouts()],
+            default=NATIVE.name,
+            help="; ".join(f"{layout.name} {layout.help}" for layout in written_layouts())
+            + f". Left out, {NATIVE.name}",
+        )
+
     dequantize = commands.add_parser("dequantize", help="write a checkpoint's values as plain tensors")
     dequantize.set_defaults(run=_dequantize)
     inspect = commands.add_parser("inspect", help="list a checkpoint's tensors and formats")
     inspect.set_defaults(run=lambda options: describe(_open(options.source)))
     for command in (dequantize, inspect):
         command.add_argument("source", metavar="CHECKPOINT", help="a safetensors file, a folder, or a name on the Hub")
-    for command in (quantize, dequantize):
+    for command in (quantize, convert, dequantize):
         command.add_argument("out", metavar="OUT", type=expanded, help="the folder to write")
         command.add_argument("--overwrite", action="store_true", help="replace the checkpoint that OUT holds")
 
@@ -123,7 +129,7 @@ def _quantize(options: argparse.Namespace) -> str:
     calibrate: Callable[[], Any] = dict
     if study is not None:
         calibrate = functools.partial(module_needing_transformers("language").calibrated_state, source, configs, *study)
-    count, size = module_needing_transformers("convert").quantize_checkpoint(
+    count, size = module_needing_transformers("packing").quantize_checkpoint(
         source, options.out, configs, layout, calibrate
     )
     how = "" if study is None else ", with calibration"
@@ -144,6 +150,13 @@ def _evaluate(options: argparse.Namespace) -> str:
     if not theirs:
         return f"{line}. For KL, name the unquantized model with --reference."
     return f"{line}; the reference has {theirs[0].perplexity:.2f}. KL {ours.kl:.4g} nats a token."
+
+
+def _convert(options: argparse.Namespace) -> str:
+    source, layout = _open_for_conversion(options), layout_named(options.layout)
+    size = module_needing_transformers("convert").convert_checkpoint(source, options.out, layout)
+    done = f"Converted {len(source.packed)} weights from {source.layout.name} to {layout.name}"
+    return f"{done}. {options.out} holds {size:,} bytes of tensors."
 
 
 def _dequantize(options: argparse.Namespace) -> str:

@@ -104,7 +104,7 @@ def test_a_model_may_have_scales_of_its_own(tmp_path):
 
 def test_every_dtype_is_read_as_safetensors_reads_it(tmp_path):
     raw = torch.randint(2, (3, 16), dtype=torch.uint8)
-    tensors = {name: raw.view(dtype) for name, dtype in shards._DTYPES.items()}
+    tensors = {name: raw.view(dtype) for name, dtype in shards.STORED_DTYPES.items()}
     write(tmp_path, tensors | {"scalar": torch.tensor(2.0), "empty": torch.ones(3, 0)})
     ours = shards.Shards(tmp_path)
     assert all(ours.tensors[name].dtype == name for name in tensors)

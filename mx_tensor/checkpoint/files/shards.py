@@ -18,7 +18,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_FILE = "adapter_config.json", "adapter_model.safetensors"
 _MOST_JSON_BYTES = 256 * 2**20
-_DTYPES = {
+STORED_DTYPES = {
     "BOOL": torch.bool,
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
@@ -108,7 +108,7 @@ class Shards(Headers):
     def read(self, name: str) -> torch.Tensor:
         """As it is stored, in memory of its own."""
         (file, dtype, shape), (offset, size) = self.tensors[name], self._spans[name]
-        if dtype not in _DTYPES:
+        if dtype not in STORED_DTYPES:
             raise ValueError(f"{name} is {dtype}, which torch lacks; start from a checkpoint in floats")
         with file.open("rb") as opened:
             data = numpy.fromfile(opened, numpy.uint8, size, offset=offset)
@@ -117,7 +117,7 @@ class Shards(Headers):
         # A tensor on numpy's memory could not be resized.
         raw = torch.empty(size, dtype=torch.uint8, device="cpu").copy_(torch.from_numpy(data))
         shape = (*shape[:-1], shape[-1] // 2) if dtype == "F4" else shape
-        return raw.view(_DTYPES[dtype]).view(shape).detach()
+        return raw.view(STORED_DTYPES[dtype]).view(shape).detach()
 
 
 def _single_file(path: Path) -> Path:

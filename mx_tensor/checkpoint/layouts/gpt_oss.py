@@ -25,8 +25,9 @@ def _quantization_config(export: Export) -> Json:
     model_type, tensors = export.model.config.model_type, export.tensors
     if model_type != "gpt_oss":
         raise ValueError(f"the gpt-oss layout holds only gpt-oss models, not {model_type}; use the layout mx_tensor")
-    for name, t in tensors.items():
-        if isinstance(t, MXTensor) and (reason := _why_inexpressible(name, t, tensors)):
+    # A checkpoint may have packed tensors that its model does not.
+    for name, t in (every := tensors | export.stored).items():
+        if isinstance(t, MXTensor) and (reason := _why_inexpressible(name, t, every)):
             raise ValueError(f"the gpt-oss layout cannot hold {name}: {reason}")
     dense = {
         name.rpartition(".")[0] for name, t in tensors.items() if _is_experts(name) and not isinstance(t, MXTensor)

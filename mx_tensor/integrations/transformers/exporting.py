@@ -12,7 +12,7 @@ from ...checkpoint.modules import unwrapped
 from ...checkpoint.writing import MOST_SHARD_BYTES, write_json, write_shards
 from ...workflow.layers.adapters import adapter_modules
 from ..methods import any_packed
-from .names import as_in_checkpoint, without_declared_ties
+from .names import arrangement, as_in_checkpoint, without_declared_ties
 
 
 def export(model: Any, folder: str | os.PathLike[str], layout: Layout) -> None:
@@ -24,7 +24,7 @@ def export(model: Any, folder: str | os.PathLike[str], layout: Layout) -> None:
     tensors, ties = without_declared_ties(model, model.state_dict())
     if not any_packed(tensors.values()):
         raise ValueError("this model has no packed weights; call quantize_ first")
-    stored = as_in_checkpoint(model, tensors)
+    stored = arrangement(model, layout)(as_in_checkpoint(model, tensors))
     config = model.config.to_diff_dict() | {"architectures": [type(model).__name__]}
     config |= {"dtype": str(model.dtype).removeprefix("torch.")}
     config["quantization_config"] = layout.quantization_config(Export(model, tensors, stored, ties))

@@ -1,8 +1,12 @@
 """Between a model's tensors and its checkpoints', which transformers may rename, split or join."""
 
+import copy
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ...checkpoint.layouts.layout import Tensors, reshaped
+import torch
+
+from ...checkpoint.layouts.layout import Layout, Tensors, reshaped
 from ...checkpoint.modules import without_ties
 from ...common.messages import listed
 from ...tensor.core import MXTensor
@@ -47,3 +51,24 @@ def as_in_checkpoint(model: Any, tensors: Tensors) -> Tensors:
             "not stay packed; give the layers that are joined one config, or use mx_tensor.save"
         )
     return stored
+
+
+def arrangement(model: Any, layout: Layout) -> Callable[[Tensors], Tensors]:
+    """From a checkpoint's tensors to those that the layout is to store."""
+    if not layout.splits_experts:
+        return lambda stored: stored
+    # This has the conversions of the model's family, and not just those that its own checkpoint needed.
+    family = copy.copy(model)
+    setattr(family, internals.CONVERSIONS, None)
+
+    def split(name: str, t: torch.Tensor) -> Tensors:
+        """A packed stack becomes a matrix for each expert and projection, if transformers reads it so too."""
+        if isinstance(t, MXTensor) and t.ndim == 3:
+            pieces = internals.revert_weight_conversion(family, {model_names(model, [name])[name].name: t})
+            if all(isinstance(piece, MXTensor) and piece.ndim == 2 for piece in pieces.values()):
+                # They stay in the stack's module, whatever this checkpoint calls that.
+                module = name.rpartition(".")[0]
+                return {module + piece_name.rpartition("experts")[2]: piece for piece_name, piece in pieces.items()}
+        return {name: t}
+
+    return lambda stored: {name: piece for each in stored.items() for name, piece in split(*each).items()}

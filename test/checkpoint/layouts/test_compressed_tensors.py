@@ -181,6 +181,8 @@ def test_checkpoints_that_are_damaged_or_not_mx(tmp_path):
         lambda tensors, config, group: group["input_activations"].update(scale_dtype=None),
         lambda tensors, config, group: config.update(transform_config={"config_groups": {"u": {}}}),
         lambda tensors, config, group: config.update(config_groups=[]),
+        lambda tensors, config, group: config.update(sparsity_config={"format": "sparse-24-bitmask"}),
+        lambda tensors, config, group: tensors.update({f"{layer}.weight_packed": torch.zeros(2, 96, 32).byte()}),
     ):
         mx_tensor.export(model, tmp_path)
         tensors = {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()}
@@ -197,8 +199,10 @@ def test_checkpoints_that_are_damaged_or_not_mx(tmp_path):
 model.layers.0.mlp.up_proj.weight_scale is missing from the checkpoint; fetch or save it again
 model.layers.0.mlp.up_proj.weight_scale has no MX elements beside it; fetch the checkpoint again
 model.layers.0.mlp.up_proj.weight_scale, U8 (96, 1), does not fit model.layers.0.mlp.up_proj.weight_packed, U8 (96, 32), in any packed format of the config; fetch the checkpoint again
-the weights of group_0 are not MX: their group_size is 16, not 32; load this checkpoint with transformers
-the input_activations of group_0 are not MX: their scale_dtype is None, not 'torch.uint8'; load this checkpoint with transformers
-this checkpoint has a transform_config, which mx_tensor cannot apply; load it with transformers
-the config_groups in config.json are damaged; fetch the checkpoint again""",
+mx_tensor has no format for the scheme of model.layers.0.mlp.down_proj, model.layers.0.mlp.gate_proj, model.layers.0.mlp.up_proj and 11 more: its weights have the group_size 16, where mxfp4 has 32; load this checkpoint with transformers
+mx_tensor has no format for the scheme of model.layers.0.mlp.down_proj, model.layers.0.mlp.gate_proj, model.layers.0.mlp.up_proj and 11 more: its input_activations have the scale_dtype None, where mxfp4 has 'torch.uint8'; load this checkpoint with transformers
+the transform_config in config.json is damaged; fetch the checkpoint again
+the config_groups in config.json are damaged; fetch the checkpoint again
+this checkpoint has a sparsity_config, which mx_tensor cannot apply; load this checkpoint with transformers
+model.layers.0.mlp.up_proj.weight_packed is a stack, and mx_tensor reads this layout only with a Linear for each expert""",
     )

@@ -1,0 +1,82 @@
+"""The formats that compressed-tensors has, and how a group of its config spells them."""
+
+import re
+from typing import NamedTuple
+
+from ....numerics.formats import Format, as_format
+from ....tensor.core import MXTensor
+from ..layout import Json
+
+NAME = "compressed-tensors"
+EXPERT = re.compile(r"(?P<experts>.*experts)\.\d+\.[^.]+")
+"""The name of a Linear that is one projection of one expert."""
+
+
+class Spelling(NamedTuple):
+    compressor: str
+    arguments: Json
+    dynamic: bool | str
+    """Of activations."""
+
+
+def _mx(compressor: str, bits: int) -> Spelling:
+    blocks = {"type": "float", "strategy": "group", "group_size": 32, "symmetric": True}
+    return Spelling(compressor, blocks | {"scale_dtype": "torch.uint8", "num_bits": bits}, True)
+
+
+FORMATS = {
+    Format.mxfp4: _mx("mxfp4-pack-quantized", 4),
+    Format.mxfp6_e2m3: _mx("mxfp6-pack-quantized", 6),
+    Format.mxfp8_e4m3: _mx("mxfp8-quantized", 8),
+}
+
+
+class Scheme(NamedTuple):
+    weight: Format
+    activation: Format | None
+
+    @property
+    def block_size(self) -> int:
+        return int(FORMATS[self.weight].arguments["group_size"])
+
+
+def scheme_of(t: MXTensor) -> Scheme:
+    return Scheme(t.format, None if t._spec.activation is None else as_format(t._spec.activation))
+
+
+def group_of_scheme(scheme: Scheme, targets: list[str]) -> Json:
+    weights, activations = FORMATS[scheme.weight], scheme.activation and FORMATS[scheme.activation]
+    return {
+        "targets": targets,
+        "weights": weights.arguments | {"dynamic": False},
+        "input_activations": activations and activations.arguments | {"dynamic": activations.dynamic},
+        "output_activations": None,
+        "format": weights.compressor,
+    }
+
+
+def scheme_of_group(group: Json) -> Scheme | str:
+    """Or why it is none of ours."""
+    if group.get("output_activations"):
+        return "its outputs are quantized"
+    weight = _format_of(group, "weights")
+    activation = _format_of(group, "input_activations") if group.get("input_activations") else None
+    # A Format is a string too.
+    if not isinstance(weight, Format):
+        return weight
+    return Scheme(weight, activation) if isinstance(activation, Format | None) else activation
+
+
+def _format_of(group: Json, role: str) -> Format | str:
+    found, differences = group[role] or {}, {}
+    for fmt, spelling in FORMATS.items():
+        wanted = spelling.arguments | {"dynamic": role != "weights" and spelling.dynamic}
+        # Older files do not name the type of the scales. A weight's is checked on the tensors in any case.
+        if role == "weights":
+            del wanted["scale_dtype"]
+        differences[fmt] = [(key, value) for key, value in wanted.items() if found.get(key) != value]
+    nearest = min(differences, key=lambda fmt: len(differences[fmt]))
+    if not differences[nearest]:
+        return nearest
+    key, value = differences[nearest][0]
+    return f"its {role} have the {key} {found.get(key)!r}, where {nearest} has {value!r}"

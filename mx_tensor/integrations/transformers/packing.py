@@ -1,0 +1,96 @@
+"""Quantizes a transformers checkpoint, a tensor at a time, without ever holding the model."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...checkpoint.layouts.layout import Export, Layout
+from ...checkpoint.modules import without_ties
+from ...checkpoint.reading import Checkpoint
+from ...numerics.formats import DENSE_DTYPES
+from ...tensor.convert import cast_like
+from ...tensor.core import MXTensor
+from ...workflow.layers.holders import layers_of
+from ...workflow.patterns import Configs
+from ...workflow.quantize import quantize_
+from ...workflow.weights import is_finite
+from .internals import revert_weight_conversion
+from .names import InModel, arrangement
+from .rewriting import companions_apart_from, model_without_data, rewrite
+
+
+def quantize_checkpoint(
+    source: Checkpoint, out: Path, configs: Configs, layout: Layout, calibrate: Callable[[], dict[str, MXTensor]] = dict
+) -> tuple[int, int]:
+    """Chooses layers as quantize_ does, on a model without data. Gives the weights packed and the bytes written.
+
+    `calibrate` gives packed weights by their names in the model. It is slow, so it is called once all else is in order.
+    """
+    companions = companions_apart_from(source, out)
+    if source.packed:
+        raise ValueError(f"{source.path} is already quantized; start from the original, or dequantize it first")
+    model, in_model = model_without_data(source)
+    quantize_(model, configs)
+    tensors, ties = without_ties(model.state_dict(keep_vars=True), allow_meta=True)
+
+    plan = {}
+    for name, (model_name, is_reshaped) in in_model.items():
+        if not is_reshaped and isinstance(like := tensors.get(ties.get(model_name, model_name)), MXTensor):
+            plan[name] = like
+    planned = {id(like) for like in plan.values()}
+    for model_name, pieces in _pieces_of_experts(model, source, tensors, in_model).items():
+        plan |= pieces
+        planned.add(id(tensors[model_name]))
+    for layer in layers_of(model):
+        if isinstance(like := tensors.get(layer.full_name), MXTensor) and id(like) not in planned:
+            warnings.warn(f"{layer.name} stays dense: the checkpoint stores it in another shape", stacklevel=2)
+            tensors[layer.full_name] = like.dequantize()
+    if not plan:
+        raise ValueError(f"no layer of {source.path} is left to quantize")
+    # The source may have tensors that the model does not, such as a head for drafting tokens.
+    stored = {name: torch.empty(source.shape(name), device="meta") for name in source.names} | plan
+    arrange = arrangement(model, layout)
+    quantization = layout.quantization_config(Export(model, tensors, arrange(stored), ties))
+
+    calibrated = functools.cache(calibrate)
+
+    def convert(name: str, t: torch.Tensor) -> torch.Tensor:
+        if name not in plan:
+            return t
+        if t.dtype not in DENSE_DTYPES or not is_finite(t):
+            problem = "holds NaN or Inf" if t.dtype in DENSE_DTYPES else f"is {t.dtype}"
+            raise ValueError(f"{name} {problem}; leave it out with --skip")
+        packed = None if in_model[name].is_reshaped else calibrated().get(in_model[name].name)
+        return cast_like(plan[name], t) if packed is None else packed.to(t.dtype)
+
+    config = source.config | {"quantization_config": quantization}
+    size = rewrite(source, companions, out, layout, config, lambda n, t: arrange({n: convert(n, t)}), "quantizing")
+    return len(plan), size
+
+
+def _pieces_of_experts(
+    model: Any, source: Checkpoint, tensors: dict[str, torch.Tensor], in_model: dict[str, InModel]
+) -> dict[str, dict[str, MXTensor]]:
+    """For each packed stack that the checkpoint splits or transposes, what its tensors there are to be like.
+
+    Splitting the packed stack as transformers would to save it shows where each piece has its blocks. A stack is left
+    out unless every piece keeps them whole, since only then does it load packed.
+    """
+    stacks = {layer.full_name for layer in layers_of(model) if layer.is_experts and isinstance(layer.tensor, MXTensor)}
+    names = [name for name, found in in_model.items() if found.is_reshaped and found.name in stacks]
+    prefix = f"{model.base_model_prefix}."
+    saved = revert_weight_conversion(model, dict(tensors)) if names else {}
+    saved = {name.removeprefix(prefix): t for name, t in saved.items()}
+    pieces: dict[str, dict[str, Any]] = {}
+    for name in names:
+        like = saved.get(name.removeprefix(prefix))
+        if like is not None and like.shape != source.shape(name):
+            # Some models take a stack either way round, and tell by its shape.
+            like = like.mT
+        fits = isinstance(like, MXTensor) and like._spec.window is None and like.shape == source.shape(name)
+        pieces.setdefault(in_model[name].name, {})[name] = like if fits else None
+    return {stack: own for stack, own in pieces.items() if all(like is not None for like in own.values())}
