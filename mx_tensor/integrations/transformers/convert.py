@@ -10,6 +10,8 @@ from ...checkpoint.layouts.layout import Export, Layout, Packed, Tensors
 from ...checkpoint.modules import without_ties
 from ...checkpoint.reading import Checkpoint
 from ...common.messages import listed
+from ...numerics.tensor_scale import compact
+from ...tensor.convert import cast
 from ...tensor.core import MXTensor
 from .loading import are_ours
 from .names import arrangement
@@ -25,28 +27,36 @@ def convert_checkpoint(source: Checkpoint, out: Path, layout: Layout) -> int:
     tensors, ties = without_ties(model.state_dict(keep_vars=True), allow_meta=True)
     stored: Tensors = {name: torch.empty(source.shape(first), device="meta") for name, first in source.sources.items()}
     for name, first in source.sources.items():
-        if first in source.packed:
-            stored[name] = like = _without_data(source.packed[first])
-            model_name, is_reshaped = in_model[name]
-            if (model_name := ties.get(model_name, model_name)) in tensors and not isinstance(
-                tensors[model_name], MXTensor
-            ):
-                tensors[model_name] = _joined(like, tensors[model_name]) if is_reshaped else like
+        if (packed := source.packed.get(first)) is not None:
+            stored[name] = like = _without_blocks(packed, _tensor_scales(source, packed))
+            model_name = ties.get(in_model[name].name, in_model[name].name)
+            if model_name in tensors and not isinstance(whole := tensors[model_name], MXTensor):
+                tensors[model_name] = _joined(like, whole) if in_model[name].is_reshaped else like
     arrange = arrangement(model, layout)
     quantization = layout.quantization_config(Export(model, tensors, arrange(stored), ties))
     config = source.dense_config() | {"quantization_config": quantization}
     return rewrite(source, companions, out, layout, config, lambda name, t: arrange({name: t}), "converting")
 
 
-def _without_data(packed: Packed) -> MXTensor:
-    parts = [torch.empty(*packed.other_axes, n, dtype=torch.uint8, device="meta") for n in packed.lengths]
-    return MXTensor([part.movedim(-1, packed.spec.axis) for part in parts], packed.spec, packed.dtype, packed.shape)
+def _tensor_scales(source: Checkpoint, packed: Packed) -> list[torch.Tensor]:
+    """They are small, and whether a layout can hold a weight may depend on their values."""
+    if not packed.parts[2:]:
+        return []
+    shape = tuple(0 if axis == packed.spec.axis else size for axis, size in enumerate(packed.shape))
+    nothing, stored = torch.empty(0, dtype=torch.uint8), map(source.shards.read, packed.parts[2:])
+    no_columns = packed._replace(shape=shape, arrange_scale=None).assemble(nothing, nothing, *stored)
+    return [compact(part).clone().expand(part.shape) for part in no_columns._parts.floats]
+
+
+def _without_blocks(packed: Packed, tensor_scales: list[torch.Tensor]) -> MXTensor:
+    blocks = (torch.empty(*packed.other_axes, n, dtype=torch.uint8, device="meta") for n in packed.lengths)
+    parts = [*(part.movedim(-1, packed.spec.axis) for part in blocks), *tensor_scales]
+    return MXTensor(parts, packed.spec, packed.dtype, packed.shape)
 
 
 def _joined(piece: MXTensor, whole: torch.Tensor) -> MXTensor:
     """The model's tensor, which transformers makes from `piece` and others, packed as they are."""
-    spec = piece._spec._replace(axis=max(piece.axis + whole.ndim - piece.ndim, 0))
-    return _without_data(Packed((), spec, piece.dtype, tuple(whole.shape)))
+    return cast(whole, piece._spec._replace(axis=max(piece.axis + whole.ndim - piece.ndim, 0)))
 
 
 def dequantize_checkpoint(source: Checkpoint, out: Path) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ from ...checkpoint.layouts.layout import Export, Layout
 from ...checkpoint.modules import without_ties
 from ...checkpoint.reading import Checkpoint
 from ...numerics.formats import DENSE_DTYPES
-from ...tensor.convert import cast_like
+from ...tensor.convert import cast_like, tensor_scale_of
 from ...tensor.core import MXTensor
 from ...workflow.layers.holders import layers_of
+from ...workflow.layers.siblings import joined_by_engines
 from ...workflow.patterns import Configs
 from ...workflow.quantize import quantize_
 from ...workflow.weights import is_finite
@@ -58,18 +60,48 @@ def quantize_checkpoint(
 
     calibrated = functools.cache(calibrate)
 
+    sharing = _sharing_a_tensor_scale(plan, in_model)
+
+    @functools.cache
+    def shared_scale(names: tuple[str, ...]) -> torch.Tensor:
+        """These are read twice, so that only one is held at a time."""
+        return functools.reduce(torch.maximum, (_own_tensor_scale(_checked(n, source.read(n))) for n in names))
+
     def convert(name: str, t: torch.Tensor) -> torch.Tensor:
         if name not in plan:
             return t
-        if t.dtype not in DENSE_DTYPES or not is_finite(t):
-            problem = "holds NaN or Inf" if t.dtype in DENSE_DTYPES else f"is {t.dtype}"
-            raise ValueError(f"{name} {problem}; leave it out with --skip")
-        packed = None if in_model[name].is_reshaped else calibrated().get(in_model[name].name)
-        return cast_like(plan[name], t) if packed is None else packed.to(t.dtype)
+        _checked(name, t)
+        if not in_model[name].is_reshaped and (packed := calibrated().get(in_model[name].name)) is not None:
+            return packed.to(t.dtype)
+        return cast_like(plan[name], t, shared_scale(sharing[name]) if name in sharing else None)
 
     config = source.config | {"quantization_config": quantization}
     size = rewrite(source, companions, out, layout, config, lambda n, t: arrange({n: convert(n, t)}), "quantizing")
     return len(plan), size
+
+
+def _checked(name: str, t: torch.Tensor) -> torch.Tensor:
+    if t.dtype not in DENSE_DTYPES or not is_finite(t):
+        problem = "holds NaN or Inf" if t.dtype in DENSE_DTYPES else f"is {t.dtype}"
+        raise ValueError(f"{name} {problem}; leave it out with --skip")
+    return t
+
+
+def _sharing_a_tensor_scale(plan: dict[str, MXTensor], in_model: dict[str, InModel]) -> dict[str, tuple[str, ...]]:
+    """For each of the checkpoint's tensors that quantize_ would give one tensor scale with others, all of them."""
+    having = {name: in_model[name] for name, like in plan.items() if like.format.has_tensor_scale}
+    whole = {found.name: name for name, found in having.items() if not found.is_reshaped}
+    pieces = defaultdict(list)
+    for name, found in having.items():
+        if found.is_reshaped:
+            # The numbers in its name are those of its layer and, unless it is a stack itself, of its expert.
+            pieces[found.name, *filter(str.isdecimal, name.split("."))].append(name)
+    groups = [[whole[name] for name in names] for names in joined_by_engines(whole)] + list(pieces.values())
+    return {name: tuple(group) for group in groups if len(group) > 1 for name in group}
+
+
+def _own_tensor_scale(t: torch.Tensor) -> torch.Tensor:
+    return torch.stack([tensor_scale_of(matrix) for matrix in t]).view(-1, 1, 1) if t.ndim == 3 else tensor_scale_of(t)
 
 
 def _pieces_of_experts(

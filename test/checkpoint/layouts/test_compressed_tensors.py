@@ -146,8 +146,8 @@ def test_what_the_layout_cannot_express_is_refused_before_anything_is_written(tm
     assert_expected_inline(
         "\n".join(messages),
         """\
-compressed-tensors cannot hold model.layers.1.mlp.up_proj: it has no mxfp6_e3m2, only mxfp4, mxfp6_e2m3, mxfp8_e4m3. Leave it dense, or use the layout mx_tensor
-compressed-tensors cannot hold model.layers.0.self_attn.q_proj: it has no mxint8, only mxfp4, mxfp6_e2m3, mxfp8_e4m3. Leave it dense, or use the layout mx_tensor
+compressed-tensors cannot hold model.layers.1.mlp.up_proj: it has no mxfp6_e3m2, only mxfp4, mxfp6_e2m3, mxfp8_e4m3, nvfp4. Leave it dense, or use the layout mx_tensor
+compressed-tensors cannot hold model.layers.0.self_attn.q_proj: it has no mxint8, only mxfp4, mxfp6_e2m3, mxfp8_e4m3, nvfp4. Leave it dense, or use the layout mx_tensor
 compressed-tensors cannot hold model.layers.0.self_attn.q_proj: it has only blocks of 32 along the input features. Leave it dense, or use the layout mx_tensor
 compressed-tensors cannot hold model.layers.0.mlp.down_proj: its 100 input features are not a multiple of 32. Leave it dense, or use the layout mx_tensor
 compressed-tensors cannot hold model.embed_tokens: it has only the weights of nn.Linear. Leave it dense, or use the layout mx_tensor
@@ -164,7 +164,7 @@ def test_what_other_readers_would_change_gets_a_warning(tmp_path):
     assert_expected_inline(
         "\n".join(str(warning.message) for warning in caught),
         """\
-vLLM fuses model.layers.0.self_attn.q_proj with k_proj and v_proj, and needs one config for them all
+vLLM fuses model.layers.0.self_attn.q_proj with k_proj and v_proj (and 1 more such groups), and needs one config for them all
 vLLM serves mxfp6 weights only with mxfp8 activations, or with none
 compressed-tensors does not record how activations are rounded, so each reader will use its default""",
     )

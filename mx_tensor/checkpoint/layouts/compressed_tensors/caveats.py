@@ -5,15 +5,16 @@ from collections.abc import Iterator
 
 import torch
 
-from ....common.messages import listed
+from ....common.messages import listed, shown
 from ....numerics.formats import Format, as_format
+from ....numerics.tensor_scale import divisor
 from ....tensor.core import MXTensor
-from ..layout import Export
+from ....workflow.layers.siblings import joined_by_engines
+from ..layout import Export, Tensors
 from .schemes import EXPERT, NAME, Scheme
 
 Schemes = dict[str, Scheme | None]
 """For every layer that has a matrix."""
-_FUSED_IN_VLLM = {"q_proj": ("k_proj", "v_proj"), "gate_proj": ("up_proj",)}
 
 
 def is_stack(name: str, t: torch.Tensor) -> bool:
@@ -33,16 +34,42 @@ def caveats(export: Export, layers: Schemes) -> Iterator[str]:
     if any(is_stack(name, t) and not isinstance(t, MXTensor) for name, t in export.tensors.items()):
         yield "the experts stay dense, and transformers cannot read that in this layout"
     yield from _of_experts(schemes_of_experts(layers))
-    for name, scheme in layers.items():
-        parent, _, last = name.rpartition(".")
-        if any(layers.get(f"{parent}.{other}", scheme) != scheme for other in _FUSED_IN_VLLM.get(last, ())):
-            yield f"vLLM fuses {name} with {' and '.join(_FUSED_IN_VLLM[last])}, and needs one config for them all"
-            break
+    yield from _of_joined(export.stored, layers)
     if any(s and s.weight.bits == 6 and s.activation not in (None, Format.mxfp8_e4m3) for s in layers.values()):
         yield "vLLM serves mxfp6 weights only with mxfp8 activations, or with none"
+    if any(s and s.weight.has_tensor_scale and s.activation not in (None, s.weight) for s in layers.values()):
+        yield "vLLM serves nvfp4 weights only with nvfp4 activations, or with none"
     specs = (t._spec for t in export.stored.values() if isinstance(t, MXTensor))
     if any(s.activation and s.activation_rounding != as_format(s.activation).best_rounding.value for s in specs):
         yield f"{NAME} does not record how activations are rounded, so each reader will use its default"
+
+
+def _of_joined(stored: Tensors, layers: Schemes) -> Iterator[str]:
+    unlike, apart = [], []
+    for names in joined_by_engines(name for name in stored if name.removesuffix(".weight") in layers):
+        group = [name.removesuffix(".weight") for name in names]
+        if len({layers[layer] for layer in group}) > 1:
+            unlike.append(group)
+        elif len({_divisor_of(stored[name]) for name in names}) > 1:
+            apart.append(group)
+    if unlike:
+        yield f"vLLM fuses {_first_of(unlike)}, and needs one config for them all"
+    if apart:
+        yield (
+            f"vLLM WILL COMPUTE WRONG RESULTS from this checkpoint: it fuses {_first_of(apart)} under one tensor "
+            "scale, and theirs differ. Quantize the original weights in one call, which gives them the same"
+        )
+
+
+def _divisor_of(t: torch.Tensor) -> float | None:
+    scale = t._parts.tensor_scale if isinstance(t, MXTensor) else None
+    return None if scale is None or scale.is_meta else divisor(scale[0]).item()
+
+
+def _first_of(groups: list[list[str]]) -> str:
+    first, *others = groups[0]
+    more = f" (and {len(groups) - 1} more such groups)" if groups[1:] else ""
+    return f"{shown(first)} with {' and '.join(name.rpartition('.')[2] for name in others)}{more}"
 
 
 def _of_experts(experts: dict[str, set[Scheme | None]]) -> Iterator[str]:
@@ -50,5 +77,7 @@ def _of_experts(experts: dict[str, set[Scheme | None]]) -> Iterator[str]:
         yield f"vLLM needs one config for all the projections of {listed(mixed)}"
     if fp6 := [name for name, schemes in experts.items() if any(s and s.weight.bits == 6 for s in schemes)]:
         yield f"vLLM has no mxfp6 experts, so it cannot serve {listed(fp6)}; give them another format"
-    if any(s and s.weight.bits == 8 for schemes in experts.values() for s in schemes):
-        yield "transformers' own loader fails on mxfp8 experts in this layout; in Python, use mx_tensor.from_pretrained"
+    formats = {s.weight for schemes in experts.values() for s in schemes if s}
+    for fmt, fault in ((Format.mxfp8_e4m3, "fails on"), (Format.nvfp4, "drops the tensor scales of")):
+        if fmt in formats:
+            yield f"transformers' own loader {fault} {fmt} experts; in Python, use mx_tensor.from_pretrained"

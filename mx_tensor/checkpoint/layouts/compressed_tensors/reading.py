@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import re
 import warnings
 from collections import defaultdict
@@ -118,7 +119,8 @@ def _packed(layer: str, data_name: str, shards: Shards, targets: _Targets, dtype
     fitting = {
         scheme
         for scheme in targets.schemes
-        if (len(scale.shape), scale.dtype, data.dtype) == (2, "U8", "F8_E4M3" if scheme.weight.bits == 8 else "U8")
+        if (len(scale.shape), scale.dtype) == (2, "F8_E4M3" if scheme.weight.has_tensor_scale else "U8")
+        and data.dtype == ("F8_E4M3" if scheme.weight.bits == 8 else "U8")
         and data.shape == (scale.shape[0], scale.shape[1] * scheme.block_size * scheme.weight.bits // 8)
     }
     if not fitting:
@@ -130,4 +132,11 @@ def _packed(layer: str, data_name: str, shards: Shards, targets: _Targets, dtype
     spec = Spec(weight.value, 1, scheme.block_size, weight.best_rounding.value)
     if activation is not None:
         spec = spec._replace(activation=activation.value, activation_rounding=activation.best_rounding.value)
-    return Packed((data_name, scale_name), spec, dtype, (scale.shape[0], scale.shape[1] * scheme.block_size))
+    divisors = [f"{layer}.{name}" for name in scheme.divisors]
+    for name in divisors:
+        if (found := shards.header(name)).dtype not in ("F32", "BF16", "F16") or math.prod(found.shape) != 1:
+            raise ValueError(
+                f"{name} must be one float, but is {found.dtype} {found.shape}; fetch the checkpoint again"
+            )
+    shape = scale.shape[0], scale.shape[1] * scheme.block_size
+    return Packed((data_name, scale_name, *divisors), spec, dtype, shape, divides=True)

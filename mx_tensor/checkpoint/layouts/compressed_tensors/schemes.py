@@ -28,6 +28,12 @@ FORMATS = {
     Format.mxfp4: _mx("mxfp4-pack-quantized", 4),
     Format.mxfp6_e2m3: _mx("mxfp6-pack-quantized", 6),
     Format.mxfp8_e4m3: _mx("mxfp8-quantized", 8),
+    # "local" says that the blocks' scales are found in each call, under a tensor scale that is stored.
+    Format.nvfp4: Spelling(
+        "nvfp4-pack-quantized",
+        _mx("", 4).arguments | {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"},
+        "local",
+    ),
 }
 
 
@@ -37,7 +43,13 @@ class Scheme(NamedTuple):
 
     @property
     def block_size(self) -> int:
-        return int(FORMATS[self.weight].arguments["group_size"])
+        return self.weight.scale_type.block_size
+
+    @property
+    def divisors(self) -> tuple[str, ...]:
+        """A layer's names for the tensor scales of its weight and of its input, where it has them."""
+        names = zip(("weight_global_scale", "input_global_scale"), self, strict=True)
+        return tuple(name for name, fmt in names if fmt and fmt.has_tensor_scale)
 
 
 def scheme_of(t: MXTensor) -> Scheme:
@@ -64,15 +76,19 @@ def scheme_of_group(group: Json) -> Scheme | str:
     # A Format is a string too.
     if not isinstance(weight, Format):
         return weight
-    return Scheme(weight, activation) if isinstance(activation, Format | None) else activation
+    if not isinstance(activation, Format | None):
+        return activation
+    if activation and activation.has_tensor_scale and not weight.has_tensor_scale:
+        return f"it has {activation} activations beside {weight} weights"
+    return Scheme(weight, activation)
 
 
 def _format_of(group: Json, role: str) -> Format | str:
     found, differences = group[role] or {}, {}
     for fmt, spelling in FORMATS.items():
         wanted = spelling.arguments | {"dynamic": role != "weights" and spelling.dynamic}
-        # Older files do not name the type of the scales. A weight's is checked on the tensors in any case.
-        if role == "weights":
+        # Older files do not name the type of the scales. A weight's is checked on the tensors, and nvfp4 has one.
+        if role == "weights" or (fmt.has_tensor_scale and not found.get("scale_dtype")):
             del wanted["scale_dtype"]
         differences[fmt] = [(key, value) for key, value in wanted.items() if found.get(key) != value]
     nearest = min(differences, key=lambda fmt: len(differences[fmt]))

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ....common.messages import listed
+from ....numerics.tensor_scale import compact, divisor
 from ....tensor.core import MXTensor
 from ....workflow.layers.holders import layers_of
 from ..layout import Export, Json, Tensors, reshaped, stored_parts
@@ -20,9 +21,17 @@ _ASKED_BY_VLLM = ("0.gate_proj", "0.up_proj", "0.down_proj")
 
 
 def flatten(name: str, t: MXTensor) -> Tensors:
-    data, scale = stored_parts(t)
-    elements = {name: data.view(torch.float8_e4m3fn)} if t.format.bits == 8 else {f"{name}_packed": data}
-    return elements | {f"{name}_scale": scale}
+    data, scale, *floats = stored_parts(t)
+    parts = {name: data.view(torch.float8_e4m3fn)} if t.format.bits == 8 else {f"{name}_packed": data}
+    if not floats:
+        return parts | {f"{name}_scale": scale}
+    if not floats[0].any():
+        # Other tools give a weight of zeros a tensor scale of 0, which no divisor stands for.
+        scale, floats[0] = torch.zeros_like(scale), torch.ones_like(floats[0])
+    parts[f"{name}_scale"] = scale.view(t.format.scale_type.dtype)
+    for leaf, part in zip(scheme_of(t).divisors, floats, strict=False):
+        parts[name.removesuffix("weight") + leaf] = divisor(part[0])
+    return parts
 
 
 def quantization_config(export: Export) -> Json:
@@ -78,6 +87,13 @@ def _why_inexpressible(t: MXTensor, is_linear: bool, is_tied: bool) -> str | Non
         return f"it has only blocks of {scheme.block_size} along the input features. {cure}"
     if t.shape[1] % t.block_size:
         return f"its {t.shape[1]} input features are not a multiple of {t.block_size}. {cure}"
+    if scheme.activation and scheme.activation.has_tensor_scale and t._parts.activation_scale is None:
+        return (
+            f"it has {scheme.activation} activations only with a calibrated input_global_scale, and here each token "
+            "has its own. Quantize the weights alone, or use the layout mx_tensor"
+        )
+    if any(compact(part).numel() > 1 for part in t._parts.floats):
+        return f"it has one tensor scale for a matrix, and the rows of this one differ in theirs. {cure}"
     return None
 
 
