@@ -113,7 +113,7 @@ mx-tensor: error: compressed-tensors cannot hold model.layers.0.mlp.experts.down
 mx-tensor: error: compressed-tensors cannot hold model.layers.1.mlp.down_proj: it has one tensor scale for a matrix, and the rows of this one differ in theirs. Leave it dense, or use the layout mx_tensor
 mx-tensor: error: dense has no packed weights; to make some, use quantize
 mx-tensor: error: file.safetensors is a file; give the model's folder
-mx-tensor: warning: vLLM WILL COMPUTE WRONG RESULTS from this checkpoint: it fuses model.layers.0.mlp.gate_proj with up_proj (and 3 more such groups) under one tensor scale, and theirs differ. Quantize the original weights in one call, which gives them the same
+mx-tensor: warning: vLLM WILL COMPUTE WRONG RESULTS from this checkpoint: it fuses model.layers.0.mlp.gate_proj with up_proj (one of 4 such groups) under one tensor scale, and theirs differ. Quantize the original weights in one call, which gives them the same
 mx-tensor: error: a weight was read
 mx-tensor: error: the gpt-oss layout holds only gpt-oss models, not llama; use the layout mx_tensor
 mx-tensor: error: the gpt-oss layout cannot hold model.layers.0.self_attn.q_proj.weight: it packs nothing but experts. Quantize just the experts (the pattern "*.experts"), to mxfp4 in blocks of 32, or use the layout mx_tensor

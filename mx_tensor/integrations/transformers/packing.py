@@ -95,7 +95,7 @@ def _sharing_a_tensor_scale(plan: dict[str, MXTensor], in_model: dict[str, InMod
     for name, found in having.items():
         if found.is_reshaped:
             # The numbers in its name are those of its layer and, unless it is a stack itself, of its expert.
-            pieces[found.name, *filter(str.isdecimal, name.split("."))].append(name)
+            pieces[found.name, tuple(filter(str.isdecimal, name.split(".")))].append(name)
     groups = [[whole[name] for name in names] for names in joined_by_engines(whole)] + list(pieces.values())
     return {name: tuple(group) for group in groups if len(group) > 1 for name in group}
 

@@ -164,7 +164,7 @@ def test_what_other_readers_would_change_gets_a_warning(tmp_path):
     assert_expected_inline(
         "\n".join(str(warning.message) for warning in caught),
         """\
-vLLM fuses model.layers.0.self_attn.q_proj with k_proj and v_proj (and 1 more such groups), and needs one config for them all
+vLLM fuses model.layers.0.self_attn.q_proj with k_proj and v_proj (one of 2 such groups), and needs one config for them all
 vLLM serves mxfp6 weights only with mxfp8 activations, or with none
 compressed-tensors does not record how activations are rounded, so each reader will use its default""",
     )

@@ -173,7 +173,7 @@ def test_what_vllm_would_get_wrong_gets_a_warning(tmp_path):
         """\
 vLLM serves nvfp4 weights only with nvfp4 activations, or with none
 transformers' own loader drops the tensor scales of nvfp4 experts; in Python, use mx_tensor.from_pretrained
-vLLM WILL COMPUTE WRONG RESULTS from this checkpoint: it fuses model.layers.0.block_sparse_moe.experts.0.w1 with w3 (and 9 more such groups) under one tensor scale, and theirs differ. Quantize the original weights in one call, which gives them the same""",
+vLLM WILL COMPUTE WRONG RESULTS from this checkpoint: it fuses model.layers.0.block_sparse_moe.experts.0.w1 with w3 (one of 10 such groups) under one tensor scale, and theirs differ. Quantize the original weights in one call, which gives them the same""",
     )
 
 

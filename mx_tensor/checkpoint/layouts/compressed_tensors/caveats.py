@@ -68,7 +68,7 @@ def _divisor_of(t: torch.Tensor) -> float | None:
 
 def _first_of(groups: list[list[str]]) -> str:
     first, *others = groups[0]
-    more = f" (and {len(groups) - 1} more such groups)" if groups[1:] else ""
+    more = f" (one of {len(groups)} such groups)" if groups[1:] else ""
     return f"{shown(first)} with {' and '.join(name.rpartition('.')[2] for name in others)}{more}"
 
 

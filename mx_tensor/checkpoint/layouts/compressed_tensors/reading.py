@@ -106,7 +106,7 @@ class _Targets:
 
     def refuse_foreign(self, layers: list[str]) -> None:
         for reason, targets in self._foreign.items():
-            every = {*self.schemes, *self._foreign}
+            every: set[Scheme | str] = {*self.schemes, *self._foreign}
             names = [layer for layer in layers if self._first_match(layer, every) == reason]
             raise ValueError(f"mx_tensor has no format for the scheme of {listed(names or targets)}: {reason}; {_CURE}")
 
