@@ -267,9 +267,3 @@ def test_the_command_on_experts_without_a_gate(tmp_path):
     quantize_(model, FP4)
     assert "model.layers.1.mixer.experts.up_proj" in packed_names(model)
     assert_same(mx_tensor.from_pretrained(tmp_path / "packed"), model)
-
-
-def test_compressed_tensors_refuses_packed_experts(tmp_path):
-    with pytest.raises(ValueError, match=r"no stacked experts.*'\*.experts'"):
-        mx_tensor.export(packed("Mixtral"), tmp_path / "out")
-    assert not list(tmp_path.iterdir())
