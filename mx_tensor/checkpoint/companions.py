@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .files.shards import CONFIG_FILE, SINGLE_FILE, read_json
+from .layouts import LAYOUTS
 from .reading import Checkpoint
 
 CONFIGS = ("*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja", "*.spm", "*.codes", "LICENSE*", "NOTICE*")
@@ -63,9 +64,11 @@ def companions_of(source: Checkpoint) -> Companions:
             else:
                 yield path
 
+    # These describe the weights as they were.
+    stale = {root / CONFIG_FILE, *(root / name for layout in LAYOUTS for name in layout.own_files)}
     for path in walk(root, {root.resolve(), *root.resolve().parents}):
         has_twin = path.name == "pytorch_model.bin" and path.with_name(SINGLE_FILE).is_file()
-        if has_twin or path in source.shards.metadata or path == root / CONFIG_FILE:
+        if has_twin or path in source.shards.metadata or path in stale:
             continue
         # With a byte for each of the model's values, it is likely to be the model again.
         is_large = path.suffix in _TENSORS and path.is_file() and path.stat().st_size >= values

@@ -62,9 +62,10 @@ def load(model: nn.Module, path: str | os.PathLike[str], device: torch.device | 
     for name in targets:
         groups[sources[name]].append(name)
     with torch.inference_mode(False), torch.no_grad():
-        values = {
-            source: placed(checkpoint.read(source), targets[names[0]], device) for source, names in groups.items()
-        }
+        values = {}
+        for source, names in groups.items():
+            target = targets[names[0]]
+            values[source] = placed(checkpoint.read(source, None if target.is_meta else target.dtype), target, device)
         by_hooks = {name: values[sources[name]] for name in targets if name not in holders}
         with interrupts_deferred():
             if by_hooks:

@@ -9,7 +9,9 @@ def describe(checkpoint: Checkpoint) -> str:
     rows = [("tensor", "shape", "stored as", "activations")]
     for name in sorted(checkpoint.names):
         shape = "x".join(map(str, checkpoint.shape(name))) or "scalar"
-        if (packed := checkpoint.packed.get(name)) is None:
+        if name in checkpoint.decoded:
+            rows.append((name, shape, f"{checkpoint.shards.tensors[name].dtype}, read as dense", ""))
+        elif (packed := checkpoint.packed.get(name)) is None:
             rows.append((name, shape, checkpoint.shards.tensors[name].dtype, ""))
         else:
             spec = packed.spec
@@ -26,4 +28,5 @@ def describe(checkpoint: Checkpoint) -> str:
     files = checkpoint.shards.metadata
     size = f"{sum(file.stat().st_size for file in files):,} bytes in {len(files)} file{'s' * (len(files) > 1)}"
     total = f"{len(checkpoint.packed)} of {len(values)} tensors are packed, {packed_share:.0%} of the values"
-    return "\n".join([*lines, f"Layout: {checkpoint.layout.name if checkpoint.packed else 'dense'}. {total}. {size}."])
+    layout = checkpoint.layout.name if checkpoint.packed or checkpoint.decoded else "dense"
+    return "\n".join([*lines, f"Layout: {layout}. {total}. {size}."])

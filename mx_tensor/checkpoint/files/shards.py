@@ -59,6 +59,11 @@ class Headers:
     tensors: dict[str, Stored]
     metadata: dict[Path, dict[str, str]]
 
+    @property
+    def folder(self) -> Path:
+        """Where the configs are."""
+        return self.path if self.path.is_dir() else self.path.parent
+
     def header(self, name: str) -> Stored:
         if name not in self.tensors:
             raise ValueError(f"{name} is missing from the checkpoint; fetch or save it again")

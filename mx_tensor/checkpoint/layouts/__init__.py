@@ -1,6 +1,6 @@
 """The table of layouts. Each is one file here, which ends in its record."""
 
-from . import compressed_tensors, deepseek, gpt_oss, native, torchao
+from . import compressed_tensors, deepseek, gpt_oss, modelopt, native, quark, torchao
 from .layout import Layout
 
 NATIVE = native.LAYOUT
@@ -8,6 +8,8 @@ LAYOUTS = [
     NATIVE,
     compressed_tensors.LAYOUT,
     gpt_oss.LAYOUT,
+    modelopt.LAYOUT,
+    quark.LAYOUT,
     torchao.LAYOUT,
     deepseek.LAYOUT,
 ]

@@ -1,6 +1,6 @@
 """The record that describes a layout, and what its functions take and give."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -25,10 +25,12 @@ class Packed(NamedTuple):
     spec: Spec
     dtype: torch.dtype
     shape: tuple[int, ...]
-    arrange_scale: Callable[[torch.Tensor], torch.Tensor] | None = None
-    """From the stored scales to a byte for each block, in order, if they are not that already."""
+    arrange: Callable[[torch.Tensor, torch.Tensor], Parts] | None = None
+    """From the stored elements and scales to packed ones and a byte for each block, if they are not that already."""
     divides: bool | None = False
     """Whether the tensor scales are divisors. None if their signs say so, as in memory."""
+    implied: tuple[int, ...] = ()
+    """The places among the parts, 2 or 3, of tensor scales that are 1, and have no name since they are not stored."""
 
     @property
     def other_axes(self) -> tuple[int, ...]:
@@ -39,18 +41,25 @@ class Packed(NamedTuple):
         """Bytes of elements, and of scales, along the block axis."""
         return stored_lengths(self.shape[self.spec.axis], as_format(self.spec.format), self.spec.block_size)
 
-    def assemble(self, *stored: torch.Tensor) -> MXTensor:
-        data, scale, *floats = stored
-        blocks = Parts(data, self.arrange_scale(scale) if self.arrange_scale else scale)
+    def assemble(self, data: torch.Tensor, scale: torch.Tensor, *floats: torch.Tensor) -> MXTensor:
+        blocks = self.arrange(data, scale) if self.arrange else Parts(data, scale)
         blocks = blocks.map(lambda part, n: part.view(torch.uint8).view(*self.other_axes, n), self.lengths)
-        parts = [*blocks, *map(self._for_each_row, self.parts[2:], floats)]
-        return MXTensor([part.movedim(-1, self.spec.axis) for part in parts], self.spec, self.dtype, self.shape)
+        parts = [*(part.movedim(-1, self.spec.axis) for part in blocks), *self.tensor_scales(*floats)]
+        return MXTensor(parts, self.spec, self.dtype, self.shape)
 
-    def _for_each_row(self, name: str, stored: torch.Tensor) -> torch.Tensor:
+    def tensor_scales(self, *stored: torch.Tensor) -> list[torch.Tensor]:
+        """The parts after the first two, as an MXTensor holds them."""
+        named = list(zip(self.parts[2:], stored, strict=True))
+        for place in self.implied:
+            named.insert(place - 2, ("", torch.ones((), device="cpu")))
+        rows = (self._for_each_row(*each, is_weights=index == 0) for index, each in enumerate(named))
+        return [part.movedim(-1, self.spec.axis) for part in rows]
+
+    def _for_each_row(self, name: str, stored: torch.Tensor, is_weights: bool) -> torch.Tensor:
         """A stored tensor scale is one value, one for each expert, or has as many axes as the other parts."""
         values, shape = stored.float(), (*self.other_axes, 1)
         # Other tools give a weight of zeros a scale of zero.
-        may_be_zero = name == self.parts[2] and not self.divides
+        may_be_zero = is_weights and not self.divides
         check_values(values.abs() if self.divides is None else values, name, may_be_zero)
         if (part := spread(-values if self.divides else values, shape)) is None:
             raise ValueError(
@@ -58,6 +67,30 @@ class Packed(NamedTuple):
                 "fetch or save the checkpoint again"
             )
         return part
+
+
+class Decoded(NamedTuple):
+    """Where a layout keeps a quantized weight that no MXTensor can hold. It is read as a dense one."""
+
+    parts: tuple[str, ...]
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    decode: Callable[..., torch.Tensor]
+    """From the stored tensors to float32."""
+    reason: str
+    """For a warning, to follow "this weight has"."""
+
+
+class Contents(NamedTuple):
+    """What a layout finds in a checkpoint. Any tensor that it does not name is dense."""
+
+    weights: Mapping[str, Packed | Decoded]
+    ties: dict[str, str]
+    """For each tied name, the one that is stored."""
+    skipped: Collection[str] = ()
+    """Stored tensors that are of no use here, such as the scales of a KV cache."""
+    caveats: Sequence[str] = ()
+    """Warnings, of what mx_tensor does otherwise than the checkpoint's own engines."""
 
 
 class Export(NamedTuple):
@@ -81,8 +114,8 @@ class Layout(NamedTuple):
     """For `--layout`, to follow the name."""
     quant_method: str
     """By which a config's quantization_config names it."""
-    read: Callable[[Shards, Json], tuple[dict[str, Packed], dict[str, str]]]
-    """From the headers and the whole config: the packed tensors, and for each tied name, the one that is stored."""
+    read: Callable[[Shards, Json], Contents | tuple[dict[str, Packed], dict[str, str]]]
+    """From the files and the whole config. It may give just the first two fields of Contents."""
     flatten: Callable[[str, MXTensor], Tensors] = _only_read
     quantization_config: Callable[[Export], Json] = _only_read
     """Raises for what the layout cannot express, and warns of what its other readers would get wrong."""
@@ -91,6 +124,9 @@ class Layout(NamedTuple):
     """Asked of a checkpoint whose config has no quant_method."""
     scale_suffixes: tuple[str, ...] = ()
     """How the names of its scales end, so that transformers is not left to drop them when the config is lost."""
+    own_files: tuple[str, ...] = ()
+    own_fields: tuple[str, ...] = ()
+    """The files, and fields of the config, that describe it besides quantization_config. A conversion drops them."""
     packs: str = "*"
     """The pattern of the layers that `mx-tensor quantize` packs."""
     why_no_calibration: str | None = None
@@ -98,6 +134,10 @@ class Layout(NamedTuple):
     @property
     def is_written(self) -> bool:
         return self.flatten is not _only_read
+
+
+def read_only(name: str, **fields: Any) -> Layout:
+    return Layout(name, "", **fields)
 
 
 def quantization_of(config: Json) -> Any:

@@ -9,7 +9,8 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from ...tensor.core import MXTensor
 from ...workflow.layers.holders import holders_of
 from ...workflow.originals import after_weights_change
 from .fit import check_fit
+from .names import model_names
 from .quantizer import MXQuantizer, checkpoint_of, folder_of
 
 _CHECK = "_mx_tensor_check"
@@ -41,7 +43,8 @@ class _Unread:
         return list(self.checkpoint.shape(self.name))
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        return self.checkpoint.read(self.name)[index]
+        # transformers rounds it to the model's dtype.
+        return self.checkpoint.read(self.name, torch.float32)[index]
 
 
 def are_ours(files: Iterable[str | os.PathLike[str]], dense: Any = None) -> bool:
@@ -60,7 +63,7 @@ def are_ours(files: Iterable[str | os.PathLike[str]], dense: Any = None) -> bool
 def _drops_scales(model: Any, opened: Any) -> bool:
     stored, suffixes = opened.keys(), tuple(suffix for layout in LAYOUTS for suffix in layout.scale_suffixes)
     names = (name for name in stored if name.endswith(suffixes))
-    leaves = {name.rpartition(".")[2] for name in names if opened.get_slice(name).get_dtype() == "U8"}
+    leaves = {name.rpartition(".")[2] for name in names if opened.get_slice(name).get_dtype() in ("U8", "F8_E4M3")}
     return bool(leaves) and leaves.isdisjoint(name.rpartition(".")[2] for name in model.state_dict())
 
 
@@ -101,9 +104,22 @@ def load(
             f"in {where}, the shape of {listed({name for name, *_ in info.mismatched_keys})} does not fit the config; "
             "correct that, or fetch it again. To start a new head, give ignore_mismatched_sizes=True"
         )
+    _warn_of_unpacked(model, packed, info.missing_keys)
     saved = _saved_architectures(model, checkpoint_files)
     vars(info)[_CHECK] = functools.partial(check_fit, where=where, architectures=saved, packed=packed)
     return result
+
+
+def _warn_of_unpacked(model: Any, packed: list[str], missing: Container[str]) -> None:
+    """Tensors that transformers joins stay packed only if they are all alike."""
+    targets = {found.name for found in model_names(model, packed).values() if found.is_reshaped}
+    state = model.state_dict(keep_vars=True)
+    if dense := [name for name in targets & state.keys() if not (isinstance(state[name], MXTensor) or name in missing)]:
+        warnings.warn(
+            f"kept {listed(dense)} dense, with activations in high precision: transformers joins tensors of "
+            "different formats or activation scales there, or cuts across their blocks",
+            stacklevel=2,
+        )
 
 
 def _saved_architectures(model: Any, files: Sequence[str] | None) -> Any:

@@ -79,7 +79,7 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> A
 
 
 def _load(folder: Path, name: object, adapter: dict[str, Any] | None, options: dict[str, Any]) -> tuple[Any, Any]:
-    checkpoint = Checkpoint(folder)
+    checkpoint = Checkpoint(folder, warns=False)  # The quantizer opens it again.
     config = copy.deepcopy(options.pop("config", None)) or _config_of(checkpoint)
     if (wanted := options.pop("quantization_config", None)) is not None:
         options["quantization_config"] = _quantization_config(wanted, checkpoint)

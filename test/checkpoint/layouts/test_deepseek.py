@@ -1,18 +1,22 @@
 """fp8 with a power of two for each tile, from transformers' own quantizer."""
 
 import json
+import re
 import types
 
 import pytest
 import safetensors.torch
 import torch
+from expecttest import assert_expected_inline
+from other_layouts import E4M3, assert_exact, edit_tensors, mx_parts, write
 from tiny_experts import tiny_moe
-from tiny_models import assert_same, edit_config, tiny
+from tiny_models import assert_same, edit_config, tiny, transformers
 
 import mx_tensor
+from mx_tensor.cli import main
 
 fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")
-pytestmark = pytest.mark.filterwarnings("ignore:this checkpoint's own engines")
+pytestmark = pytest.mark.filterwarnings("ignore:mx_tensor does not round activations")
 CONFIG = {"quant_method": "fp8", "scale_fmt": "ue8m0", "activation_scheme": "dynamic", "weight_block_size": [16, 32]}
 
 
@@ -51,6 +55,66 @@ def test_experts_are_stacked_and_stay_packed(tmp_path):
     assert isinstance(got, mx_tensor.MXTensor) and torch.equal(got[3].dequantize(), torch.cat(want))
 
 
+def test_a_weight_whose_scales_are_no_powers_of_two_is_kept_dense(tmp_path):
+    values = quantized_by_them(tiny("Llama"), tmp_path, torch.Tensor.float)
+    name, stored = "model.layers.1.self_attn.o_proj.weight", safetensors.torch.load_file(tmp_path / "model.safetensors")
+    scale = stored[f"{name}_scale_inv"] * (1 + torch.rand(4, 2))
+    values[name] = fp8.Fp8Dequantize(None)._dequantize_one(stored[name], scale)
+    edit_tensors(tmp_path, {f"{name}_scale_inv": scale})
+    packed, messages = assert_exact(tmp_path, values)
+    assert len(packed) == 13
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+model.layers.1.self_attn.o_proj.weight has a scale that is no power of two; such a weight is kept dense, in the model's dtype
+mx_tensor does not round activations for model.layers.0.mlp.down_proj.weight, model.layers.0.mlp.gate_proj.weight, model.layers.0.mlp.up_proj.weight and 11 more; this checkpoint's own engines do, by a scheme that mx_tensor does not apply""",
+    )
+
+
+def test_stacks(tmp_path):
+    def quantize(name, weight):
+        data = (weight * 99).to(E4M3)
+        scale = 2.0 ** torch.randint(-8, -5, (len(weight), weight.shape[1] // 16, weight.shape[2] // 32))
+        return {name: data, f"{name}_scale_inv": scale}, fp8.Fp8Dequantize(None)._dequantize_one(data, scale)
+
+    values = write(tiny_moe("GptOss"), tmp_path, quantize, CONFIG, lambda name: name.endswith("_proj"))
+    assert len(assert_exact(tmp_path, values)[0]) == 4
+
+
+@pytest.mark.parametrize("is_beside", [False, True])
+def test_v4(tmp_path, is_beside):
+    def quantize(name, weight):
+        if ".experts." in name:
+            data, scale, _ = mx_parts(weight, "mxfp4")
+            data = data.view(torch.int8)
+        else:
+            data = (weight * 999).to(E4M3)
+            scale = torch.randint(116, 119, (len(weight) // 16, weight.shape[1] // 32), dtype=torch.uint8)
+        scale = scale.view(torch.float8_e8m0fnu)
+        values = fp8.Fp8Dequantize(None)._dequantize_one(data, scale, torch.float32)
+        return {name: data, name.removesuffix("weight") + "scale": scale}, values
+
+    sizes = dict.fromkeys(["hidden_size", "q_lora_rank"], 64) | {"vocab_size": 96, "num_hidden_layers": 2}
+    sizes |= dict.fromkeys(["moe_intermediate_size", "head_dim", "o_lora_rank", "index_head_dim"], 32)
+    sizes |= dict.fromkeys(["num_attention_heads", "o_groups", "index_n_heads", "num_experts_per_tok"], 2)
+    kinds = {
+        "layer_types": ["sliding_attention", "compressed_sparse_attention"],
+        "mlp_layer_types": ["hash_moe", "moe"],
+    }
+    model = transformers.DeepseekV4ForCausalLM(transformers.DeepseekV4Config(**sizes, **kinds, n_routed_experts=4))
+    experts, folder = {"expert_dtype": "fp4"}, tmp_path / "theirs"
+    is_weight = re.compile(r".*(\.w[123]|wq_[ab]|wo_[ab]|attn\.wkv)\.weight").fullmatch
+    values = write(model, folder, quantize, CONFIG | ({} if is_beside else experts), is_weight)
+    edit_config(folder, **experts if is_beside else {})
+    assert any(name.endswith("layers.1.ffn.experts.3.w3.weight") for name in values)
+    # transformers has no use for its head that drafts tokens.
+    edit_tensors(folder, quantize("mtp.0.attn.wq_a.weight", torch.zeros(64, 64))[0])
+    packed, _ = assert_exact(folder, values)
+    assert sorted((p.format.value, p.ndim) for p in packed.values()) == [("mxfp4", 3)] * 4 + [("mxfp8_e4m3", 2)] * 17
+    main(["dequantize", str(folder), str(tmp_path / "dense")])
+    assert "expert_dtype" not in (tmp_path / "dense/config.json").read_text()
+
+
 def ones_times(folder, scale, shape=(130, 160), **changes):
     tensors = {"0.weight": torch.ones(shape).to(torch.float8_e4m3fn), "0.weight_scale_inv": torch.tensor(scale)}
     safetensors.torch.save_file(tensors, folder / "model.safetensors")
@@ -68,15 +132,9 @@ def test_short_last_tiles(tmp_path):
 
 
 @pytest.mark.parametrize("bad", [3.0, 0.0, -2.0, torch.inf, torch.nan])
-def test_a_scale_that_is_no_power_of_two(tmp_path, bad):
+def test_if_no_weight_has_only_powers_of_two(tmp_path, bad):
     with pytest.raises(ValueError, match=r"0\.weight has a scale that is no power of two"):
         ones_times(tmp_path, [[1.0, 2.0], [4.0, bad]])
-
-
-def test_from_pretrained_names_such_a_scale_too(tmp_path):
-    quantized_by_them(tiny_moe("Qwen3Moe", torch.bfloat16), tmp_path, lambda scale: scale.float() * 1.5)
-    with pytest.raises(ValueError, match=r"_proj\.weight has a scale that is no power of two"):
-        mx_tensor.from_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -84,12 +142,12 @@ def test_from_pretrained_names_such_a_scale_too(tmp_path):
     [
         ({"scale_fmt": "float"}, "scale_fmt is 'float'"),
         ({"activation_scheme": "static"}, "activation_scheme is 'static'"),
-        ({"expert_dtype": "fp4"}, "expert_dtype is 'fp4'"),
-        ({"weight_block_size": None}, "weight_block_size in config.json is None"),
-        ({"weight_block_size": [128, 80]}, "a multiple of 32"),
-        ({"weight_block_size": [64, 128]}, r"must be F32, F8_E8M0 or U8 \(3, 2\)"),
+        ({"expert_dtype": "int4"}, "expert_dtype is 'int4'"),
+        ({"weight_block_size": None}, "tiles of None"),
+        ({"weight_block_size": [128, 80]}, "not whole blocks of 32"),
+        ({"weight_block_size": [64, 128]}, r"must be \(3, 2\)"),
         ({"shape": (130, 150)}, "whole blocks of 32"),
-        ({"shape": (2, 130, 160)}, "not a matrix"),
+        ({"shape": (2, 130, 160)}, r"must be \(2, 2, 2\)"),
     ],
 )
 def test_what_is_not_mx_is_refused(tmp_path, changes, message):
