@@ -45,6 +45,7 @@ nav:
       - migrating.md
       - calibration.md
       - checkpoints.md
+      - layouts.md
       - transformers.md
       - other-libraries.md
       - experts.md
