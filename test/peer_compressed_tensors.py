@@ -32,7 +32,9 @@ def assert_same_bytes(got, want):
 
 def read_by_peer(folder):
     """In bfloat16, by the checkpoint's names. It goes by the config's targets, and raises if they miss a layer."""
-    weights = {name: t for name, t in tensors_in(folder).items() if not name.endswith("input_global_scale")}
+    weights = {
+        name: t for name, t in tensors_in(folder).items() if not name.endswith(("input_global_scale", "input_scale"))
+    }
     return CompressedTensorsDequantizer(folder).validate(weights)
 
 
@@ -61,9 +63,12 @@ def write_by_peer(model, folder, groups, shared=True, **settings):
                 layer.weight_global_scale.data = divisor = generate_gparam(every.amin(), every.amax())
             if hasattr(layer, "input_global_scale"):
                 layer.input_global_scale.data = of_input.clone()
-            blocks = layer.weight.data.unflatten(1, (-1, arguments.group_size or layer.in_features))
-            scale = calculate_qparams(blocks.amin(2), blocks.amax(2), arguments, global_scale=divisor)[0]
-            layer.weight_scale.data = scale.to(layer.weight_scale.dtype)
+            if hasattr(layer, "input_scale"):
+                layer.input_scale.data.fill_(0.01)
+            rows, columns = torch.atleast_2d(layer.weight_scale).shape
+            tiles = layer.weight.data.view(rows, layer.out_features // rows, columns, -1)
+            scale = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), arguments, global_scale=divisor)[0]
+            layer.weight_scale.data = scale.view_as(layer.weight_scale).to(layer.weight_scale.dtype)
     compressor = peer.ModelCompressor.from_pretrained_model(tree)
     compressor.compress_model(tree)
     save_file(tensors | dict(tree.state_dict()), folder / "model.safetensors", {"format": "pt"})

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from expecttest import assert_expected_inline
+from other_layouts import nvfp4_parts, write
 from peer_compressed_tensors import assert_same_bytes, read_by_peer, tensors_in, write_by_peer
 from safetensors.torch import save_file
 from tiny_experts import tiny_moe
@@ -64,6 +65,28 @@ def test_from_a_layout_that_is_only_read(tmp_path):
     run("convert", source, tmp_path / "out", "--layout", "compressed-tensors")
     out = Checkpoint(tmp_path / "out")
     assert out.packed.keys() == values.keys() and all(torch.equal(out.read(name), values[name]) for name in values)
+
+
+@pytest.mark.parametrize("layout", ["mx_tensor", "compressed-tensors"])
+def test_from_modelopts_nvfp4(layout, tmp_path):
+    def quantize(name, weight):
+        data, scale, t, values = nvfp4_parts(weight.shape)
+        of_input = {name.replace("weight", "input_scale"): torch.tensor(0.125)}
+        return {name: data, f"{name}_scale": scale, f"{name}_scale_2": t} | of_input, values
+
+    config = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+    values = write(model_of("Mixtral"), source := tmp_path / "modelopt", quantize, config)
+    run("convert", source, tmp_path / "out", "--layout", layout)
+    out, before = Checkpoint(tmp_path / "out"), tensors_in(source)
+    assert out.packed.keys() == values.keys()
+    for name, want in values.items():
+        got = out.read(name)
+        assert torch.equal(got.qdata, before[name]) and torch.equal(got.scale.float(), before[f"{name}_scale"].float())
+        # compressed-tensors holds the reciprocal of a tensor scale.
+        tolerance = 0 if layout == "mx_tensor" else 5 * 2.0**-24
+        torch.testing.assert_close(got.dequantize(torch.float32), want.float(), rtol=tolerance, atol=0)
+    scales = {t.item() for name, t in tensors_in(out.path).items() if name.endswith(("input_global_scale", "on_scale"))}
+    assert scales == {0.125 if layout == "mx_tensor" else 8.0}
 
 
 def test_it_refuses_and_warns_before_it_reads_a_weight(tmp_path, monkeypatch, capsys):

@@ -28,7 +28,7 @@ def convert_checkpoint(source: Checkpoint, out: Path, layout: Layout) -> int:
     stored: Tensors = {name: torch.empty(source.shape(first), device="meta") for name, first in source.sources.items()}
     for name, first in source.sources.items():
         if (packed := source.packed.get(first)) is not None:
-            stored[name] = like = _without_blocks(packed, _tensor_scales(source, packed))
+            stored[name] = like = _without_blocks(source, packed)
             model_name = ties.get(in_model[name].name, in_model[name].name)
             if model_name in tensors and not isinstance(whole := tensors[model_name], MXTensor):
                 tensors[model_name] = _joined(like, whole) if in_model[name].is_reshaped else like
@@ -38,19 +38,12 @@ def convert_checkpoint(source: Checkpoint, out: Path, layout: Layout) -> int:
     return rewrite(source, companions, out, layout, config, lambda name, t: arrange({name: t}), "converting")
 
 
-def _tensor_scales(source: Checkpoint, packed: Packed) -> list[torch.Tensor]:
-    """They are small, and whether a layout can hold a weight may depend on their values."""
-    if not packed.parts[2:]:
-        return []
-    shape = tuple(0 if axis == packed.spec.axis else size for axis, size in enumerate(packed.shape))
-    nothing, stored = torch.empty(0, dtype=torch.uint8), map(source.shards.read, packed.parts[2:])
-    no_columns = packed._replace(shape=shape, arrange_scale=None).assemble(nothing, nothing, *stored)
-    return [compact(part).clone().expand(part.shape) for part in no_columns._parts.floats]
-
-
-def _without_blocks(packed: Packed, tensor_scales: list[torch.Tensor]) -> MXTensor:
+def _without_blocks(source: Checkpoint, packed: Packed) -> MXTensor:
+    """Its tensor scales are read: they are small, and whether a layout can hold it may depend on their values."""
     blocks = (torch.empty(*packed.other_axes, n, dtype=torch.uint8, device="meta") for n in packed.lengths)
-    parts = [*(part.movedim(-1, packed.spec.axis) for part in blocks), *tensor_scales]
+    floats = packed.tensor_scales(*map(source.shards.read, packed.parts[2:]))
+    parts = [block.movedim(-1, packed.spec.axis) for block in blocks]
+    parts += [compact(part).clone().expand(part.shape) for part in floats]
     return MXTensor(parts, packed.spec, packed.dtype, packed.shape)
 
 

@@ -111,16 +111,37 @@ def test_a_quantized_cache_and_rotations_in_the_weights_open(tmp_path):
     edit_config(tmp_path, quantization_config=config | {"kv_cache_scheme": cache})
     scales = {f"model.layers.0.self_attn.{name}_scale": torch.ones(1) for name in "qkv"}
     save_file(tensors_in(tmp_path) | scales, tmp_path / "model.safetensors", {"format": "pt"})
-    with pytest.warns(UserWarning, match="kv_cache_scheme.* stay in high precision"):
+    with pytest.warns(UserWarning, match=r"KV cache.* in high precision, and does not use .*0\.self_attn\.k_scale"):
         model = mx_tensor.from_pretrained(tmp_path)
+    assert not scales.keys() & set(Checkpoint(tmp_path, warns=False).names)
     assert_holds(model, values, tmp_path / "dense")
+
+
+def test_layers_in_plain_fp8_are_kept_dense_with_a_warning(tmp_path):
+    tiles = {"type": "float", "num_bits": 8, "strategy": "block", "block_structure": [32, 32]}
+    groups = {"FP8": ["re:.*0.mlp.down_proj"], "FP8_DYNAMIC": ["re:.*1.mlp.down_proj"]}
+    groups["tiles"] = {"targets": ["re:.*0.self_attn.o_proj"], "weights": tiles}
+    groups["NVFP4A16"] = ["re:.*([qkv]|gate|up|1.self_attn.o)_proj"]
+    write_by_peer(tiny("Llama"), tmp_path, groups)
+    with pytest.warns(UserWarning) as caught:
+        model = mx_tensor.from_pretrained(tmp_path)
+    assert len(packed_names(model)) == 11
+    assert_holds(model, read_by_peer(tmp_path), tmp_path / "dense")
+    assert_expected_inline(
+        "\n".join(str(warning.message) for warning in caught),
+        """\
+model.layers.0.mlp.down_proj.weight has fp8 with a scale for each tensor; such a weight is kept dense, in the model's dtype
+model.layers.0.self_attn.o_proj.weight has a scale that is no power of two; such a weight is kept dense, in the model's dtype
+model.layers.1.mlp.down_proj.weight has fp8 with a scale for each row; such a weight is kept dense, in the model's dtype
+mx_tensor does not round activations for model.layers.0.mlp.down_proj.weight, model.layers.1.mlp.down_proj.weight; this checkpoint's own engines do, by a scheme that mx_tensor does not apply""",
+    )
 
 
 def test_what_we_cannot_honour_is_refused_by_name(tmp_path):
     messages, only_nvfp4 = [], {"NVFP4": ["Linear"]}
     for groups, settings, changes in (
         (only_nvfp4, {"transform_config": rotation("weight_input", "input")}, {}),
-        (only_nvfp4 | {"FP8_DYNAMIC": ["re:.*1.mlp.down_proj"]}, {}, {}),
+        (only_nvfp4 | {"W8A8": ["re:.*1.mlp.down_proj"]}, {}, {}),
         (only_nvfp4, {}, {f"{UP}.input_global_scale": None}),
         (only_nvfp4, {}, {f"{UP}.weight_global_scale": torch.ones(2)}),
         (only_nvfp4, {}, {f"{UP}.weight_global_scale": torch.zeros(1)}),
@@ -135,9 +156,9 @@ def test_what_we_cannot_honour_is_refused_by_name(tmp_path):
         "\n".join(messages),
         """\
 the transform_config of this checkpoint applies R4 to the input of re:.*down_proj at run time, which mx_tensor cannot; load this checkpoint with transformers
-mx_tensor has no format for the scheme of model.layers.1.mlp.down_proj: its weights have the strategy 'channel', where mxfp8_e4m3 has 'group'; load this checkpoint with transformers
+mx_tensor has no format for the scheme of model.layers.1.mlp.down_proj: its weights have the type 'int', where mxfp8_e4m3 has 'float'; load this checkpoint with transformers
 model.layers.0.mlp.up_proj.input_global_scale is missing from the checkpoint; fetch or save it again
-model.layers.0.mlp.up_proj.weight_global_scale must be one float, but is F32 (2,); fetch the checkpoint again
+model.layers.0.mlp.up_proj.weight_global_scale must be one float, or one for each expert, but is F32 (2,); fetch the checkpoint again
 model.layers.0.mlp.up_proj.weight_global_scale must be finite and positive, but holds 0.0; quantize the original weight again""",
     )
 

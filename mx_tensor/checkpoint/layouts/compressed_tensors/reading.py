@@ -2,26 +2,27 @@
 
 import functools
 import itertools
-import math
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Container
 
 import torch
 
 from ....common.messages import listed
-from ....tensor.spec import Spec
-from ...files.shards import Shards
-from ..layout import Json, Packed, dtype_of, quantization_of, refuse_dense_twin
-from .schemes import Scheme, scheme_of_group
+from ....numerics.formats import Format
+from ...files.shards import Shards, Stored
+from ..layout import Contents, Decoded, Json, Packed, dtype_of, quantization_of, refuse_dense_twin
+from ..scaled import contents, in_blocks, in_plain_fp8, in_tiles, spec_of
+from .schemes import PlainFp8, Scheme, scheme_of_group
 
+_Found = Scheme | PlainFp8 | str
+"""A string says why a scheme is none that we read."""
 _CURE = "load this checkpoint with transformers"
 _IN_THE_WEIGHTS = ("weight_input", "weight_output")
 """The locations of transforms that leave nothing to do at run time."""
 
 
-def read(shards: Shards, model_config: Json) -> tuple[dict[str, Packed], dict[str, str]]:
+def read(shards: Shards, model_config: Json) -> Contents:
     config, dtype = quantization_of(model_config), dtype_of(model_config)
     for feature in ("sparsity_config", "moe_sparsity_config"):
         if config.get(feature):
@@ -36,22 +37,26 @@ def read(shards: Shards, model_config: Json) -> tuple[dict[str, Packed], dict[st
         raise ValueError("the config_groups in config.json are damaged; fetch the checkpoint again") from None
     scaled = [name.removesuffix(".weight_scale") for name in shards.tensors if name.endswith(".weight_scale")]
     targets.refuse_foreign(scaled)
-    packed = {}
+    weights: dict[str, Packed | Decoded] = {}
+    plain: dict[str, PlainFp8] = {}
     for name, stored in shards.tensors.items():
         if name.endswith(".weight_packed") or (name.endswith(".weight") and stored.dtype == "F8_E4M3"):
             layer = name.rpartition(".")[0]
-            refuse_dense_twin(f"{layer}.weight", [name], shards)
-            packed[f"{layer}.weight"] = _packed(layer, name, shards, targets, dtype)
+            weight, parts = f"{layer}.weight", (name, f"{layer}.weight_scale")
+            refuse_dense_twin(weight, [name], shards)
+            if isinstance(scheme := _scheme(layer, parts, shards, targets), Scheme):
+                divisors = [f"{layer}.{leaf}" for leaf in scheme.divisors]
+                weights[weight] = in_blocks(shards, (*parts, *divisors), spec_of(*scheme), dtype)._replace(divides=True)
+            else:
+                weights[weight], plain[weight] = _plain_fp8(scheme, parts, shards, dtype), scheme
     for layer in scaled:
-        if f"{layer}.weight" not in packed:
+        if f"{layer}.weight" not in weights:
             raise ValueError(f"{layer}.weight_scale has no MX elements beside it; fetch the checkpoint again")
-    if config.get("kv_cache_scheme") or groups != config["config_groups"]:
-        warnings.warn(
-            "this checkpoint has a kv_cache_scheme, which mx_tensor does not apply: attention and its cache stay in "
-            "high precision, and the k_scale and v_scale are not used",
-            stacklevel=2,
-        )
-    return packed, {}
+    has_cache = bool(config.get("kv_cache_scheme")) or groups != config["config_groups"]
+    if not (plain or has_cache):
+        # No quantizer has left anything else, so a tensor that is named like a scale is the model's own.
+        return Contents(weights, {})
+    return contents(shards, weights, [name for name, scheme in plain.items() if scheme.rounds_activations], has_cache)
 
 
 def _is_of_attention(group: Json) -> bool:
@@ -76,11 +81,10 @@ def _check_transforms(config: Json | None) -> None:
 class _Targets:
     """Which scheme a layer has. A config may name every layer, so names are looked up, not searched for."""
 
-    def __init__(self, groups: list[tuple[list[str], Scheme | str]]) -> None:
-        """A string says why a group's scheme is none of ours."""
-        self.schemes = {scheme for _, scheme in groups if isinstance(scheme, Scheme)}
+    def __init__(self, groups: list[tuple[list[str], _Found]]) -> None:
+        self.schemes = {scheme for _, scheme in groups if not isinstance(scheme, str)}
         self._foreign = {scheme: targets for targets, scheme in groups if isinstance(scheme, str)}
-        self._by_target: dict[str, list[Scheme | str]] = defaultdict(list)
+        self._by_target: dict[str, list[_Found]] = defaultdict(list)
         for targets, scheme in groups:
             for target in targets:
                 self._by_target[str(target)].append(scheme)
@@ -92,51 +96,49 @@ class _Targets:
         except re.error as error:
             raise ValueError(f"a target in config.json is not a regular expression ({error}); repair it") from None
 
-    def _first_match(self, layer: str, among: Container[Scheme | str]) -> Scheme | str | None:
+    def _first_match(self, layer: str, among: Container[_Found]) -> _Found | None:
         """As in compressed-tensors, a layer's name beats a regular expression, and that beats the name of a class."""
         matching = (target for target, pattern in self._patterns.items() if pattern.match(layer))
         targets = itertools.chain([layer], matching, ["Linear"])
         return next((s for target in targets for s in self._by_target.get(target, ()) if s in among), None)
 
-    def best_match(self, layer: str, fitting: set[Scheme]) -> Scheme:
+    def best_match(self, layer: str, fitting: set[Scheme | PlainFp8]) -> Scheme | PlainFp8:
         found = next(iter(fitting)) if len(fitting) == 1 else self._first_match(layer, fitting)
-        if not isinstance(found, Scheme):
+        if not isinstance(found, Scheme | PlainFp8):
             raise ValueError(f"no target in config.json matches {layer}, so its activations are unknown; add one")
         return found
 
     def refuse_foreign(self, layers: list[str]) -> None:
         for reason, targets in self._foreign.items():
-            every: set[Scheme | str] = {*self.schemes, *self._foreign}
+            every: set[_Found] = {*self.schemes, *self._foreign}
             names = [layer for layer in layers if self._first_match(layer, every) == reason]
             raise ValueError(f"mx_tensor has no format for the scheme of {listed(names or targets)}: {reason}; {_CURE}")
 
 
-def _packed(layer: str, data_name: str, shards: Shards, targets: _Targets, dtype: torch.dtype) -> Packed:
-    scale_name, data = f"{layer}.weight_scale", shards.tensors[data_name]
-    scale, is_fp8 = shards.header(scale_name), data.dtype == "F8_E4M3"
+def _scheme(layer: str, parts: tuple[str, str], shards: Shards, targets: _Targets) -> Scheme | PlainFp8:
+    data, scale = map(shards.header, parts)
     if len(data.shape) == 3:
-        raise ValueError(f"{data_name} is a stack, and mx_tensor reads this layout only with a Linear for each expert")
-    fitting = {
-        scheme
-        for scheme in targets.schemes
-        if (len(scale.shape), scale.dtype) == (2, "F8_E4M3" if scheme.weight.has_tensor_scale else "U8")
-        and data.dtype == ("F8_E4M3" if scheme.weight.bits == 8 else "U8")
-        and data.shape == (scale.shape[0], scale.shape[1] * scheme.block_size * scheme.weight.bits // 8)
-    }
-    if not fitting:
+        raise ValueError(f"{parts[0]} is a stack, and mx_tensor reads this layout only with a Linear for each expert")
+    if not (fitting := {scheme for scheme in targets.schemes if _fits(scheme, data, scale)}):
         raise ValueError(
-            f"{scale_name}, {scale.dtype} {scale.shape}, does not fit {data_name}, {data.dtype} {data.shape}, in any "
-            f"{'8-bit' if is_fp8 else 'packed'} format of the config; fetch the checkpoint again"
+            f"{parts[1]}, {scale.dtype} {scale.shape}, does not fit {parts[0]}, {data.dtype} {data.shape}, in any "
+            f"{'8-bit' if data.dtype == 'F8_E4M3' else 'packed'} format of the config; fetch the checkpoint again"
         )
-    weight, activation = scheme = targets.best_match(layer, fitting)
-    spec = Spec(weight.value, 1, scheme.block_size, weight.best_rounding.value)
-    if activation is not None:
-        spec = spec._replace(activation=activation.value, activation_rounding=activation.best_rounding.value)
-    divisors = [f"{layer}.{name}" for name in scheme.divisors]
-    for name in divisors:
-        if (found := shards.header(name)).dtype not in ("F32", "BF16", "F16") or math.prod(found.shape) != 1:
-            raise ValueError(
-                f"{name} must be one float, but is {found.dtype} {found.shape}; fetch the checkpoint again"
-            )
-    shape = scale.shape[0], scale.shape[1] * scheme.block_size
-    return Packed((data_name, scale_name, *divisors), spec, dtype, shape, divides=True)
+    return targets.best_match(layer, fitting)
+
+
+def _fits(scheme: Scheme | PlainFp8, data: Stored, scale: Stored) -> bool:
+    if isinstance(scheme, PlainFp8):
+        return data.dtype == "F8_E4M3" and scale.dtype != "U8"
+    fmt = scheme.weight
+    return (
+        (len(scale.shape), scale.dtype) == (2, "F8_E4M3" if fmt.has_tensor_scale else "U8")
+        and data.dtype == ("F8_E4M3" if fmt.bits == 8 else "U8")
+        and data.shape == (scale.shape[0], scale.shape[1] * scheme.block_size * fmt.bits // 8)
+    )
+
+
+def _plain_fp8(scheme: PlainFp8, parts: tuple[str, str], shards: Shards, dtype: torch.dtype) -> Packed | Decoded:
+    if scheme.tile is None:
+        return in_plain_fp8(shards, parts, dtype)
+    return in_tiles(shards, parts, scheme.tile, spec_of(Format.mxfp8_e4m3), dtype)

@@ -52,6 +52,13 @@ class Scheme(NamedTuple):
         return tuple(name for name, fmt in names if fmt and fmt.has_tensor_scale)
 
 
+class PlainFp8(NamedTuple):
+    """The scheme of fp8 weights with a float scale for each tensor, row or tile. It is only read."""
+
+    tile: tuple[int, ...] | None
+    rounds_activations: bool
+
+
 def scheme_of(t: MXTensor) -> Scheme:
     return Scheme(t.format, None if t._spec.activation is None else as_format(t._spec.activation))
 
@@ -67,10 +74,19 @@ def group_of_scheme(scheme: Scheme, targets: list[str]) -> Json:
     }
 
 
-def scheme_of_group(group: Json) -> Scheme | str:
+def scheme_of_group(group: Json) -> Scheme | PlainFp8 | str:
     """Or why it is none of ours."""
     if group.get("output_activations"):
         return "its outputs are quantized"
+    match group["weights"]:
+        case {
+            "type": "float",
+            "num_bits": 8,
+            "symmetric": True,
+            "strategy": "tensor" | "channel" | "block" as strategy,
+        }:
+            tile = tuple(group["weights"]["block_structure"]) if strategy == "block" else None
+            return PlainFp8(tile, bool(group.get("input_activations")))
     weight = _format_of(group, "weights")
     activation = _format_of(group, "input_activations") if group.get("input_activations") else None
     # A Format is a string too.
