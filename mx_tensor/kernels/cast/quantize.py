@@ -135,8 +135,13 @@ def _dequantize(
     tl.store(OUT + row * length + column, values, (row < rows) & (column < length))
 
 
-def _tile_shape(length: int, block_size: int, down_columns: bool) -> tuple[int, int]:
-    """Rows and columns of a program's tile: long in the direction in which the dense tensor is contiguous."""
+def _tile_shape(length: int, block_size: int, down_columns: bool | None) -> tuple[int, int]:
+    """Rows and columns of a program's tile: long in the direction in which the dense tensor is contiguous.
+
+    `down_columns` is None for dequantize, which is faster with half the tile.
+    """
+    if down_columns is None and length > 1024:
+        return (2, 2048) if -length % 2048 <= length // 8 else (4, 1024)
     if down_columns:
         return (256, 64) if block_size <= 64 else (128, 128)
     return (32, 128) if length <= 1024 else (8, 1024)
@@ -147,7 +152,7 @@ def _plan(
     kernel: object, device: torch.device, variant: object, batch: int, rows: int, length: int, **bound: Any
 ) -> Launch:
     """`variant` tells apart the calls whose tensors have other types."""
-    height, width = _tile_shape(length, bound["BLOCK"], bool(bound.get("DOWN_COLUMNS")))
+    height, width = _tile_shape(length, bound["BLOCK"], bound.get("DOWN_COLUMNS"))
     grid = (batch * triton.cdiv(rows, height) * triton.cdiv(length, width),)
     return Launch(kernel, grid, device, rows=rows, length=length, ROWS=height, COLUMNS=width, **bound)
 

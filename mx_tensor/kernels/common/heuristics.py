@@ -6,6 +6,7 @@ Sizes and the split are run-time arguments of `gemm_sm90`, so all layers of a fo
 from typing import NamedTuple
 
 MAX_SPLIT = 8
+_SHARED_BYTES = 228 * 1024
 
 
 class Tiles(NamedTuple):
@@ -87,10 +88,22 @@ def portable_tiles(m: int, n: int, k: int, sm_count: int) -> Tiles:
     return tiles._replace(split=max(1, min(wanted, MAX_SPLIT, k // (2 * tiles.k))))
 
 
+def _shared_bytes(tiles: Tiles, bits: int) -> int:
+    """Of a program of `gemm_sm90`, with what the driver reserves."""
+    return tiles.stages * tiles.k * (2 * tiles.m + (0 if bits == 6 else tiles.n * bits // 8)) + 1100
+
+
 def resident_programs(tiles: Tiles, bits: int) -> int:
     """How many programs of `gemm_sm90` an SM holds, given its 64K registers and 228 KB of shared memory."""
-    shared = tiles.stages * tiles.k * (2 * tiles.m + (0 if bits == 6 else tiles.n * bits // 8))
-    return min(2**16 // (32 * tiles.warps * tiles.registers), 228 * 1024 // (shared + 1100))
+    return min(2**16 // (32 * tiles.warps * tiles.registers), _SHARED_BYTES // _shared_bytes(tiles, bits))
+
+
+def ballast_kb(tiles: Tiles, bits: int) -> int:
+    """Unused shared memory that holds an SM to `resident_programs`, for a kernel that needs fewer registers.
+
+    Programs start while the kernel before them ends, and would otherwise crowd onto the first SMs to come free.
+    """
+    return max(0, (_SHARED_BYTES // (resident_programs(tiles, bits) + 1) - _shared_bytes(tiles, bits)) // 1024 + 2)
 
 
 def program_count(tiles: Tiles, m: int, n: int) -> int:

@@ -16,7 +16,7 @@ from ...numerics.parts import Parts, stored_lengths
 from ...numerics.settings import Matmul
 from ..cast import activation_cast
 from ..common.arguments import PackedCall
-from ..common.heuristics import Tiles, gemm_tiles, program_count, resident_programs
+from ..common.heuristics import Tiles, ballast_kb, gemm_tiles, program_count, resident_programs
 from ..common.launch import Launch, by_address, sm_count
 from ..common.primitives import let_next_kernel_start, wait_for_inputs, widen
 from ..common.triton_internals import Launcher, barrier, gl, gluon, hopper, keep_alive, mbarrier, tma_load
@@ -196,7 +196,10 @@ def _gemm_sm90(
     STAGES: gl.constexpr,
     VECTOR: gl.constexpr,
     RAGGED: gl.constexpr,
+    BALLAST_KB: gl.constexpr,
 ) -> None:
+    if BALLAST_KB > 0:
+        ballast = gl.allocate_shared_memory(gl.int8, [BALLAST_KB, 1, 1024], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
     TILE_M: gl.constexpr = x_tiles.block_shape[0]
     TILE_K: gl.constexpr = x_tiles.block_shape[1]
     # Programs that read the same weights are neighbours, so that they find them in the cache.
@@ -207,6 +210,8 @@ def _gemm_sm90(
     share = first_m, first_n, k_slice * steps // split, (k_slice + 1) * steps // split
 
     total = checked_matmul(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED)
+    if BALLAST_KB > 0:
+        keep_alive(ballast)
     if BIAS is not None:
         n = first_n + gl.arange(0, TILE_N, gl.SliceLayout(1, total.type.layout))
         total += widen(gl.load(BIAS + n, (n < N) & (k_slice == 0), 0.0))[:, None]
@@ -256,6 +261,8 @@ def _plan(device: torch.device, matmul: Matmul, strides: tuple[tuple[int, ...], 
     crowd = min(resident_programs(tiles, fmt.bits), triton.cdiv(programs, free))
     order = fmt.bits, tiles.k // 4, crowd <= triton.cdiv(programs, sms)
     bound, words = bind(tiles, matmul, 1, strides[1:])
+    # Without a second, exact loop, the kernel needs fewer registers than its tiles allow.
+    bound["BALLAST_KB"] = ballast_kb(tiles, fmt.bits) if fmt.has_tensor_scale else 0
     return _Plan(
         activation_cast.plan(device, dtype, (m, k), shape, strides[0], activation, rounding, 32, *order),
         Launch(_gemm_sm90, (programs,), device, split=tiles.split, **bound),
