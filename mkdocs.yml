@@ -43,6 +43,7 @@ nav:
       - models.md
       - generation.md
       - migrating.md
+      - NVFP4: nvfp4.md
       - calibration.md
       - checkpoints.md
       - layouts.md

@@ -54,7 +54,9 @@ def parse_row(row: str) -> MXInferenceConfig:
 
 
 def describe(fmt: object, config: MXInferenceConfig) -> str:
-    return "-" if fmt is None else f"{fmt} {config.rounding or Format(fmt).best_rounding}"
+    if fmt is None or Format(fmt).has_tensor_scale:
+        return str(fmt or "-")
+    return f"{fmt} {config.rounding or Format(fmt).best_rounding}"
 
 
 def run(args: argparse.Namespace) -> None:
