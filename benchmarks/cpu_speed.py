@@ -1,35 +1,89 @@
-"""Time of a 4096 x 4096 MX layer at one token on one CPU thread, as a multiple of float32's."""
+"""Speed-up of packed weights over float32 on a CPU, in the same run. Name some parts, or get them all.
 
+The two take turns, and each figure is the ratio of their best times. Set MX_TENSOR_CPU=avx2 to time that alone.
+"""
+
+import argparse
 import copy
-import statistics
+import functools
 import time
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import nn
+import torch.nn.functional as F
 
-from mx_tensor import Format, MXInferenceConfig, quantize_
+from mx_tensor import Format, MXInferenceConfig, explain_route, quantize_, to_mx
 
-
-def seconds(layer: nn.Module, x: torch.Tensor) -> float:
-    """CPU time of the second of two calls, which other processes disturb less than they do the clock."""
-    layer(x)
-    start = time.thread_time()
-    layer(x)
-    return time.thread_time() - start
+WIDTH = 4096
+TOKENS = (1, 2, 4, 8, 9, 16, 64, 256, 1024)
+BYTES_IN_ROTATION = 150_000_000
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-@torch.no_grad()
-def main() -> None:
+def best_seconds(works: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    def seconds(work: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return [min(each) for each in zip(*([seconds(work) for work in works] for _ in range(rounds)), strict=True)]
+
+
+def in_turn(x: torch.Tensor, weights: list[torch.Tensor]) -> None:
+    for weight in weights:
+        F.linear(x, weight)
+
+
+def layers() -> None:
+    """With few tokens, copies of the weight take turns, so that none is still cached when it is reused."""
+    dense = torch.randn(WIDTH, WIDTH) * 0.02
+    weights = {"float32": dense} | {str(fmt): to_mx(dense, fmt) for fmt in Format}
+    sizes = {name: getattr(weight, "qdata", weight).nbytes for name, weight in weights.items()}
+    copies = {name: [w.clone() for _ in range(-(-BYTES_IN_ROTATION // sizes[name]))] for name, w in weights.items()}
+    print(f"{WIDTH} x {WIDTH}, by {explain_route(dense, weights['mxfp4'])}")
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        print(f"| threads | tokens | float32, ms | {' | '.join(list(weights)[1:])} |")
+        for m in TOKENS:
+            x, used = torch.randn(m, WIDTH), [each[: None if m <= 16 else 1] for each in copies.values()]
+            times = best_seconds([functools.partial(in_turn, x, each) for each in used], 7 if m <= 256 else 3)
+            theirs, *ours = (seconds / len(each) for seconds, each in zip(times, used, strict=True))
+            print(f"| {threads} | {m} | {theirs * 1e3:.2f} |", *(f"{theirs / each:.1f} |" for each in ours), flush=True)
+
+
+def casts() -> None:
     torch.set_num_threads(1)
-    dense, x = nn.Linear(4096, 4096), torch.randn(1, 4096)
+    x = torch.randn(WIDTH, WIDTH).bfloat16()
+    print("GB/s of bf16 on one thread\n| format | to_mx | dequantize |")
     for fmt in Format:
-        layer = copy.deepcopy(dense)
-        quantize_(layer, MXInferenceConfig(weight=fmt))
-        # In turns, so that a busy moment slows both alike.
-        times = [(seconds(layer, x), seconds(dense, x)) for _ in range(15)]
-        ours, theirs = (statistics.median(column) for column in zip(*times, strict=True))
-        print(f"{fmt:<11} {ours * 1e3:5.1f} ms   float32 {theirs * 1e3:4.1f} ms   {ours / theirs:.1f}x")
+        times = best_seconds([functools.partial(to_mx, x, fmt), to_mx(x, fmt).dequantize], 5)
+        print(f"| {fmt} |", *(f"{x.nbytes / seconds / 1e9:.1f} |" for seconds in times), flush=True)
 
+
+def generation() -> None:
+    import transformers
+
+    models = [transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)]
+    for fmt in ("mxfp4", "nvfp4", "mxfp6", "mxfp8"):
+        quantize_(model := copy.deepcopy(models[0]), MXInferenceConfig(weight=fmt))
+        models.append(model)
+    prompt, count = torch.arange(1000, 1032)[None], 48
+    options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": count, "min_new_tokens": count}
+    print(f"{MODEL}, tokens a second, with a prompt of 32\n| threads | float32 | mxfp4 | nvfp4 | mxfp6 | mxfp8 |")
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        times = best_seconds([functools.partial(model.generate, prompt, **options) for model in models], 3)
+        print(f"| {threads} |", *(f"{count / seconds:.1f} |" for seconds in times), flush=True)
+
+
+PARTS = {part.__name__: part for part in (layers, casts, generation)}
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
+    if unknown := set(parts := parser.parse_args().parts or PARTS) - PARTS.keys():
+        parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
+    torch.set_grad_enabled(False)
+    print(f"torch {torch.__version__}")
+    for part in parts:
+        PARTS[part]()

@@ -59,6 +59,11 @@ def saved_tensors_have_hooks() -> bool:
     return _top_hooks(True) is not None
 
 
+def native_library_path() -> str:
+    """Of a library that links against all of torch's."""
+    return str(torch._C.__file__)
+
+
 def has_values(grad: torch.Tensor) -> bool:
     """Autograd may give a batch of gradients, or a zero that it has not stored. Only the dispatcher can read those."""
     return _has_storage(grad) and not grad._is_zerotensor()

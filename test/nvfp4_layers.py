@@ -1,5 +1,6 @@
 """NVFP4 weights as other tools' files hold them."""
 
+import oracle
 import torch
 
 from mx_tensor import MXTensor, to_mx
@@ -27,3 +28,10 @@ def with_uneven_rows(*shape, dtype=torch.float32, device="cpu"):
     tensor_scale *= (torch.rand(tensor_scale.shape) + 0.5).to(device) / 30
     tensor_scale[..., ::3, :] = -1 / tensor_scale[..., ::3, :]
     return t
+
+
+def exact(weight):
+    """Each element times both scales."""
+    t = weight._parts.tensor_scale.cpu().double()
+    unscaled = oracle.nvfp4_dequantize(*weight._parts.blocks, 1, length=weight.shape[-1])
+    return torch.where(t < 0, unscaled / -t, unscaled * t)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..numerics.settings import Matmul
 from .common.hardware import Hardware
-from .matmul import dequantize, dot_scaled, fused, portable, reference, scaled_mm, triton_fp8
+from .matmul import cpu, dequantize, dot_scaled, fused, portable, reference, scaled_mm, triton_fp8
 from .matmul.backend import Backend
 
 BACKENDS: dict[str, Backend] = {
@@ -18,6 +18,7 @@ BACKENDS: dict[str, Backend] = {
         triton_fp8.TritonFP8(),
         portable.Portable(),
         dot_scaled.DotScaled(),
+        cpu.CPU(),
     )
 }
 # Each program of a grouped kernel holds all the offsets.

@@ -1,4 +1,4 @@
-"""Triton kernels. This is the only package that imports Triton, and `kernels.name` loads a module on first use."""
+"""Kernels, in Triton but for `cpu`. No other package imports Triton, and `kernels.name` loads a module on first use."""
 
 import importlib
 from types import ModuleType

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ... import kernels
+from ...kernels.cpu import calls as cpu
 from ...numerics import tiled
 from ...numerics.formats import Format
 from ...numerics.parts import Parts, empty_parts, stored_lengths
@@ -16,6 +17,10 @@ from .hardware import hardware_of
 
 def _takes_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     return hardware_of(device).prefers_kernels and kernels.why_none_for(dtype) is None
+
+
+def _takes_cpu_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    return hardware_of(device).instruction_set is not None and kernels.why_none_for(dtype) is None
 
 
 def _as_matrix(t: torch.Tensor) -> torch.Tensor:
@@ -46,7 +51,10 @@ def quantize(
     tensor_scale = None if tensor_scale is None else _as_matrix(tensor_scale).contiguous()
     if _takes_kernel(x.device, x.dtype):
         return kernels.quantize.quantize(x, fmt, rounding, block_size, seed, tensor_scale)
-    parts = tiled.quantize(_as_matrix(x), fmt, rounding, block_size, seed, tensor_scale)
+    if seed is None and _takes_cpu_kernel(x.device, x.dtype):
+        parts = cpu.quantize(_as_matrix(x), fmt, rounding, block_size, tensor_scale)
+    else:
+        parts = tiled.quantize(_as_matrix(x), fmt, rounding, block_size, seed, tensor_scale)
     return parts.map(lambda part: part.view(*x.shape[:-1], -1))
 
 
@@ -56,8 +64,18 @@ def dequantize(parts: Parts, fmt: Format, length: int, dtype: torch.dtype) -> to
     data, shape = parts.data, (*parts.data.shape[:-1], length)
     if data.numel() == 0:
         return data.new_empty(shape, dtype=dtype)
-    decode = kernels.quantize.dequantize if _takes_kernel(data.device, dtype) else tiled.dequantize
+    decode = cpu.dequantize if _takes_cpu_kernel(data.device, dtype) else tiled.dequantize
+    decode = kernels.quantize.dequantize if _takes_kernel(data.device, dtype) else decode
     return decode(parts.map(_as_matrix), fmt, length, dtype).view(shape)
+
+
+def round_trip(
+    x: torch.Tensor, fmt: Format, rounding: Rounding, block_size: int, tensor_scale: torch.Tensor | None = None
+) -> torch.Tensor:
+    """`x` cast to `fmt` and back. If that has a tensor scale and none is given, each row gets its own."""
+    tensor_scale = row_scales(x, fmt) if tensor_scale is None and fmt.has_tensor_scale else tensor_scale
+    blocks = quantize(x, fmt, rounding, block_size, None, tensor_scale)
+    return dequantize(Parts(*blocks, tensor_scale), fmt, x.shape[-1], x.dtype)
 
 
 def _check_has_tensor_scale(fmt: Format, tensor_scale: torch.Tensor | None) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ...kernels.cpu.library import library
 from ...numerics.formats import Format
 from .architectures import KNOWN, Architecture, architecture_named
 
@@ -24,6 +25,9 @@ class Hardware:
     """Of the device's memory, in bytes a second. The defaults are an H200's."""
     only_portable_because: str | None = None
     """Set once Triton has failed to compile a tuned kernel for it."""
+    instruction_set: str | None = None
+    """That of our C kernels, if it is a CPU that runs them."""
+    no_cpu_kernels_because: str | None = "it is not a CPU"
 
     def __str__(self) -> str:
         if self.interpreted:
@@ -61,6 +65,9 @@ def give_up_tuned_kernels(device: torch.device, error: Exception) -> None:
 @functools.cache
 def hardware_of(device: torch.device) -> Hardware:
     hardware = _described(device)
+    if device.type == "cpu":
+        _, instruction_set, _, missing_because = library()
+        hardware = replace(hardware, instruction_set=instruction_set, no_cpu_kernels_because=missing_because)
     return replace(hardware, only_portable_because=_COMPILE_ERRORS.get(hardware.name))
 
 

@@ -9,10 +9,10 @@ import torch
 
 from ... import kernels
 from ...kernels.common.arguments import PackedCall
-from ...numerics import tiled
 from ...numerics.formats import Format
 from ...numerics.parts import Parts
 from ...numerics.settings import Matmul, Settings
+from ..common import casts
 from ..common.hardware import Hardware
 
 Call = Callable[[torch.Tensor, Parts, Any], torch.Tensor]
@@ -82,11 +82,9 @@ class Backend(ABC):
             settings.rounding,
             settings.activation_block_size,
         )
-        tensor_scale = tensor_scales(x, fmt, calibrated, self.uses_triton)
-        if self.uses_triton:
-            return kernels.activation_cast.cast(x, fmt, rounding, size, tensor_scale=tensor_scale)
-        blocks = tiled.quantize(x, fmt, rounding, size, None, tensor_scale)
-        return tiled.dequantize(Parts(*blocks, tensor_scale), fmt, x.shape[1], x.dtype)
+        if not self.uses_triton:
+            return casts.round_trip(x, fmt, rounding, size, calibrated if fmt.has_tensor_scale else None)
+        return kernels.activation_cast.cast(x, fmt, rounding, size, tensor_scale=tensor_scales(x, fmt, calibrated))
 
 
 def calibrated_scales(rows: int, weight: Parts, offsets: torch.Tensor | None) -> torch.Tensor | None:
@@ -100,15 +98,11 @@ def calibrated_scales(rows: int, weight: Parts, offsets: torch.Tensor | None) ->
     return scale[:, 0].index_select(0, expert)
 
 
-def tensor_scales(
-    x: torch.Tensor, fmt: Format, calibrated: torch.Tensor | None, by_kernel: bool
-) -> torch.Tensor | None:
+def tensor_scales(x: torch.Tensor, fmt: Format, calibrated: torch.Tensor | None) -> torch.Tensor | None:
     """For each row of an input. Without a calibrated one each has its own, so that no token bears on another."""
     if not fmt.has_tensor_scale:
         return None
-    if calibrated is not None:
-        return calibrated
-    return kernels.quantize.row_scales(x, fmt) if by_kernel else tiled.row_scales(x, fmt)
+    return kernels.quantize.row_scales(x, fmt) if calibrated is None else calibrated
 
 
 def why_not_on_tensor_cores(matmul: Matmul) -> str | None:

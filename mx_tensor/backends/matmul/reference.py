@@ -12,6 +12,7 @@ from ...numerics.settings import Matmul
 from ..common.hardware import Hardware
 from . import costs, cpu_decode
 from .backend import Backend, Call
+from .cpu import CPU
 from .dequantize import Dequantize
 
 # BLAS needs this many rows of the weight at once to reach its speed on a long input.
@@ -26,6 +27,8 @@ class Reference(Backend):
         return costs.LAST_RESORT
 
     def reason(self, matmul: Matmul, hardware: Hardware) -> str:
+        if hardware.name == "cpu":
+            return str(CPU().obstacle(matmul, hardware))
         if hardware.interpreted:
             return "Triton is set to interpret its kernels, which is slow"
         return str(Dequantize().obstacle(matmul, hardware))

@@ -6,7 +6,7 @@ import oracle
 import pytest
 import torch
 import torch.nn.functional as F
-from nvfp4_layers import as_activations, calibrated, with_uneven_rows
+from nvfp4_layers import as_activations, calibrated, exact, with_uneven_rows
 from oracle import assert_identical
 
 from mx_tensor import Format, MXTensor, explain_route, to_mx
@@ -20,13 +20,6 @@ DTYPES = [torch.bfloat16, torch.float16]
 GPU, NVFP4 = pytest.mark.gpu, Format.nvfp4
 ROUTES = [(21, "torch"), (21, "dequantize"), (21, "portable")]
 ROUTES += [pytest.param(m, "triton", marks=GPU) for m in (1, 3, 7, 13, 21, 50, 130, 700)]
-
-
-def exact(weight):
-    """Each element times both scales."""
-    t = weight._parts.tensor_scale.cpu().double()
-    unscaled = oracle.nvfp4_dequantize(*weight._parts.blocks, 1, length=weight.shape[-1])
-    return torch.where(t < 0, unscaled / -t, unscaled * t)
 
 
 def rounded(x, tensor_scale=None):

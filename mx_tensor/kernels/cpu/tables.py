@@ -1,0 +1,29 @@
+"""The `Tables` of mx.h, made from the specification, so that the C knows little of any format."""
+
+import functools
+
+import torch
+import torch.nn.functional as F
+
+from ...numerics.elements import element_values
+from ...numerics.formats import Format
+
+_CPU = torch.device("cpu")
+_HEADROOM = 2.0**12
+
+
+@functools.cache
+def tables(fmt: Format, dtype: torch.dtype) -> torch.Tensor:
+    elements, limit = element_values(fmt, _CPU), torch.finfo(dtype).max
+    scales = fmt.scale_type.values(torch.arange(256, device=_CPU))
+    headroom = _HEADROOM if fmt.has_tensor_scale else 1.0
+    steps = scales / headroom
+    fp4_values = steps[:, None] * elements[:16]
+    if not fmt.has_tensor_scale:
+        fp4_values = fp4_values.clamp(-limit, limit).to(dtype).float()
+    # An int8's code -128 is beyond the largest.
+    may_saturate = steps.double() * 2.0 ** (fmt.emax + 1) > limit
+    unit = 2.0**-fmt.mantissa_bits if fmt.is_integer else 2.0 ** (14 + fmt.emin)
+    factors = (steps * unit).masked_fill_(may_saturate, torch.nan)
+    rest = scales.new_tensor([limit, headroom])
+    return torch.cat([fp4_values.flatten(), factors, F.pad(elements, (0, 256 - len(elements))), scales, rest])
