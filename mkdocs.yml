@@ -45,6 +45,7 @@ nav:
       - migrating.md
       - calibration.md
       - checkpoints.md
+      - gguf.md
       - transformers.md
       - other-libraries.md
       - experts.md

@@ -12,6 +12,7 @@ LAYERS = [
     *("calibration", "workflow", "checkpoint", "integrations", "old_names", "cli", "__main__"),
 ]
 OPTIONAL = {"triton": "mx_tensor.kernels", "transformers": "mx_tensor.integrations.transformers"}
+OPTIONAL |= {"gguf": "mx_tensor.integrations.transformers.gguf"}
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "mx_tensor").rglob("*.py")

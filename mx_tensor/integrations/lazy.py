@@ -9,7 +9,11 @@ from typing import Any
 from torch import nn
 
 from ..checkpoint.layouts import layout_named, native
+from ..checkpoint.reading import Checkpoint
 from .generation_report import GenerationReport
+
+GGUF = "gguf"
+"""A layout that is one file and is not safetensors, so it has no row in the table of layouts."""
 
 
 def check_for_transformers() -> None:
@@ -33,13 +37,36 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> A
     return module_needing_transformers("pretrained").from_pretrained(folder_or_name, **options)
 
 
-def export(model: nn.Module, folder: str | os.PathLike[str], layout: str = "compressed-tensors") -> None:
+def export(
+    model: nn.Module, folder: str | os.PathLike[str], layout: str | None = None, *, tokenizer: Any = None
+) -> None:
     """Writes a quantized transformers model to `folder`, with its config, and without rounding again.
 
-    `layout` is "compressed-tensors" (for vLLM), "gpt-oss" or "mx_tensor". What it cannot express is a ValueError
-    before anything is written. Merge any adapters first, and save the tokenizer there yourself.
+    `layout` is "compressed-tensors" (for vLLM, and the default), "gpt-oss", "mx_tensor" or "gguf". What it cannot
+    express is a ValueError before anything is written. Merge any adapters first, and save the tokenizer there yourself.
+
+    "gguf" (for llama.cpp) writes one file, whose name ends in .gguf, and is the default for such a name. It holds the
+    tokenizer too: that of the model's `name_or_path`, or `tokenizer`, which is an object, a folder or a name.
     """
-    module_needing_transformers("exporting").export(model, folder, layout_named(layout))
+    if layout is None:
+        layout = GGUF if os.fspath(folder).lower().endswith(".gguf") else "compressed-tensors"
+    if layout == GGUF:
+        _gguf_sources().export(model, folder, tokenizer)
+    elif tokenizer is not None:
+        raise ValueError(f"only the layout gguf holds a tokenizer; for {layout}, call its save_pretrained afterwards")
+    else:
+        module_needing_transformers("exporting").export(model, folder, layout_named(layout))
+
+
+def convert_to_gguf(source: Checkpoint, path: str | os.PathLike[str], tokenizer: Any = None) -> int:
+    """From a packed checkpoint's folder, a tensor at a time. Gives the size of the file."""
+    return _gguf_sources().convert(source, path, tokenizer)
+
+
+def _gguf_sources() -> ModuleType:
+    if importlib.util.find_spec("gguf") is None:
+        raise ImportError("the layout gguf needs the package gguf: pip install 'mx_tensor[gguf]'")
+    return module_needing_transformers("gguf.sources")
 
 
 def optimize_for_generation_(model: nn.Module, compile: bool = False) -> GenerationReport:
