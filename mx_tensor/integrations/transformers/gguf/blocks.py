@@ -33,6 +33,13 @@ def _mxfp4_rows(t: MXTensor) -> torch.Tensor:
     return torch.cat([parts.scale[..., None], _halves_paired(parts.data, 32)], -1).flatten(-2)
 
 
+def _nvfp4_rows(t: MXTensor) -> torch.Tensor:
+    """Four scales, and then their four blocks. The tensor scale is a tensor of its own."""
+    parts = stored_parts(t)
+    codes = _halves_paired(parts.data, 16).view(*t.shape[:-1], -1, 32)
+    return torch.cat([parts.scale.unflatten(-1, (-1, 4)), codes], -1).flatten(-2)
+
+
 def _int8_steps(t: MXTensor) -> torch.Tensor:
     """What a code of 1 stands for in each block. One that has only zeros takes any."""
     parts = stored_parts(t)
@@ -52,6 +59,7 @@ def _dense(name: str, dtype: torch.dtype, file_type: LlamaFileType) -> Encoding:
 _PACKED = {
     # The one label that names MXFP4, which llama.cpp only prints.
     Format.mxfp4: Encoding(GGMLQuantizationType.MXFP4, LlamaFileType.MOSTLY_MXFP4_MOE, _mxfp4_rows, 32),
+    Format.nvfp4: Encoding(GGMLQuantizationType.NVFP4, LlamaFileType.MOSTLY_NVFP4, _nvfp4_rows, 16),
     Format.mxint8: Encoding(GGMLQuantizationType.Q8_0, LlamaFileType.MOSTLY_Q8_0, _q8_0_rows, 32),
 }
 _DENSE = {
@@ -86,8 +94,13 @@ def _why_inexpressible(t: MXTensor) -> str | None:
         return f"it has {t.format} only in blocks of {encoding.block_size} along the input features. {_CURE}"
     if t.shape[-1] % (unit := GGML_QUANT_SIZES[encoding.type][0]):
         return f"its {t.shape[-1]} input features are not a multiple of {unit}. Leave it dense"
-    if t._scale.eq(t.format.scale_type.nan).any():
-        return "it has a block of NaN, which llama.cpp would read as numbers. Repair the weight, and quantize again"
+    # Above an e4m3's NaN come the negative ones, and GGML's has no sign.
+    if t._scale.ge(t.format.scale_type.nan).any():
+        return (
+            "a block's scale is NaN or negative, which llama.cpp would misread. Repair the weight, and quantize again"
+        )
+    if (scale := t.tensor_scale) is not None and scale.numel() != t.shape[:-2].numel():
+        return "it has one tensor scale for a matrix, but these rows differ. Quantize the whole weight at once"
     if t.format == Format.mxint8 and not torch.equal((steps := _int8_steps(t)).half().double(), steps):
         return f"it stores mxint8 as Q8_0, and one of the scales is outside the range of float16. {_CURE}"
     return None

@@ -16,6 +16,8 @@ class Family(NamedTuple):
     """Fields of the config for which llama.cpp has only this value."""
     expert_width: str | None = None
     """The config's field for it, in a mixture."""
+    takes_tensor_scales: bool = True
+    """Whether llama.cpp's graph for it applies NVFP4's."""
 
 
 _NO_BIAS = ("attention_bias", False)
@@ -28,7 +30,7 @@ FAMILIES = {
     "llama": Family("LlamaForCausalLM", "llama"),
     "mistral": Family("MistralForCausalLM", "llama"),
     "mixtral": Family("MixtralForCausalLM", "llama", expert_width="intermediate_size"),
-    "qwen2": Family("Qwen2ForCausalLM", "qwen2"),
+    "qwen2": Family("Qwen2ForCausalLM", "qwen2", takes_tensor_scales=False),
     "qwen3": Family("Qwen3ForCausalLM", "qwen3", (_NO_BIAS,)),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", "qwen3moe", (_NO_BIAS, *_ALL_EXPERTS), "moe_intermediate_size"),
 }

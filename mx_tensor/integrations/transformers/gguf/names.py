@@ -71,3 +71,20 @@ def entries_of(names: Collection[str], known: Collection[str], family: Family, c
             yield Entry(ours, [pieces[None]])
         else:
             yield Entry(ours, [pieces[expert] for expert in range(config.num_local_experts)], is_stacked=True)
+
+
+def tensor_scale_name(entry: Entry, family: Family, config: Any) -> str:
+    """Raises where llama.cpp would not apply one rightly, which it mostly does without a word."""
+    kind = entry.name.split(".")[-2]
+    if not family.takes_tensor_scales:
+        place = f"in a {family.model_class}"
+    elif kind in ("token_embd", "ffn_gate_inp"):
+        place = "of an embedding or a router"
+    elif kind.startswith("ffn_") and config.model_type == "llama" and config.mlp_bias:
+        place = "of an MLP with biases"
+    else:
+        return entry.name.removesuffix("weight") + "scale"
+    raise ValueError(
+        f"the gguf layout cannot hold {entry.pieces[0].name}: llama.cpp does not rightly apply nvfp4's tensor scale "
+        f"{place}. Quantize it to mxfp4, or leave it dense"
+    )

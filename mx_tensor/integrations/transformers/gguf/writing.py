@@ -18,7 +18,7 @@ from ....common.progress import progress
 from ....tensor.core import MXTensor
 from .blocks import Encoding, encodings_of
 from .families import Family, add_hyperparameters, rope_divisors
-from .names import Entry, Piece, Read, entries_of
+from .names import Entry, Read, entries_of, tensor_scale_name
 from .vocabulary import add_vocabulary, load_tokenizer
 
 
@@ -51,23 +51,23 @@ def write(source: Source, path: str | os.PathLike[str], tokenizer: Any) -> int:
     add_hyperparameters(writer, source.family, config)
     add_vocabulary(writer, *load_tokenizer(tokenizer), config, source.stops)
 
-    entries, extras = list(entries_of(source.names, source.plain.state_dict(), source.family, config)), {}
-    if (divisors := rope_divisors(config)) is not None:
-        extras["rope_freqs.weight"] = divisors
-    entries += [Entry(name, [Piece(name)]) for name in extras]
-
-    def read(name: str) -> torch.Tensor:
-        return extras[name] if name in extras else source.read(name)
-
     # The header comes first and lists every type, so each tensor is read twice in place of being held.
-    encodings = _describe(writer, entries, read)
+    entries = list(entries_of(source.names, source.plain.state_dict(), source.family, config))
+    encodings, extras = _describe(writer, entries, source)
+    if (divisors := rope_divisors(config)) is not None:
+        extras["rope_freqs.weight"] = divisors.numpy()
+    for name, extra in extras.items():
+        writer.add_tensor_info(name, extra.shape, extra.dtype, extra.nbytes)
+
     with staged_file(path) as staged:
         try:
             writer.write_header_to_file(staged)
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
             for entry in progress(entries, "writing", "tensor"):
-                writer.write_tensor_data(_bytes_of(entry, encodings[entry.name], read))
+                writer.write_tensor_data(_bytes_of(entry, encodings[entry.name], source.read))
+            for extra in extras.values():
+                writer.write_tensor_data(extra)
         finally:
             writer.close()
         with staged.open("rb+") as file:
@@ -75,23 +75,30 @@ def write(source: Source, path: str | os.PathLike[str], tokenizer: Any) -> int:
         return staged.stat().st_size
 
 
-def _describe(writer: gguf.GGUFWriter, entries: list[Entry], read: Read) -> dict[str, Encoding]:
-    encodings, with_activations = {}, set()
+def _describe(
+    writer: gguf.GGUFWriter, entries: list[Entry], source: Source
+) -> tuple[dict[str, Encoding], dict[str, numpy.ndarray]]:
+    """Checks each entry, and adds it to the header. Gives their encodings, and NVFP4's tensor scales."""
+    encodings, tensor_scales, with_activations = {}, {}, set()
     values: Counter[Encoding] = Counter()
     for entry in progress(entries, "checking", "tensor"):
-        options = []
+        options, scales = [], []
         for piece in entry.pieces:
-            t = piece.read(read)
+            t = piece.read(source.read)
             # llama.cpp multiplies by norms and adds biases only in float32. A router's choices are worth as much.
             options.append(encodings_of(piece.name, t, needs_float32=t.ndim == 1 or "ffn_gate_inp" in entry.name))
             if isinstance(t, MXTensor) and t._spec.activation:
                 with_activations.add(piece.name)
+            if isinstance(t, MXTensor) and (scale := t.tensor_scale) is not None:
+                scales.append(scale.flatten().cpu())
         encoding = next((first for first in options[0] if all(first in others for others in options)), None)
         if encoding is None:
             raise ValueError(
                 f"the gguf layout has one type for a layer's experts, but {listed(p.name for p in entry.pieces)} "
                 "differ; quantize them alike, or use the layout mx_tensor"
             )
+        if scales:
+            tensor_scales[tensor_scale_name(entry, source.family, source.plain.config)] = torch.cat(scales).numpy()
         shape = (len(entry.pieces),) * entry.is_stacked + tuple(t.shape)
         in_bytes = gguf.quant_shape_to_byte_shape(shape, encoding.type)
         writer.add_tensor_info(entry.name, in_bytes, numpy.dtype("uint8"), math.prod(in_bytes), encoding.type)
@@ -104,7 +111,7 @@ def _describe(writer: gguf.GGUFWriter, entries: list[Entry], read: Read) -> dict
             "this model does; only the weights are written",
             stacklevel=2,
         )
-    return encodings
+    return encodings, tensor_scales
 
 
 def _bytes_of(entry: Entry, encoding: Encoding, read: Read) -> numpy.ndarray:

@@ -29,7 +29,7 @@ from mx_tensor import MXInferenceConfig, MXTensor, export, from_pretrained, save
 from mx_tensor.checkpoint.reading import Checkpoint
 from mx_tensor.integrations.lazy import convert_to_gguf
 
-FP4, INT8 = (MXInferenceConfig(weight=name) for name in ("mxfp4", "mxint8"))
+FP4, INT8, NVFP4 = (MXInferenceConfig(weight=name) for name in ("mxfp4", "mxint8", "nvfp4"))
 _LAYER = {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm", "o_proj": "attn_output"}
 _LAYER |= {f"{x}_proj": f"attn_{x}" for x in "qkv"} | {f"{x}_norm": f"attn_{x}_norm" for x in "qk"}
 _LAYER |= {f"{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")} | {"gate": "ffn_gate_inp"}
@@ -69,6 +69,20 @@ def test_every_value_is_kept(family, config, type_name, file, device):
         assert torch.equal(values, want[name].float().cpu()), name
         is_small, is_outer = values.ndim == 1 or "gate_inp" in name, not name.startswith("blk.")
         assert kind == ("F32" if is_small else "BF16" if is_outer else type_name), name
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen3Moe"])
+def test_nvfp4_is_kept_with_a_tensor_scale_for_each_matrix(family, file, device):
+    model = tiny(family, quantization=NVFP4, mlp_bias=False, device=device)
+    export(model, file, tokenizer=qwen_tokenizer())
+    got, want = tensors_of(file), expected_values(model, family == "Llama")
+    packed = [name for name, (kind, _) in got.items() if kind == "NVFP4"]
+    assert len(packed) == 14 == len(got) - len(want)
+    for name in packed:
+        values, scales = got[name][1], got[name.replace("weight", "scale")][1]
+        assert len(scales.unique()) == values.shape[:-2].numel()
+        # Only the order of the two multiplications differs.
+        torch.testing.assert_close(values * scales.view(*values.shape[:-2], 1, 1), want[name].cpu(), rtol=2e-7, atol=0)
 
 
 def test_every_code_and_scale_of_mxfp4_is_kept(file):
@@ -141,7 +155,8 @@ def saved(model, folder, how="mx_tensor"):
     ],
 )
 def test_a_checkpoint_gives_the_same_file_as_its_model(family, how, tmp_path, file):
-    folder = saved(model := tiny(family, dtype=torch.bfloat16), tmp_path / "packed", how)
+    model = tiny(family, dtype=torch.bfloat16, quantization=NVFP4 if family in ("Mistral", "Qwen3Moe") else FP4)
+    folder = saved(model, tmp_path / "packed", how)
     export(model, file)
     size = convert_to_gguf(Checkpoint(folder), other := tmp_path / "other.gguf")
     assert size == other.stat().st_size and fields_of(other) == fields_of(file)
@@ -284,21 +299,30 @@ def test_weights_that_have_no_type_are_refused(refusal):
         tiny(intermediate_size=80),
         *map(with_head, (to_mx(head, "mxfp4", axis=0), to_mx(holed, "mxfp4"), to_mx(head * 1e-9, "mxint8"))),
         *map(with_head, (holed, head.double() / 3, head.to(torch.float8_e4m3fn))),
+        *(tiny(family, quantization=NVFP4) for family in ("Qwen2", "Llama")),
+        tiny(quantization={"model.embed_tokens": NVFP4}),
+        tiny("Mistral", quantization=NVFP4, intermediate_size=96),
+        with_head(torch.cat([to_mx(half, "nvfp4") for half in head.chunk(2)])),
     ]
     assert_expected_inline(
         "\n".join(map(refusal, models)),
         """\
-the gguf layout cannot hold model.layers.0.self_attn.q_proj.weight: it has no mxfp6_e2m3, only mxfp4, mxint8. Quantize it to mxfp4 in blocks of 32, leave it dense, or use the layout mx_tensor
-the gguf layout cannot hold model.layers.0.self_attn.q_proj.weight: it has no mxfp8_e4m3, only mxfp4, mxint8. Quantize it to mxfp4 in blocks of 32, leave it dense, or use the layout mx_tensor
+the gguf layout cannot hold model.layers.0.self_attn.q_proj.weight: it has no mxfp6_e2m3, only mxfp4, nvfp4, mxint8. Quantize it to mxfp4 in blocks of 32, leave it dense, or use the layout mx_tensor
+the gguf layout cannot hold model.layers.0.self_attn.q_proj.weight: it has no mxfp8_e4m3, only mxfp4, nvfp4, mxint8. Quantize it to mxfp4 in blocks of 32, leave it dense, or use the layout mx_tensor
 this model has no packed weights; call quantize_ first
 the gguf layout cannot hold model.layers.0.self_attn.q_proj.weight: it has mxfp4 only in blocks of 32 along the input features. Quantize it to mxfp4 in blocks of 32, leave it dense, or use the layout mx_tensor
 the gguf layout cannot hold model.layers.0.mlp.down_proj.weight: its 80 input features are not a multiple of 32. Leave it dense
 the gguf layout cannot hold lm_head.weight: it has mxfp4 only in blocks of 32 along the input features. Quantize it to mxfp4 in blocks of 32, leave it dense, or use the layout mx_tensor
-the gguf layout cannot hold lm_head.weight: it has a block of NaN, which llama.cpp would read as numbers. Repair the weight, and quantize again
+the gguf layout cannot hold lm_head.weight: a block's scale is NaN or negative, which llama.cpp would misread. Repair the weight, and quantize again
 the gguf layout cannot hold lm_head.weight: it stores mxint8 as Q8_0, and one of the scales is outside the range of float16. Quantize it to mxfp4 in blocks of 32, leave it dense, or use the layout mx_tensor
 the gguf layout cannot hold lm_head.weight: it holds NaN or Inf. Repair the weight
 the gguf layout cannot hold lm_head.weight: llama.cpp runs no float64. Cast the model to float32
-the gguf layout cannot hold lm_head.weight: it is torch.float8_e4m3fn, without scales. Quantize it to mxfp4 in blocks of 32, leave it dense, or use the layout mx_tensor""",
+the gguf layout cannot hold lm_head.weight: it is torch.float8_e4m3fn, without scales. Quantize it to mxfp4 in blocks of 32, leave it dense, or use the layout mx_tensor
+the gguf layout cannot hold model.layers.0.self_attn.q_proj.weight: llama.cpp does not rightly apply nvfp4's tensor scale in a Qwen2ForCausalLM. Quantize it to mxfp4, or leave it dense
+the gguf layout cannot hold model.layers.0.mlp.gate_proj.weight: llama.cpp does not rightly apply nvfp4's tensor scale of an MLP with biases. Quantize it to mxfp4, or leave it dense
+the gguf layout cannot hold model.embed_tokens.weight: llama.cpp does not rightly apply nvfp4's tensor scale of an embedding or a router. Quantize it to mxfp4, or leave it dense
+the gguf layout cannot hold model.layers.0.mlp.down_proj.weight: its 96 input features are not a multiple of 64. Leave it dense
+the gguf layout cannot hold lm_head.weight: it has one tensor scale for a matrix, but these rows differ. Quantize the whole weight at once""",
     )
 
 

@@ -25,11 +25,13 @@ from tiny_gguf import (
 from mx_tensor import MXInferenceConfig, export, from_pretrained, quantize_
 
 pytestmark = needs_llama_cpp
-FP4, INT8 = (MXInferenceConfig(weight=name) for name in ("mxfp4", "mxint8"))
+FP4, INT8, NVFP4 = (MXInferenceConfig(weight=name) for name in ("mxfp4", "mxint8", "nvfp4"))
+IN_NVFP4 = {"quantization": {"lm_head": NVFP4, "*": NVFP4}, "mlp_bias": False, "tie_word_embeddings": False}
 _SCALED = {"factor": 4.0, "rope_theta": 500.0}
 LLAMA3 = _SCALED | {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 MODELS = {
     **{family: (family, {}) for family in FAMILIES},
+    **{f"{family} in nvfp4": (family, IN_NVFP4) for family in FAMILIES if family != "Qwen2"},
     "llama3 rope": ("Llama", {"rope_parameters": LLAMA3 | {"rope_type": "llama3"}}),
     "linear rope": ("Llama", {"rope_parameters": _SCALED | {"rope_type": "linear"}}),
     "yarn": ("Qwen2", {"rope_parameters": _SCALED | {"rope_type": "yarn", "original_max_position_embeddings": 64}}),
