@@ -3,8 +3,8 @@
 A page's blocks run in order, in one namespace and a new folder. Of a shell block, the `mx-tensor` commands run. A text
 block straight after a Python block is what that prints. A block under `<!-- not run: why -->` is only parsed.
 
-The README gets its real model. Elsewhere a tiny one lies in a folder named as the model is on the Hub, which loaders
-prefer to a download.
+The README gets its real model, and so does the page on GGUF, for its tokenizer. Elsewhere a tiny one lies in a folder
+named as the model is on the Hub, which loaders prefer to a download.
 """
 
 import re
@@ -28,7 +28,7 @@ BLOCK = re.compile(
     re.MULTILINE,
 )
 SMOLLM, MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
-OPTIONAL = ["peft", "sentence_transformers", "torchao", "matplotlib"]
+OPTIONAL = ["peft", "sentence_transformers", "torchao", "matplotlib", "gguf"]
 
 
 def text_of(page):
@@ -70,7 +70,7 @@ def test_snippets_run(page, tmp_path, monkeypatch, capsys, download):
             pytest.importorskip(library)
     for name in (SMOLLM, MINILM, "openai/gpt-oss-20b", "Qwen/Qwen3-30B-A3B"):
         if name in code:
-            provide(name, tmp_path / name, download, real=page == "README.md")
+            provide(name, tmp_path / name, download, real=page in ("README.md", "gguf.md"))
     for name in ("notes.txt", "other.txt"):
         (tmp_path / name).write_text(text_of("glossary.md")[:600], encoding="utf-8")
     monkeypatch.chdir(tmp_path)
