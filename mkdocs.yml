@@ -43,9 +43,11 @@ nav:
       - models.md
       - generation.md
       - migrating.md
+      - NVFP4: nvfp4.md
       - calibration.md
       - checkpoints.md
       - gguf.md
+      - layouts.md
       - transformers.md
       - other-libraries.md
       - experts.md

@@ -71,6 +71,11 @@ def overwritten_operands(instructions):
     return found
 
 
+def is_serialized(instructions):
+    """Where the assembler cannot follow the totals, it waits for each wgmma before it starts the next."""
+    return all("gsb0" in text for _, text in instructions if "GMMA" in text)
+
+
 def reduces_scattered_lanes(ir):
     """Triton 3.6 takes the lanes along a reduced axis for adjacent bits of the lane's number, and mixes rows if not."""
     lanes = {name: json.loads(bases) for name, bases in re.findall(r"(#\w+) = #ttg.linear<.*lane = (.*?), warp", ir)}
@@ -121,6 +126,7 @@ def test_hopper_machine_code(part, tmp_path, kernel_device):
         name, instruction = report["kernel"], needs[report["kernel"]]
         assert report["shared"] <= 227 * 1024, name
         assert overwritten_operands(report["sass"]) == [], name
+        assert not (name.endswith("gemm_sm90") and is_serialized(report["sass"])), name
         # R1 is the stack pointer. The assembler has named it in place of a conversion that it dropped.
         assert not any(re.match(r"F2FP.*\bR1\b", text) for _, text in report["sass"]), name
         assert any(instruction in text for _, text in report["sass"]), name
@@ -131,6 +137,9 @@ def test_hopper_machine_code(part, tmp_path, kernel_device):
 def test_other_architectures(architecture, tmp_path, kernel_device):
     reports, (instructions, shared_kb) = compiled_for(architecture, tmp_path), EXPECTED[architecture]
     assert {report["kernel"] for report in reports} & MATMUL_KERNELS == instructions.keys()
+    assert any(
+        "kind::mxf4nvf4.block_scale" in report["assembly"] and "f8E4M3FN" in report["ir"] for report in reports
+    ) == (architecture in ("sm_100", "sm_120"))
     for report in reports:
         name, ir = report["kernel"], report["ir"]
         assert re.search(instructions.get(name, ""), report["assembly"]), name
