@@ -46,6 +46,7 @@ nav:
       - NVFP4: nvfp4.md
       - calibration.md
       - checkpoints.md
+      - gguf.md
       - layouts.md
       - transformers.md
       - other-libraries.md
