@@ -45,6 +45,12 @@ def device(request):
     return request.param
 
 
+@pytest.fixture
+def casts_in_plain_torch(monkeypatch):
+    """On a CPU, in place of the C kernels."""
+    monkeypatch.setattr("mx_tensor.backends.common.casts._takes_cpu_kernel", lambda *_: False)
+
+
 @pytest.fixture(scope="session")
 def kernel_device():
     """Where Triton kernels run: the GPU, or else the CPU under the interpreter."""

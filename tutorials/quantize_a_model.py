@@ -1,9 +1,10 @@
-"""Quantizes a small language model to each MX format, compares size and quality, and generates text.
+"""Quantizes a small language model to each MX format, compares size, quality and speed, and generates text.
 
 Run it with `make demo`. The first run downloads the model, about 270 MB.
 """
 
 import copy
+import time
 from typing import Any
 
 import huggingface_hub
@@ -92,21 +93,36 @@ dense_bytes = sum(parameter.nbytes for parameter in model.parameters())
 
 print(f"{name} on {device}, scored on a paragraph of {tokens.numel()} tokens.")
 print("KL (nats per token) and top-1 agreement are against the unquantized model.\n")
-ROW = "{:<12}{:<13}{:>13}{:>13}{:>9}{:>8}"
-print(ROW.format("weights", "activations", "linear layers", "whole model", "KL", "top-1"))
+ROW = "{:<12}{:<13}{:>13}{:>13}{:>9}{:>8}{:>10}"
+print(ROW.format("weights", "activations", "linear layers", "whole model", "KL", "top-1", "tokens/s"))
 dense = str(dtype).removeprefix("torch.")
 linears = [m for m in model.modules() if isinstance(m, torch.nn.Linear) and m is not model.lm_head]
 linear_bytes = sum(layer.weight.nbytes for layer in linears)
 
 
-def print_row(weight: str, activation: str, saved_bytes: int, predicted: torch.Tensor) -> None:
+def tokens_a_second(model: Any, count: int = 16) -> float:
+    def seconds() -> float:
+        start = time.perf_counter()
+        model.generate(first, attention_mask=torch.ones_like(first), min_new_tokens=count, max_new_tokens=count).cpu()
+        return time.perf_counter() - start
+
+    first = tokens[:, :1]
+    # The first call also pays for what is done once.
+    return count / min(seconds(), seconds())
+
+
+def print_row(weight: str, activation: str, saved_bytes: int, model: torch.nn.Module) -> None:
+    predicted = predict(model)
     kl = (reference.exp() * (reference - predicted)).sum(-1).mean()
     agreement = (predicted.argmax(-1) == reference.argmax(-1)).float().mean()
     sizes = (f"{(size - saved_bytes) / 1e6:.2f} MB" for size in (linear_bytes, dense_bytes))
-    print(ROW.format(weight, activation, *sizes, f"{kl:.4f}", f"{agreement:.0%}"), flush=True)
+    print(
+        ROW.format(weight, activation, *sizes, f"{kl:.4f}", f"{agreement:.0%}", f"{tokens_a_second(model):.0f}"),
+        flush=True,
+    )
 
 
-print_row(dense, dense, 0, reference)
+print_row(dense, dense, 0, model)
 for weight, activation in [
     ("mxint8", None),
     ("mxfp8_e4m3", None),
@@ -114,11 +130,12 @@ for weight, activation in [
     ("mxfp8_e5m2", None),
     ("mxfp6_e2m3", None),
     ("mxfp6_e3m2", None),
+    ("nvfp4", None),
     ("mxfp4", None),
 ]:
     quantized = copy.deepcopy(model)
     report = quantize_(quantized, MXInferenceConfig(weight=weight, activation=activation))
-    print_row(weight, activation or dense, report.bytes_before - report.bytes_after, predict(quantized))
+    print_row(weight, activation or dense, report.bytes_before - report.bytes_after, quantized)
 
 
 # 4. Pick a format and quantize the model itself. The report has a line per layer, and each is still an nn.Linear.

@@ -36,6 +36,7 @@ mxfp6_e2m3  -           triton      portable    dequantize  dequantize
 mxfp6_e3m2  -           triton      portable    dequantize  dequantize
 mxfp4       -           triton      portable    dequantize  dequantize
 mxint8      -           triton      portable    dequantize  dequantize
+nvfp4       -           triton      portable    dequantize  dequantize
 mxfp4       mxfp8_e4m3  triton      portable    dot_scaled  dot_scaled
 mxfp8_e4m3  mxfp8_e4m3  triton      scaled_mm   scaled_mm   scaled_mm
 mxfp8_e5m2  mxfp8_e5m2  triton      portable    dot_scaled  dot_scaled
@@ -43,6 +44,7 @@ mxfp6_e2m3  mxfp6_e2m3  triton      portable    dequantize  dequantize
 mxfp6_e3m2  mxfp6_e3m2  triton      portable    dequantize  dequantize
 mxfp4       mxfp4       triton      scaled_mm   scaled_mm   scaled_mm
 mxint8      mxint8      triton      portable    dequantize  dequantize
+nvfp4       nvfp4       triton      portable    dot_scaled  dot_scaled
 
 Tesla T4 (sm_75)
 Every format takes the route torch: there are no kernels for sm_75.

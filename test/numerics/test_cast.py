@@ -13,6 +13,7 @@ from oracle import FORMATS, ROUNDINGS, assert_identical
 
 from mx_tensor import Format, MXInferenceConfig, MXTensor, MXTrainingConfig, quantize_, to_mx
 
+pytestmark = pytest.mark.usefixtures("casts_in_plain_torch")
 every_pattern = functools.cache(oracle.every_pattern)
 
 

@@ -8,6 +8,7 @@ from oracle import assert_identical
 
 from mx_tensor import Format, MXInferenceConfig, MXQATConfig, MXTensor, MXTrainingConfig, has_nan, to_mx
 
+pytestmark = pytest.mark.usefixtures("casts_in_plain_torch")
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
 

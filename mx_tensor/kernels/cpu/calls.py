@@ -28,10 +28,9 @@ def _checked(t: torch.Tensor | None, name: str, dtype: torch.dtype, shape: tuple
     if t is None or t.dtype is not dtype or t.shape != shape or not t.is_cpu:
         found = None if t is None else f"{t.dtype} of shape {tuple(t.shape)} on {t.device}"
         raise RuntimeError(f"{name} must be {dtype} of shape {shape} on the CPU, not {found}")
-    t = t.resolve_neg().contiguous() if t.is_neg() or not t.is_contiguous() else t
-    if t.untyped_storage().nbytes() < t.nbytes:
+    if not t.untyped_storage().nbytes():
         raise RuntimeError(f"{name} has no memory, as after FSDP2 has freed it; call the module that was sharded")
-    return t
+    return t.resolve_neg().contiguous() if t.is_neg() or not t.is_contiguous() else t
 
 
 class Kernel:

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import importlib.util
 import os
-import platform
 from typing import Any, NamedTuple
 
 import torch
@@ -54,7 +53,7 @@ def library() -> Library:
     able = [name for index, name in enumerate(INSTRUCTION_SETS) if loaded.mx_supports(index) and wanted in ("", name)]
     if not able:
         needs = f"{wanted}, which {SETTING} asks for" if wanted else "AVX2 or NEON, which the CPU kernels need"
-        return Library(missing_because=f"this {platform.machine()} CPU has no {needs}")
+        return Library(missing_because=f"this CPU has no {needs}")
     loaded.mx_run.argtypes = [*[ctypes.c_void_p] * 9, ctypes.c_int]
     # Looking in torch's library finds the OpenMP that it loaded, and no other that the process may have.
     parallel: Any = getattr(ctypes.CDLL(native_library_path()), "GOMP_parallel", None)
@@ -65,8 +64,5 @@ def run(plan: Plan, *tensors: torch.Tensor | None) -> None:
     """Takes the tables, the dense matrix, the data, the scales, the tensor scale, the bias and the output."""
     function, _, parallel, _ = library()
     addresses = [None if t is None else t.data_ptr() for t in tensors]
-    status = function(ctypes.addressof(plan), *addresses, parallel, torch.get_num_threads())
-    if status == 1:
+    if function(ctypes.addressof(plan), *addresses, parallel, torch.get_num_threads()):
         raise MemoryError(f"there is no memory for {plan.tokens} x {plan.length} inputs in float32; use fewer at once")
-    if status:
-        raise RuntimeError("an operand has no memory, as after FSDP2 has freed it; call the module that was sharded")

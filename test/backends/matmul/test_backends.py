@@ -9,6 +9,7 @@ from oracle import FLOAT_FORMATS, FORMATS
 
 from mx_tensor import Format, MXTensor, Rounding
 from mx_tensor.backends import linear
+from mx_tensor.kernels.cpu.library import library
 from mx_tensor.numerics.parts import Parts
 from mx_tensor.numerics.settings import Settings
 
@@ -16,6 +17,7 @@ from mx_tensor.numerics.settings import Settings
 @pytest.fixture(
     params=[
         "cpu",
+        "torch on a CPU",
         "torch",
         "portable",
         "dequantize",
@@ -26,7 +28,10 @@ from mx_tensor.numerics.settings import Settings
 )
 def route(request):
     """A device and a backend."""
-    return ("cpu", "torch") if request.param == "cpu" else (request.getfixturevalue("kernel_device"), request.param)
+    if request.param == "cpu" and (reason := library().missing_because):
+        pytest.skip(reason)
+    on_a_cpu = {"cpu": ("cpu", "cpu"), "torch on a CPU": ("cpu", "torch")}
+    return on_a_cpu.get(request.param) or (request.getfixturevalue("kernel_device"), request.param)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +42,7 @@ def route(request):
 @pytest.mark.parametrize("fmt", FORMATS)
 def test_plain_route_over_several_tiles(fmt, block_size, dtype):
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((3, 2100), (300, 2100), (300,)))
-    check_layer(x, weight, fmt, "cpu", bias, block_size=block_size)
+    check_layer(x, weight, fmt, "cpu", bias, block_size=block_size, backend="torch")
 
 
 @pytest.mark.parametrize("m", [2, 40])
@@ -140,7 +145,7 @@ def test_empty_matmul_is_the_bias(m, n, k, route):
 def test_plain_route_never_holds_the_whole_weight():
     weight = MXTensor.from_parts(torch.zeros(4096, 2048).byte(), torch.zeros(4096, 128).byte(), "mxfp4", torch.float32)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
-        F.linear(torch.ones(4, 4096), weight)
+        linear.linear(torch.ones(4, 4096), weight._parts, None, Settings(weight.format, backend="torch"))
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) <= 4096 * 4096 * 4 / 16
 
 

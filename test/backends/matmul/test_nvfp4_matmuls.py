@@ -18,7 +18,7 @@ from mx_tensor.torch_internals import grouped_mm
 
 DTYPES = [torch.bfloat16, torch.float16]
 GPU, NVFP4 = pytest.mark.gpu, Format.nvfp4
-ROUTES = [(21, "torch"), (21, "dequantize"), (21, "portable")]
+ROUTES = [(3, "auto"), (21, "torch"), (21, "dequantize"), (21, "portable")]
 ROUTES += [pytest.param(m, "triton", marks=GPU) for m in (1, 3, 7, 13, 21, 50, 130, 700)]
 
 

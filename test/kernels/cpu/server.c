@@ -1,7 +1,7 @@
 // Runs the CPU kernels in a process of their own, as qemu and AddressSanitizer need.
 //
-// A request is the plan and the seven tensors of `library.run`, each as its size in bytes and its contents. The answer is
-// their contents afterwards. Each gets memory of exactly its size, so a read past its end is seen.
+// A request is the plan and the seven tensors of `library.run`, each as its size in bytes and its contents. The answer
+// is their contents afterwards. Each gets memory of exactly its size, so a read past its end is seen.
 #include <stdio.h>
 #include <stdlib.h>
 

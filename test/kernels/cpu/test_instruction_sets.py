@@ -111,7 +111,7 @@ CHECKS = [ragged_matmuls, every_code_at_every_scale, nan_and_inf, casts]
 
 
 @pytest.fixture
-def use(monkeypatch):
+def use(monkeypatch, casts_in_plain_torch):
     """Gives a function that makes the kernels those of an instruction set, if this CPU has it."""
 
     def choose(name, is_emulated=False):
@@ -124,8 +124,6 @@ def use(monkeypatch):
         monkeypatch.setattr(calls, "_kernel", calls.Kernel)
 
     load = library.library.__wrapped__
-    # What makes the tests' weights must not be what they test.
-    monkeypatch.setattr("mx_tensor.backends.common.casts._takes_cpu_kernel", lambda *_: False)
     return choose
 
 

@@ -5,11 +5,16 @@
 
 enum { CAST_TASK_VALUES = 1 << 15 };
 
-INLINE int mantissa_bits(int element) { return element == E2M1 ? 1 : element == INT8 ? 6 : element == E2M3 || element == E4M3 ? 3 : 2; }
-INLINE int least_exponent(int element) { return element == E3M2 ? -2 : element == E4M3 ? -6 : element == E5M2 ? -14 : 0; }
+INLINE int mantissa_bits(int element) {
+  return element == E2M1 ? 1 : element == INT8 ? 6 : element == E2M3 || element == E4M3 ? 3 : 2;
+}
+INLINE int least_exponent(int element) {
+  return element == E3M2 ? -2 : element == E4M3 ? -6 : element == E5M2 ? -14 : 0;
+}
 
 INLINE float largest(int element) {
-  return (const float[]){[E2M1] = 6, [E2M3] = 7.5f, [E3M2] = 28, [E4M3] = 448, [E5M2] = 57344, [INT8] = 127.0f / 64}[element];
+  return (const float[]){
+      [E2M1] = 6, [E2M3] = 7.5f, [E3M2] = 28, [E4M3] = 448, [E5M2] = 57344, [INT8] = 127.0f / 64}[element];
 }
 
 // As `encode_elements`.

@@ -4,7 +4,7 @@
 #include "dense.h"
 
 // Runs `function(element, ...)` with the element as a constant, so that each gets code of its own.
-#define WITH_ELEMENT(element, function, ...)   \
+#define WITH_ELEMENT(element, function, ...)         \
   ((element) == E2M1   ? function(E2M1, __VA_ARGS__) \
    : (element) == E2M3 ? function(E2M3, __VA_ARGS__) \
    : (element) == E3M2 ? function(E3M2, __VA_ARGS__) \

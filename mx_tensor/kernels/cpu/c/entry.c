@@ -22,7 +22,6 @@ int mx_supports(int instruction_set) {
 
 int mx_run(const Plan *plan, const Tables *tables, void *dense, void *data, void *scale, const void *tensor_scale,
            const void *bias, void *out, Parallel *parallel, int threads) {
-  if (!dense || !data || !scale || (plan->operation == LINEAR && !out)) return NULL_POINTER;
   double work = (double)plan->rows * (double)plan->length * (double)(plan->operation == LINEAR ? plan->tokens : 1);
   if (!parallel || work < LEAST_WORK_FOR_THREADS) threads = 1;
   Job job = {*plan, tables, dense, data, scale, tensor_scale, bias, out, parallel, threads, 0, 0};

@@ -52,7 +52,8 @@ INLINE void multiply_panel(int vectors, float panel[][CHUNK], int64_t count, con
 static TARGET void prefetch_chunk(const Job *job, int64_t row, int64_t first) {
   int64_t bits = bits_of(job->plan.element);
   uintptr_t codes = (uintptr_t)job->data + (uintptr_t)(row * job->plan.data_stride + first * bits / 8);
-  for (int64_t byte = 0; byte < CHUNK * bits / 8; byte += 64) __builtin_prefetch((const void *)(codes + (uintptr_t)byte), 0, 2);
+  for (int64_t byte = 0; byte < CHUNK * bits / 8; byte += 64)
+    __builtin_prefetch((const void *)(codes + (uintptr_t)byte), 0, 2);
 }
 
 static TARGET void gemm_task(const Job *job, int64_t index) {

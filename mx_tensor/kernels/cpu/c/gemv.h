@@ -77,9 +77,14 @@ INLINE void sum_rows_of(int element, const Job *job, int64_t first, int64_t coun
       else
         sum_rows(element, 1, 1, job, first, count, sums);
       break;
-    case 2: sum_rows(element, 2, 1, job, first, count, sums); break;
-    case 4: sum_rows(element, 4, 1, job, first, count, sums); break;
-    default: sum_rows(element, 8, 1, job, first, count, sums);
+    case 2:
+      sum_rows(element, 2, 1, job, first, count, sums);
+      break;
+    case 4:
+      sum_rows(element, 4, 1, job, first, count, sums);
+      break;
+    default:
+      sum_rows(element, 8, 1, job, first, count, sums);
   }
 }
 

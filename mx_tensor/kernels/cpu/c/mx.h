@@ -1,4 +1,4 @@
-// What Python passes to the CPU kernels. library.py has the twins of these records, and checks all that they describe.
+// What Python passes to the CPU kernels. library.py has the twin of Plan, and calls.py checks all that they describe.
 #pragma once
 
 #include <stdatomic.h>
@@ -11,7 +11,7 @@ enum operation { LINEAR, QUANTIZE, DEQUANTIZE };
 enum instruction_set { AVX512, AVX2, NEON };
 enum element { E2M1, E2M3, E3M2, E4M3, E5M2, INT8 };
 enum dtype { FLOAT32, BFLOAT16, FLOAT16 };
-enum status { DONE, OUT_OF_MEMORY, NULL_POINTER };
+enum status { DONE, OUT_OF_MEMORY };
 
 // A packed matrix of `rows` x `length`, and a dense one of `tokens` x `length`. In a cast, tokens are rows.
 typedef struct {
@@ -62,8 +62,8 @@ int mx_run_neon(Job *job);
 
 EXPORT int mx_interface_version(void);
 EXPORT int mx_supports(int instruction_set);
-EXPORT int mx_run(const Plan *plan, const Tables *tables, void *dense, void *data, void *scale, const void *tensor_scale,
-                  const void *bias, void *out, Parallel *parallel, int threads);
+EXPORT int mx_run(const Plan *plan, const Tables *tables, void *dense, void *data, void *scale,
+                  const void *tensor_scale, const void *bias, void *out, Parallel *parallel, int threads);
 
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -77,7 +77,8 @@ INLINE int16x8_t byte_halves(int element, int8x8_t codes) {
 }
 
 INLINE Vector unscaled(int element, const uint8_t *codes) {
-  if (element == E2M3 || element == E3M2) return widened(fp6_halves(element, codes, 0), fp6_halves(element, codes + 4, 2));
+  if (element == E2M3 || element == E3M2)
+    return widened(fp6_halves(element, codes, 0), fp6_halves(element, codes + 4, 2));
   int8x16_t bytes;
   if (element == E2M1) {
     // Each code's fields, in the top byte of a float16. A lookup among whole floats is slow on most cores.
@@ -88,7 +89,8 @@ INLINE Vector unscaled(int element, const uint8_t *codes) {
   } else {
     bytes = vreinterpretq_s8_u8(vld1q_u8(codes));
   }
-  if (element != INT8) return widened(byte_halves(element, vget_low_s8(bytes)), byte_halves(element, vget_high_s8(bytes)));
+  if (element != INT8)
+    return widened(byte_halves(element, vget_low_s8(bytes)), byte_halves(element, vget_high_s8(bytes)));
   int16x8_t low = vmovl_s8(vget_low_s8(bytes)), high = vmovl_high_s8(bytes);
   return (Vector){vcvtq_f32_s32(vmovl_s16(vget_low_s16(low))), vcvtq_f32_s32(vmovl_high_s16(low)),
                   vcvtq_f32_s32(vmovl_s16(vget_low_s16(high))), vcvtq_f32_s32(vmovl_high_s16(high))};
