@@ -2,10 +2,10 @@
 
     python benchmarks/gguf_quality.py wikitext2_test.txt wikitext2_valid.txt
 
-llama.cpp's programs must be on PATH. Its llama-perplexity cuts the first text into windows of 512 tokens, and scores the
-second half of each, against the unquantized model's predictions for the KL divergence. The second text calibrates our
-files, and gives llama.cpp its importance matrix. Every quantized file has its embedding in Q8_0, which llama-quantize
-chooses for this model, and which is mxint8 in ours. docs/gguf.md has the results.
+llama.cpp's programs must be on PATH. Its llama-perplexity cuts the first text into windows of 512 tokens, and scores
+the second half of each, against the unquantized model's predictions for the KL divergence. The second text calibrates
+our files, and gives llama.cpp its importance matrix. Every quantized file has its embedding in Q8_0, which
+llama-quantize chooses for this model, and which is mxint8 in ours. docs/gguf.md has the results.
 """
 
 import argparse

@@ -151,7 +151,13 @@ def saved(model, folder, how="mx_tensor"):
     "family, how",
     [
         *((family, "mx_tensor") for family in FAMILIES),
-        *(("Llama", "compressed-tensors"), ("Qwen3", "compressed-tensors"), ("Qwen3", "save"), ("Mixtral", "stacks")),
+        *(
+            ("Llama", "compressed-tensors"),
+            ("Qwen3", "compressed-tensors"),
+            ("Qwen3", "save"),
+            ("Mixtral", "stacks"),
+            ("Mixtral", "compressed-tensors"),
+        ),
     ],
 )
 def test_a_checkpoint_gives_the_same_file_as_its_model(family, how, tmp_path, file):
