@@ -17,6 +17,7 @@ INTEGRATIONS = {
     "diffusers.models.modeling_utils": "integrations.diffusers:set_up",
     "peft": "integrations.peft:set_up",
     "safetensors.torch": "integrations.safetensors:set_up",
+    "torch.distributed.checkpoint.default_planner": "integrations.distributed_checkpoint:set_up",
     "transformers.modeling_utils": "integrations.transformers.registration:set_up",
     "transformers.quantizers.auto": "integrations.lazy:offer_config",
     "transformers.trainer": "integrations.transformers.trainer:set_up",

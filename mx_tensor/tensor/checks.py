@@ -59,7 +59,11 @@ def checked_tensor_scale(
         return []
     if not isinstance(given, torch.Tensor | float | int):
         raise TypeError(f"{fmt} needs tensor_scale, as a tensor or a number, not {given!r}; give 1.0 if there is none")
-    values = given.detach().float() if isinstance(given, torch.Tensor) else torch.tensor(float(given), device="cpu")
+    values = (
+        given.detach().float()
+        if isinstance(given, torch.Tensor)
+        else torch.tensor(given, dtype=torch.float32, device="cpu")
+    )
     if not torch.compiler.is_compiling():
         check_values(values, "tensor_scale")
     shape = (*scale.shape[:axis], 1, *scale.shape[axis + 1 :])

@@ -38,8 +38,13 @@ def tensor_scale_for(recipe: AnyRecipe | None, *weights: torch.Tensor) -> torch.
     """The one that quantize_ would give to these weights now, if their format has one."""
     if recipe is None or not recipe.weight.has_tensor_scale:
         return None
-    # Another layer's weight may have been packed or offloaded since.
-    plain = [weights[0], *(w for w in weights[1:] if not (isinstance(w, MXTensor) or w.is_meta))]
+    # Another layer's weight may have been packed since.
+    plain = [weights[0], *(weight for weight in weights[1:] if not isinstance(weight, MXTensor))]
+    if len({weight.is_meta for weight in plain}) > 1:
+        raise RuntimeError(
+            "in QAT this layer shares its tensor scale with one whose weight is offloaded; keep the two together, "
+            "as with accelerate's preload_module_classes"
+        )
     scales = [largest_over_shards(tensor_scale_of, weight).to(weights[0].device) for weight in plain]
     return torch.stack(scales).amax()
 

@@ -5,10 +5,16 @@ import dataclasses
 import torch
 
 from ..numerics.formats import as_format
+from ..numerics.tensor_scale import multiplier
 from ..tensor.convert import tensor_scale_of
+from ..tensor.core import MXTensor
 from .config import MXInferenceConfig
 from .layers.siblings import joined_by_engines
 from .selection import Candidate
+
+# A weight takes the scale of a sibling that is already packed, as after adapters are merged into only some, unless its
+# largest value would then be off by more than rounding leaves others.
+_MOST_CLIPPING = 7 / 6
 
 
 def sharing_a_tensor_scale(candidates: list[Candidate]) -> list[list[Candidate]]:
@@ -22,8 +28,23 @@ def sharing_a_tensor_scale(candidates: list[Candidate]) -> list[list[Candidate]]
 
 def with_tensor_scales(candidates: list[Candidate]) -> list[Candidate]:
     """For those that are to be packed. QAT finds its own in every call."""
-    scales: dict[int, torch.Tensor] = {}
-    for group in sharing_a_tensor_scale([c for c in candidates if isinstance(c.outcome, MXInferenceConfig)]):
-        if weights := [c.layers[0].tensor for c in group if not c.layers[0].tensor.is_meta]:
-            scales |= dict.fromkeys(map(id, group), tensor_scale_of(*weights))
-    return [dataclasses.replace(c, tensor_scale=scales.get(id(c))) for c in candidates]
+    to_pack = {c.layers[0].full_name: c.layers[0].tensor for c in candidates if _is_to_share(c)}
+    packed = {
+        c.layers[0].full_name: t
+        for c in candidates
+        if isinstance(t := c.layers[0].tensor, MXTensor) and t._tensor_scale is not None and t.numel() and not t.is_meta
+    }
+    scales: dict[str, torch.Tensor] = {}
+    for names in joined_by_engines(to_pack | packed):
+        if new := [name for name in names if name in to_pack]:
+            needed = tensor_scale_of(*(to_pack[name] for name in new))
+            kept = (packed[name]._parts[2].flatten()[0].to(needed.device) for name in names if name in packed)
+            fitting = (scale for scale in kept if needed <= multiplier(scale) * _MOST_CLIPPING)
+            scales |= dict.fromkeys(new, next(fitting, needed))
+    return [dataclasses.replace(c, tensor_scale=scales.get(c.layers[0].full_name)) for c in candidates]
+
+
+def _is_to_share(candidate: Candidate) -> bool:
+    config = candidate.outcome
+    has_one = isinstance(config, MXInferenceConfig) and as_format(config.weight).has_tensor_scale
+    return has_one and not candidate.layers[0].tensor.is_meta

@@ -1,5 +1,8 @@
 """Each world saves, and then loads what every world so far has saved, both on its ranks and in one process."""
 
+from functools import partial
+
+import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from distributed.fsdp_scenarios import step
@@ -55,9 +58,9 @@ def trained(world):
                 assert_near(*pair)
 
 
-def packed(world):
+def packed(world, kind, **fields):
     # 191 is cut at block boundaries by 2 ranks and by 3, and leaves a short last block.
-    config, widths = MXInferenceConfig(weight="mxfp6", activation="mxfp8"), (40, 191, 2)
+    config, widths = MXInferenceConfig(**fields), (40, 191, 2)
     alone, x = world.model(config, *widths), world.batch(0, 40)
     # No cast gives such a block, so a checkpoint of values would not bring it back.
     alone[0].weight._data[-1, :24] = 1
@@ -65,9 +68,9 @@ def packed(world):
     def from_meta():
         return world.sharded(world._replace(device="meta").model(config, *widths)).to_empty(device=world.device)
 
-    dcp.save(world.sharded(alone).state_dict(), checkpoint_id=world.folder / f"packed_fsdp_{world.size}")
-    dcp.save(parallel(alone, world.mesh).state_dict(), checkpoint_id=world.folder / f"packed_parallel_{world.size}")
-    for folder in saved(world, "packed"):
+    dcp.save(world.sharded(alone).state_dict(), checkpoint_id=world.folder / f"{kind}_fsdp_{world.size}")
+    dcp.save(parallel(alone, world.mesh).state_dict(), checkpoint_id=world.folder / f"{kind}_parallel_{world.size}")
+    for folder in saved(world, kind):
         fresh = world.model(config, *widths)
         for model in (from_meta(), parallel(fresh, world.mesh), fresh):
             state = model.state_dict()
@@ -81,4 +84,20 @@ def packed(world):
     assert_same_bytes(full["0.weight"], alone[0].weight)
 
 
-SCENARIOS = {"checkpoint_trained": trained, "checkpoint_packed": packed}
+def shards_with_other_tensor_scales(world):
+    """Each piece of a dense checkpoint is cast by itself."""
+    dense = world.model(None, 40, 192, 2)
+    dense[1].weight.data[0, 0] = 3
+    dcp.save(parallel(dense, world.mesh).state_dict(), checkpoint_id=(folder := world.folder / f"dense_{world.size}"))
+    state = world.model(MXInferenceConfig(weight="nvfp4"), 40, 192, 2).state_dict()
+    if world.size > 1:
+        with pytest.raises(dcp.CheckpointException, match="do not have one tensor scale"):
+            dcp.load(state, checkpoint_id=folder, no_dist=True)
+
+
+SCENARIOS = {
+    "checkpoint_trained": trained,
+    "checkpoint_packed": partial(packed, kind="packed", weight="mxfp6", activation="mxfp8"),
+    "checkpoint_nvfp4": partial(packed, kind="nvfp4", weight="nvfp4"),
+    "checkpoint_shards_with_other_tensor_scales": shards_with_other_tensor_scales,
+}

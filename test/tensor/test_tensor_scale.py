@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 from pathlib import Path
 
 import oracle
@@ -78,12 +79,14 @@ def test_a_write_to_whole_rows_gives_them_their_own_tensor_scale(device):
 
 
 @pytest.mark.parametrize("view", [lambda t: t[:, 16:32], lambda t: t.view(6, 4, 16)[:, 1], lambda t: t.T[16:32].T])
-@pytest.mark.parametrize("is_packed", [False, True])
-def test_a_write_to_some_columns_leaves_the_others_as_they_are(view, is_packed):
+def test_a_write_to_some_columns_leaves_the_others_as_they_are(view):
     t, new = to_mx(torch.randn(6, 64), "nvfp4"), torch.randn(6, 16) / 10
-    new, want = to_mx(new, "nvfp4") if is_packed else new, t.dequantize()
-    want[:, 16:32] = oracle.nvfp4_round_trip(values(new), t.tensor_scale)
+    want = t.dequantize()
+    want[:, 16:32] = oracle.nvfp4_round_trip(new, t.tensor_scale)
     view(t).copy_(new)
+    view(t).copy_(view(t.clone()))
+    with pytest.raises(RuntimeError, match="another tensor scale"):
+        view(t).copy_(to_mx(new, "nvfp4"))
     with pytest.raises(RuntimeError, match="too large for the tensor scale that this view shares"):
         view(t).fill_(100)
     assert_identical(t.dequantize(), want)
@@ -98,8 +101,15 @@ def test_an_activation_scale_survives_writes_and_is_never_mixed_or_dropped_unsai
     assert torch.stack([first, second])._activation_scale[:, 0, 0].tolist() == [0.25, 0.5]
     with pytest.raises(RuntimeError, match="no packed form"), on_fallback("raise"):
         torch.cat([first, second])
-    with pytest.warns(UserWarning, match="calibrated activation scale was copied into one without"):
-        as_activations(to_mx(torch.randn(4, 32), "nvfp4")).copy_(second)
+    with pytest.raises(RuntimeError, match="cannot cast activations"):
+        F.linear(torch.ones(2, 32), torch.stack([first, second]).flatten(0, 1))
+    with pytest.raises(RuntimeError, match="join them outside the compiled function"):
+        torch.compile(lambda w: torch.cat([w, w]), fullgraph=True, backend="aot_eager")(first)
+    for target, source in itertools.permutations([as_activations(to_mx(torch.randn(4, 32), "nvfp4")), second]):
+        with pytest.warns(UserWarning, match="only one of these two weights has a calibrated"):
+            target.copy_(source)
+    emptied = torch.empty_like(first.to("meta"), device="cpu").copy_(torch.ones(4, 32))
+    assert F.linear(torch.ones(2, 32), emptied).isnan().all()
     assert_expected_inline(
         repr(first),
         """MXTensor(nvfp4, shape=(4, 32), dtype=torch.float32, device='cpu', axis=1, block_size=16, activation=nvfp4/calibrated)""",
@@ -155,6 +165,15 @@ def assert_same_tensors(got, want):
 def test_files_of_version_2_open():
     assert_same_tensors(torch.load(FIXTURES / "tensors_v2.pt"), saved_tensors())
     assert_same_tensors(safetensors.torch.load_file(FIXTURES / "save_file_v2.safetensors"), saved_tensors())
+
+
+def test_the_default_dtype_does_not_reach_the_tensor_scale():
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        loaded = torch.load(FIXTURES / "tensors_v2.pt")
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert_same_tensors(loaded, saved_tensors())
 
 
 def test_pickles_and_files_keep_every_part():

@@ -10,6 +10,7 @@ from tiny_decoders import tiny_decoder
 from tiny_experts import TOKENS, assert_near, dense_twin, logits, tiny_moe
 from tiny_models import transformers
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import mx_tensor
 from mx_tensor import MXInferenceConfig, MXQATConfig, MXTensor, dequantize_, quantize_, sensitivity
@@ -43,7 +44,19 @@ def test_layers_that_engines_join_share_a_tensor_scale():
     assert report.layers[1].bytes_after == 64 * (32 + 4 + 4)
 
 
-def test_so_they_do_when_quantized_as_they_load(tmp_path):
+@pytest.mark.parametrize(("growth", "still_shares"), [(1.1, True), (1.5, False)])
+def test_a_layer_that_is_packed_later_takes_its_siblings_scale_if_it_fits(growth, still_shares):
+    model = nn.ModuleDict({"q_proj": checkpoint_wrapper(nn.Linear(32, 8)), "k_proj": nn.Linear(32, 8)})
+    model.q_proj.weight.data[0, 0] = 2.0
+    quantize_(model, NVFP4)
+    assert model.k_proj.weight.tensor_scale == model.q_proj.weight.tensor_scale
+    dequantize_(model.q_proj)
+    model.q_proj.weight.data *= growth
+    quantize_(model, NVFP4)
+    assert (model.k_proj.weight.tensor_scale == model.q_proj.weight.tensor_scale) == still_shares
+
+
+def test_layers_share_it_when_quantized_as_they_load(tmp_path):
     (original := llama()).save_pretrained(tmp_path / "dense")
     config = mx_tensor.MXQuantizationConfig(NVFP4)
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "dense", quantization_config=config)

@@ -11,19 +11,24 @@ from ...checkpoint.layouts.layout import Export, Layout
 from ...checkpoint.modules import unwrapped
 from ...checkpoint.writing import MOST_SHARD_BYTES, write_json, write_shards
 from ...workflow.layers.adapters import adapter_modules
-from ..methods import any_packed
+from ..methods import has_packed
 from .names import arrangement, as_in_checkpoint, without_declared_ties
 
 
-def export(model: Any, folder: str | os.PathLike[str], layout: Layout) -> None:
+def exportable(model: Any) -> Any:
     model = unwrapped(model, "export")
     if not isinstance(model, transformers.PreTrainedModel):
         raise TypeError(f"export takes a transformers model, not {type(model).__name__}; for any module, use save")
     if adapter_modules(model):
         raise ValueError("an export cannot hold adapters; merge them, call quantize_ again, and export that")
-    tensors, ties = without_declared_ties(model, model.state_dict())
-    if not any_packed(tensors.values()):
+    if not has_packed(model):
         raise ValueError("this model has no packed weights; call quantize_ first")
+    return model
+
+
+def export(model: Any, folder: str | os.PathLike[str], layout: Layout) -> None:
+    model = exportable(model)
+    tensors, ties = without_declared_ties(model, model.state_dict())
     stored = arrangement(model, layout)(as_in_checkpoint(model, tensors))
     config = model.config.to_diff_dict() | {"architectures": [type(model).__name__]}
     config |= {"dtype": str(model.dtype).removeprefix("torch.")}

@@ -72,7 +72,7 @@ class Kernel:
             self._plan,
             self._tables,
             _checked(dense, "the input", self._dtype, self._dense_shape),
-            _checked(parts[0], "the packed elements", torch.uint8, data_shape),
+            _checked(parts[0], "qdata", torch.uint8, data_shape),
             _checked(parts[1], "the scales", torch.uint8, scale_shape),
             floats_shape and _checked(tensor_scale, "the tensor scale", torch.float32, floats_shape),
             None if bias is None else _checked(bias, "the bias", self._dtype, data_shape[:1]),

@@ -45,5 +45,9 @@ def _plain_like(op: Any, t: MXTensor, *args: Any, device: torch.device | None = 
     keeps_blocks = t._spec.window is None and options.get("dtype") in (None, t.dtype)
     if op is aten.empty_like.default and t.is_meta and device is not None and keeps_blocks:
         # Module.to_empty must leave a model that was quantized on the meta device quantized.
-        return t._map(lambda part: torch.empty_like(part, device=device))
+        empty = t._map(lambda part: torch.empty_like(part, device=device))
+        if empty._activation_scale is not None:
+            # Weights that bring none would leave it as it is, and it must not then pass for a real one.
+            empty._activation_scale.fill_(torch.nan)
+        return empty
     return op(meta_twin(t), *args, device=device or t.device, **options)

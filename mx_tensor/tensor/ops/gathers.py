@@ -41,6 +41,11 @@ def _join(op: Any, tensors: Sequence[Any], dim: int = 0) -> Any:
     parts = first._parts.map(lambda *each: op(list(each), dim), *(t._parts for t in tensors[1:]))
     joined = joined_along_blocks(parts, axis) if dim % geometry.ndim == axis else parts
     if joined is None or not has_one_activation_scale(joined):
+        if first._spec.activation is not None and is_fake(first._data):
+            raise RuntimeError(
+                "whether these nvfp4 weights can be joined, and so keep their activation cast, depends on the values "
+                "of their scales; join them outside the compiled function"
+            )
         return NotImplemented
     return _rearranged(first, geometry, axis, joined)
 

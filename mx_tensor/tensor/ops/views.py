@@ -35,13 +35,22 @@ def view(op: Any, t: MXTensor, *args: Any, **kwargs: Any) -> Any:
         raise RuntimeError(f"an MXTensor has no {t.dtype} bits to view as {geometry.dtype}; use .qdata or .to(dtype)")
     rule = _WHOLE_BLOCK_RULES.get(op) if t._spec.window is None else None
     placed = rule and rule(op, t, geometry.shape, *args, **kwargs)
-    if placed is None:
+    if placed is None or _mixes_activation_scales(t._activation_scale, placed[0].activation_scale):
         return return_and_correct_aliasing(op, (t, *args), kwargs, _window(t, geometry))
     parts, axis = placed
     is_cut = parts.tensor_scale is not None and geometry.shape[axis] != t.shape[t.axis]
     spec = t._spec._replace(axis=axis, shares_tensor_scale=t._spec.shares_tensor_scale or is_cut)
     result = _wrap(t, parts, spec, geometry)
     return return_and_correct_aliasing(op, (t, *args), kwargs, result)
+
+
+def _mixes_activation_scales(before: torch.Tensor | None, after: torch.Tensor | None) -> bool:
+    """Whether a matrix of the view has rows of several of a stack's. A matmul takes one scale for all its rows."""
+
+    def reach(scale: torch.Tensor) -> int:
+        return extent(scale[:1] if scale.ndim == 3 else scale)
+
+    return before is not None and after is not None and reach(after) > reach(before)
 
 
 def view_on(op: Any, t: MXTensor, parts: Parts, geometry: torch.Tensor) -> MXTensor:

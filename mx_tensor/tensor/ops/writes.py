@@ -11,7 +11,7 @@ from ...backends import ops
 from ...numerics.formats import DENSE_DTYPES
 from ...numerics.parts import Parts
 from ...numerics.tensor_scale import multiplier
-from ...torch_internals import CAN_SHALLOW_COPY, call_composite
+from ...torch_internals import CAN_SHALLOW_COPY, call_composite, is_fake
 from ..convert import cast_like
 from ..core import MXTensor
 from ..table import SHORTCUTS, implements
@@ -34,17 +34,25 @@ def _copy_into(op: Any, target: torch.Tensor, source: torch.Tensor, non_blocking
             "cannot write through a view that cuts across MX blocks; dequantize the base, write to that, "
             "and copy_ it back"
         )
+    if target._spec.shares_tensor_scale and is_fake(target._data):
+        raise RuntimeError("a write to some columns of an nvfp4 tensor cannot be compiled; do it outside the graph")
     if not (isinstance(source, MXTensor) and _same_blocks(source, target)):
         values = source.dequantize() if isinstance(source, MXTensor) else source
         values = _in_dtype(values.to(target.device), target.dtype).expand(target.shape)
         source = cast_like(target, values, _shared_tensor_scale(target, values))
-    if len(source._parts) > len(target._parts) and target._spec.activation == source._spec.activation:
+    if len(source._parts) != len(target._parts) and target._spec.activation == source._spec.activation:
         warnings.warn(
-            "a weight with a calibrated activation scale was copied into one without, which goes on giving each "
-            "token its own; to keep the scale, use load_state_dict(assign=True) or mx_tensor.load",
+            "only one of these two weights has a calibrated activation scale, and the target of a copy stays as it is "
+            "in that; to take the source's way, use load_state_dict(assign=True) or mx_tensor.load",
             stacklevel=1,
         )
-    count = 2 if target._spec.shares_tensor_scale else min(len(source._parts), len(target._parts))
+    is_shared = target._spec.shares_tensor_scale
+    if is_shared and not target.is_meta and not torch.equal(source._parts[2].to(target.device), target._parts[2]):
+        raise RuntimeError(
+            "these blocks have another tensor scale than the one that this view shares with the rest of its rows; "
+            "copy whole rows, or copy source.dequantize() to round the values again"
+        )
+    count = 2 if is_shared else min(len(source._parts), len(target._parts))
     parts, old_parts = (Parts(*t._parts[:count]) for t in (source, target))
     if any(a.untyped_storage() is b.untyped_storage() for a, b in zip(parts, old_parts, strict=True)):
         # Otherwise torch might copy one part and refuse another for overlapping.
@@ -77,10 +85,6 @@ def _in_dtype(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def _same_blocks(a: MXTensor, b: MXTensor) -> bool:
     if a._spec.window is not None:
-        return False
-    if b._spec.shares_tensor_scale and not (
-        a.format is b.format and torch.equal(a._parts[2].to(b.device), b._parts[2])
-    ):
         return False
     return (a.shape, a.format, a.axis, a.block_size) == (b.shape, b.format, b.axis, b.block_size)
 

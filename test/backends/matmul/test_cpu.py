@@ -109,14 +109,17 @@ def test_operands_that_do_not_fit_never_reach_the_kernel(monkeypatch):
         with pytest.raises(RuntimeError) as error:
             torch.ops.mx_tensor.linear(*operands, "nvfp4", 16, None, "rne", "auto", floats)
         messages.append(str(error.value))
-    assert_expected_inline("\n".join(messages), """\
-the packed elements must be torch.uint8 of shape (8, 64) on the CPU, not torch.uint8 of shape (8, 32) on cpu
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+qdata must be torch.uint8 of shape (8, 64) on the CPU, not torch.uint8 of shape (8, 32) on cpu
 the scales must be torch.uint8 of shape (8, 4) on the CPU, not torch.uint8 of shape (4, 4) on cpu
 the scales must be torch.uint8 of shape (8, 4) on the CPU, not torch.float32 of shape (8, 4) on cpu
 the bias must be torch.float32 of shape (8,) on the CPU, not torch.float32 of shape (7,) on cpu
 the bias must be torch.float32 of shape (8,) on the CPU, not torch.float16 of shape (8,) on cpu
 the tensor scale must be torch.float32 of shape (8, 1) on the CPU, not None
-the packed elements has no memory, as after FSDP2 has freed it; call the module that was sharded""")
+qdata has no memory, as after FSDP2 has freed it; call the module that was sharded""",
+    )
 
 
 @pytest.fixture
@@ -144,12 +147,16 @@ def test_without_the_kernels_plain_torch_serves_and_says_why(monkeypatch, reload
         reload()
         assert_identical((weight := to_mx(dense, "mxfp4")).dequantize(), want)
         oracle.assert_matmul(F.linear(x, weight), x.double() @ want.double().T)
-        assert str(route := explain_route(x, weight)) in describe_hardware(hardware_of(CPU))
+        route = explain_route(x, weight)
+        assert str(route) in describe_hardware(hardware_of(CPU))
         reasons.append(str(route).replace(lacking, "OTHER"))
-    assert_expected_inline("\n".join(reasons), """\
+    assert_expected_inline(
+        "\n".join(reasons),
+        """\
 torch: MX_TENSOR_CPU turns the CPU kernels off
 torch: this CPU has no OTHER, which MX_TENSOR_CPU asks for
-torch: the CPU kernels were built from another version; install mx_tensor again with gcc or clang present""")
+torch: the CPU kernels were built from another version; install mx_tensor again with gcc or clang present""",
+    )
     monkeypatch.setenv(library.SETTING, "sse")
     reload()
     with pytest.raises(ValueError, match="use one of avx512, avx2, neon or none"):

@@ -9,11 +9,10 @@ import torch
 import transformers
 
 from ....checkpoint.files.shards import ADAPTER_CONFIG, CONFIG_FILE, read_json
-from ....checkpoint.modules import unwrapped, without_ties
+from ....checkpoint.modules import without_ties
 from ....checkpoint.reading import Checkpoint
-from ....workflow.layers.adapters import adapter_modules
-from ...methods import any_packed
 from ..completeness import check_complete
+from ..exporting import exportable
 from ..names import model_names
 from ..pretrained import class_and_config
 from .families import Family, family_of
@@ -22,15 +21,8 @@ from .writing import Source, check_destination, write
 
 
 def export(model: Any, path: str | os.PathLike[str], tokenizer: Any = None) -> None:
-    model = unwrapped(model, "export")
     check_destination(path)
-    if adapter_modules(model):
-        raise ValueError("an export cannot hold adapters; merge them, call quantize_ again, and export that")
-    if not isinstance(model, transformers.PreTrainedModel):
-        raise TypeError(f"export takes a transformers model, not {type(model).__name__}; for any module, use save")
-    source = source_of(model)
-    if not any_packed(map(source.read, source.names)):
-        raise ValueError("this model has no packed weights; call quantize_ first")
+    source = source_of(model := exportable(model))
     if tokenizer is None and not model.name_or_path:
         raise ValueError(
             "a GGUF file holds the tokenizer, and this model was not loaded from a folder; give tokenizer="
