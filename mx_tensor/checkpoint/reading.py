@@ -75,7 +75,9 @@ class Checkpoint:
         """In the order of the files, and without those that are tied to another."""
         self.sources = {name: name for name in self.names} | self.ties
         """For every name, tied ones too, the name to read."""
-        dense = [f"{reason}; such a weight is kept dense, in the model's dtype" for reason in self._why_dense()]
+        dense = [
+            f"{why}; such a weight is kept dense, and any dtype below float32 rounds it" for why in self._why_dense()
+        ]
         for caveat in [*dense, *caveats] if warns else ():
             warnings.warn(caveat, stacklevel=2)
 

@@ -30,4 +30,4 @@ def layout_named(name: str) -> Layout:
 
 
 def layout_of_method(quant_method: object) -> Layout | None:
-    return next((layout for layout in LAYOUTS if layout.quant_method == quant_method), None)
+    return next((layout for layout in LAYOUTS if quant_method in (layout.quant_method, *layout.other_methods)), None)

@@ -132,6 +132,8 @@ class Layout(NamedTuple):
     why_no_calibration: str | None = None
     splits_experts: bool = False
     """Whether it has a matrix for each expert, even where the model's own checkpoint has a stack."""
+    other_methods: tuple[str, ...] = ()
+    """Its other names as a quant_method."""
 
     @property
     def is_written(self) -> bool:

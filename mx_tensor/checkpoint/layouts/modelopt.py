@@ -4,6 +4,7 @@ A `weight` has a `weight_scale` for each block. In NVFP4, `weight_scale_2` is it
 of its activations.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -46,14 +47,20 @@ def _settings(shards: Shards, config: Json) -> Json:
 
 
 def _read(shards: Shards, config: Json) -> Contents:
+    return contents(shards, *read_weights(shards, config, quantized_weights(shards)))
+
+
+def read_weights(
+    shards: Shards, config: Json, names: Iterable[str]
+) -> tuple[dict[str, Packed | Decoded], list[str], bool]:
+    """With those whose activations it rounds otherwise than we do, and whether it quantizes the KV cache."""
     settings, weights, unrounded = _settings(shards, config), {}, []
     by_layer = Wildcards(layers if isinstance(layers := settings.get("quantized_layers"), dict) else {})
-    for name in quantized_weights(shards):
+    for name in names:
         scheme = _scheme_of(name, by_layer) if settings["quant_algo"] == _MIXED else settings
         weights[name] = _weight(name, scheme, shards, dtype_of(config))
         unrounded += [name] * (scheme["quant_algo"] in _PLAIN_FP8)
-    cache = any(settings.get(key) for key in ("kv_cache_quant_algo", "kv_cache_scheme"))
-    return contents(shards, weights, unrounded, cache)
+    return weights, unrounded, any(settings.get(key) for key in ("kv_cache_quant_algo", "kv_cache_scheme"))
 
 
 def _scheme_of(name: str, by_layer: Wildcards) -> Json:
@@ -91,4 +98,6 @@ LAYOUT = read_only(
     recognises=_recognises,
     scale_suffixes=("_weight_scale", ".weight_scale"),
     own_files=(_OWN_CONFIG,),
+    # Engines call it these, and people write them into configs.
+    other_methods=("modelopt_fp4", "modelopt_fp8", "modelopt_mxfp8", "modelopt_mixed"),
 )

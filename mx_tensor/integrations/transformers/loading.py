@@ -27,6 +27,7 @@ from ...workflow.originals import after_weights_change
 from .fit import check_fit
 from .names import model_names
 from .quantizer import MXQuantizer, checkpoint_of, folder_of
+from .stacking import Stack, read, sources_for
 
 _CHECK = "_mx_tensor_check"
 """What `load` leaves for `finish`, on transformers' record of the load."""
@@ -37,14 +38,14 @@ class _Unread:
     """Stands for a safetensors slice, so that a tensor is read only when its turn comes."""
 
     checkpoint: Checkpoint
-    name: str
+    source: str | Stack
 
     def get_shape(self) -> list[int]:
-        return list(self.checkpoint.shape(self.name))
+        return list(self.source.shape if isinstance(self.source, Stack) else self.checkpoint.shape(self.source))
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         # transformers rounds it to the model's dtype.
-        return self.checkpoint.read(self.name, torch.float32)[index]
+        return read(self.checkpoint, self.source, torch.float32)[index]
 
 
 def are_ours(files: Iterable[str | os.PathLike[str]], dense: Any = None) -> bool:
@@ -78,7 +79,7 @@ def load(
     packed = [name for name, t in (state_dict or {}).items() if isinstance(t, MXTensor)]
     if checkpoint is not None and checkpoint.packed:
         packed = list(checkpoint.packed)
-        state_dict = {name: _Unread(checkpoint, source) for name, source in checkpoint.sources.items()}
+        state_dict = {name: _Unread(checkpoint, source) for name, source in sources_for(model, checkpoint).items()}
     if not packed and not isinstance(quantizer, MXQuantizer):
         return original(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
 

@@ -1,7 +1,8 @@
 """Between a model's tensors and its checkpoints', which transformers may rename, split or join."""
 
 import copy
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,9 @@ from ...tensor.core import MXTensor
 from . import internals
 from .internals import WeightConverter, WeightRenaming, get_model_conversion_mapping, rename_source_key
 
+PIECE = re.compile(r"(?P<experts>.*experts)\.\d+\.(?P<leaf>(gate|up|gate_up|down)_proj)\.weight")
+PIECES_OF = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
 
 class InModel(NamedTuple):
     name: str
@@ -20,6 +24,26 @@ class InModel(NamedTuple):
 
 
 def model_names(model: Any, checkpoint_names: list[str]) -> dict[str, InModel]:
+    found = _as_transformers_names(model, checkpoint_names)
+    left = (name for name, in_model in found.items() if not in_model.is_reshaped)
+    return found | {name: InModel(stack, True) for name, stack in unjoined_experts(model, left).items()}
+
+
+def unjoined_experts(model: Any, checkpoint_names: Iterable[str]) -> dict[str, str]:
+    """For each matrix of one expert that transformers would drop, the model's stack that it belongs in."""
+    if not (pieces := {name: piece for name in checkpoint_names if (piece := PIECE.fullmatch(name))}):
+        return {}
+    stacks = {name for name, p in model.named_parameters(remove_duplicate=False) if p.ndim == 3}
+    stack_of = {leaf: stack for stack, leaves in PIECES_OF.items() for leaf in (stack, *leaves)}
+    wholes = {name: f"{piece['experts']}.{stack_of[piece['leaf']]}" for name, piece in pieces.items()}
+    # One piece stands for all of its stack's.
+    samples = {whole: name for name, whole in wholes.items()}
+    found = _as_transformers_names(model, [*samples, *samples.values()])
+    dropped = {whole for whole, name in samples.items() if found[whole].name in stacks and not found[name].is_reshaped}
+    return {name: found[whole].name for name, whole in wholes.items() if whole in dropped}
+
+
+def _as_transformers_names(model: Any, checkpoint_names: list[str]) -> dict[str, InModel]:
     conversions, state = get_model_conversion_mapping(model), model.state_dict()
     renamings, converters = (
         [c for c in conversions if isinstance(c, kind)] for kind in (WeightRenaming, WeightConverter)

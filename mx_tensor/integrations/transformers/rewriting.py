@@ -2,7 +2,7 @@
 
 import shutil
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +20,20 @@ from ...common.progress import progress
 from .completeness import check_complete
 from .names import InModel, model_names
 from .pretrained import class_and_config
+from .stacking import Stack, read
+
+
+def empty_model(source: Checkpoint) -> Any:
+    model_class, config = class_and_config(source)
+    with torch.device("meta"):
+        return model_class(config).to(dtype_of(source.config))
 
 
 def model_without_data(source: Checkpoint) -> tuple[Any, dict[str, InModel]]:
     """Dense and on the meta device, with its name for each of the source's tensors. Raises if any is lacking."""
     if not source.path.is_dir():
         raise ValueError(f"{source.path} is a file; give the model's folder")
-    model_class, config = class_and_config(source)
-    with torch.device("meta"):
-        model = model_class(config).to(dtype_of(source.config))
+    model = empty_model(source)
     in_model = model_names(model, list(source.sources))
     check_complete(model, source, {name: in_model[name] for name in source.names})
     return model, in_model
@@ -51,14 +56,21 @@ def rewrite(
     config: Json,
     convert: Callable[[str, torch.Tensor], Tensors],
     doing: str,
+    sources: Mapping[str, str | Stack] | None = None,
+    decoded_as: torch.dtype | None = None,
 ) -> int:
-    """`convert` is given the name and the value of each tensor, and gives those to write for it."""
+    """`convert` is given the name and the value of each tensor, and gives those to write for it.
+
+    `sources` are what to read, if not the source's own. Weights that are read as dense are in the dtype `decoded_as`,
+    or else in the config's.
+    """
+    to_read = sources or source.sources
     shard_bytes = min(max(file.stat().st_size for file in source.shards.metadata), MOST_SHARD_BYTES)
     if not config:
         shard_bytes = MOST_SHARD_BYTES  # Only a transformers model is likely to have a reader for shards.
     # A plain checkpoint cannot name its ties, so each tied name gets its own copy.
-    names = progress(list(source.sources), doing)
-    tensors = (each for name in names for each in convert(name, source.read(source.sources[name])).items())
+    names = progress(list(to_read), doing)
+    tensors = (each for name in names for each in convert(name, read(source, to_read[name], decoded_as)).items())
     with staged_folder(out) as staged:
         # These first, so that one which cannot be read is found before the long work.
         for name in companions.carried:

@@ -130,9 +130,9 @@ def test_layers_in_plain_fp8_are_kept_dense_with_a_warning(tmp_path):
     assert_expected_inline(
         "\n".join(str(warning.message) for warning in caught),
         """\
-model.layers.0.mlp.down_proj.weight has fp8 with a scale for each tensor; such a weight is kept dense, in the model's dtype
-model.layers.0.self_attn.o_proj.weight has a scale that is no power of two; such a weight is kept dense, in the model's dtype
-model.layers.1.mlp.down_proj.weight has fp8 with a scale for each row; such a weight is kept dense, in the model's dtype
+model.layers.0.mlp.down_proj.weight has fp8 with a scale for each tensor; such a weight is kept dense, and any dtype below float32 rounds it
+model.layers.0.self_attn.o_proj.weight has a scale that is no power of two; such a weight is kept dense, and any dtype below float32 rounds it
+model.layers.1.mlp.down_proj.weight has fp8 with a scale for each row; such a weight is kept dense, and any dtype below float32 rounds it
 mx_tensor does not round activations for model.layers.0.mlp.down_proj.weight, model.layers.1.mlp.down_proj.weight; this checkpoint's own engines do, by a scheme that mx_tensor does not apply""",
     )
 

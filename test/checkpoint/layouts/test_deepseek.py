@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from expecttest import assert_expected_inline
-from other_layouts import E4M3, assert_exact, edit_tensors, mx_parts, write
+from other_layouts import E4M3, assert_exact, edit_tensors, mx_parts, nvfp4_parts, write
 from tiny_experts import tiny_moe
 from tiny_models import assert_same, edit_config, tiny, transformers
 
@@ -66,7 +66,7 @@ def test_a_weight_whose_scales_are_no_powers_of_two_is_kept_dense(tmp_path):
     assert_expected_inline(
         "\n".join(messages),
         """\
-model.layers.1.self_attn.o_proj.weight has a scale that is no power of two; such a weight is kept dense, in the model's dtype
+model.layers.1.self_attn.o_proj.weight has a scale that is no power of two; such a weight is kept dense, and any dtype below float32 rounds it
 mx_tensor does not round activations for model.layers.0.mlp.down_proj.weight, model.layers.0.mlp.gate_proj.weight, model.layers.0.mlp.up_proj.weight and 11 more; this checkpoint's own engines do, by a scheme that mx_tensor does not apply""",
     )
 
@@ -81,9 +81,15 @@ def test_stacks(tmp_path):
     assert len(assert_exact(tmp_path, values)[0]) == 4
 
 
-@pytest.mark.parametrize("is_beside", [False, True])
-def test_v4(tmp_path, is_beside):
+@pytest.mark.parametrize("is_beside, fmt", [(False, "mxfp4"), (True, "mxfp4"), (True, "nvfp4")])
+def test_v4(tmp_path, is_beside, fmt):
+    """NVIDIA's releases have nvfp4 experts."""
+
     def quantize(name, weight):
+        if ".experts." in name and fmt == "nvfp4":
+            data, scale, t, values = nvfp4_parts(weight.shape)
+            of_input = {name.replace("weight", "input_scale"): torch.tensor(0.01)}
+            return {name: data, f"{name}_scale": scale, f"{name}_scale_2": t} | of_input, values
         if ".experts." in name:
             data, scale, _ = mx_parts(weight, "mxfp4")
             data = data.view(torch.int8)
@@ -104,13 +110,17 @@ def test_v4(tmp_path, is_beside):
     model = transformers.DeepseekV4ForCausalLM(transformers.DeepseekV4Config(**sizes, **kinds, n_routed_experts=4))
     experts, folder = {"expert_dtype": "fp4"}, tmp_path / "theirs"
     is_weight = re.compile(r".*(\.w[123]|wq_[ab]|wo_[ab]|attn\.wkv)\.weight").fullmatch
-    values = write(model, folder, quantize, CONFIG | ({} if is_beside else experts), is_weight)
+    config = CONFIG | ({} if is_beside else experts)
+    if fmt == "nvfp4":
+        layers = {f"*layers.{n}.ffn.experts": {"quant_algo": "NVFP4", "group_size": 16} for n in "01"}
+        config |= {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    values = write(model, folder, quantize, config, is_weight)
     edit_config(folder, **experts if is_beside else {})
     assert any(name.endswith("layers.1.ffn.experts.3.w3.weight") for name in values)
     # transformers has no use for its head that drafts tokens.
     edit_tensors(folder, quantize("mtp.0.attn.wq_a.weight", torch.zeros(64, 64))[0])
     packed, _ = assert_exact(folder, values)
-    assert sorted((p.format.value, p.ndim) for p in packed.values()) == [("mxfp4", 3)] * 4 + [("mxfp8_e4m3", 2)] * 17
+    assert sorted((p.ndim, p.format.value) for p in packed.values()) == [(2, "mxfp8_e4m3")] * 17 + [(3, fmt)] * 4
     main(["dequantize", str(folder), str(tmp_path / "dense")])
     assert "expert_dtype" not in (tmp_path / "dense/config.json").read_text()
 

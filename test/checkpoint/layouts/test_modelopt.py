@@ -86,6 +86,12 @@ def test_experts(tmp_path, family, algorithm, quantize):
         assert torch.equal(stack._activation_scale[:, 0, 0], torch.stack(want))
 
 
+def test_an_engines_name_for_it(folder):
+    want = mx_tensor.from_pretrained(folder)
+    edit_config(folder, quantization_config=config("NVFP4", quant_method="modelopt_fp4"))
+    assert_same(mx_tensor.from_pretrained(folder), want)
+
+
 def test_the_calibrated_scale_is_used(folder):
     edit_tensors(folder, {f"{DOWN}.input_scale": torch.tensor(2.0**-10)})
     layer = mx_tensor.from_pretrained(folder, dtype=torch.float32).get_submodule(DOWN)
@@ -181,8 +187,8 @@ def test_mixed_precision(tmp_path, capsys):
     assert_expected_inline(
         "\n".join(messages),
         """\
-model.layers.0.self_attn.k_proj.weight, model.layers.0.self_attn.o_proj.weight, model.layers.0.self_attn.q_proj.weight and 1 more have fp8 with a scale for each tensor; such a weight is kept dense, in the model's dtype
-model.layers.1.self_attn.o_proj.weight has fp8 with a scale for each row; such a weight is kept dense, in the model's dtype
+model.layers.0.self_attn.k_proj.weight, model.layers.0.self_attn.o_proj.weight, model.layers.0.self_attn.q_proj.weight and 1 more have fp8 with a scale for each tensor; such a weight is kept dense, and any dtype below float32 rounds it
+model.layers.1.self_attn.o_proj.weight has fp8 with a scale for each row; such a weight is kept dense, and any dtype below float32 rounds it
 mx_tensor does not round activations for model.layers.0.self_attn.k_proj.weight, model.layers.0.self_attn.o_proj.weight, model.layers.0.self_attn.q_proj.weight and 2 more; this checkpoint's own engines do, by a scheme that mx_tensor does not apply""",
     )
     name = f"{ATTENTION}.q_proj.weight"
@@ -193,6 +199,10 @@ mx_tensor does not round activations for model.layers.0.self_attn.k_proj.weight,
     main(["inspect", str(tmp_path)])
     [line] = (line for line in capsys.readouterr().out.splitlines() if line.startswith(name))
     assert line.endswith("F8_E4M3, read as dense")
+    main(["convert", str(tmp_path), str(out := tmp_path / "converted")])
+    for dtype in (torch.float32, None):
+        got = mx_tensor.from_pretrained(out, dtype=dtype or "auto").get_parameter(name)
+        assert torch.equal(got, values[name].float().to(dtype or torch.bfloat16))
 
 
 def test_experts_may_be_named_together(tmp_path):

@@ -105,8 +105,8 @@ def test_fp8_layers_inputs_and_cache(tmp_path):
     assert_expected_inline(
         "\n".join(messages),
         """\
-model.layers.0.self_attn.k_proj.weight, model.layers.1.self_attn.k_proj.weight have fp8 with a scale for each tensor; such a weight is kept dense, in the model's dtype
-model.layers.0.self_attn.o_proj.weight, model.layers.1.self_attn.o_proj.weight have fp8 with a scale for each row; such a weight is kept dense, in the model's dtype
+model.layers.0.self_attn.k_proj.weight, model.layers.1.self_attn.k_proj.weight have fp8 with a scale for each tensor; such a weight is kept dense, and any dtype below float32 rounds it
+model.layers.0.self_attn.o_proj.weight, model.layers.1.self_attn.o_proj.weight have fp8 with a scale for each row; such a weight is kept dense, and any dtype below float32 rounds it
 mx_tensor does not round activations for model.layers.0.mlp.down_proj.weight, model.layers.0.mlp.gate_proj.weight, model.layers.0.mlp.up_proj.weight and 9 more; this checkpoint's own engines do, by a scheme that mx_tensor does not apply
 this checkpoint quantizes its KV cache; mx_tensor keeps that in high precision, and does not use model.layers.0.self_attn.k_proj.output_scale""",
     )

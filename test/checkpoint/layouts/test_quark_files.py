@@ -56,4 +56,4 @@ def test_fp8_layers_and_cache(tmp_path):
 def test_gpt_oss_is_refused(tmp_path):
     """Quark stores its experts one by one, which transformers does not join."""
     exported(tiny_moe("GptOss"), tmp_path, "MXFP4")
-    assert "lacks model.layers.0.mlp.experts.down_proj" in error_of(tmp_path)
+    assert "stores experts one by one" in error_of(tmp_path)
