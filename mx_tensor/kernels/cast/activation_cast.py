@@ -107,7 +107,8 @@ def cast(
     rows, length = x.shape
     padded = length + -length % pad_to
     out = x.new_empty((rows, padded))
-    shapes, stride = ((rows, length), (rows, padded)), 0 if tensor_scale is None else tensor_scale.stride(0)
-    launch = plan(x.device, x.dtype, *shapes, x.stride(), fmt, rounding, block_size, tensor_scale_stride=stride)
+    # The same arguments as `gemv_mma.shortcut` gives, so that the two find one Launch.
+    own = {} if tensor_scale is None else {"tensor_scale_stride": tensor_scale.stride(0)}
+    launch = plan(x.device, x.dtype, (rows, length), (rows, padded), x.stride(), fmt, rounding, block_size, **own)
     launch(x, tensor_scale, out)
     return out if padded == length else out[:, :length]

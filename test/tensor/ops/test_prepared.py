@@ -13,7 +13,7 @@ from layers import Dispatched, quantized
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from mx_tensor import Format, on_fallback, to_mx
+from mx_tensor import Format, MXInferenceConfig, on_fallback, quantize_, to_mx
 from mx_tensor.backends import linear
 from mx_tensor.backends.common import casts
 from mx_tensor.numerics.settings import resolve
@@ -211,3 +211,15 @@ def test_the_prepared_dequantize_kernel(shift, kernel_device, monkeypatch):
     dequantize = casts.prepare_dequantize(moved.device, (5, 70), Format.mxfp6_e2m3, 32, torch.float16)
     want = oracle.dequantize(data, scale, "mxfp6_e2m3", torch.float16)[:, :70]
     oracle.assert_identical(dequantize([moved.t(), scale.to(kernel_device).t()]).cpu(), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("m", [1, 40])
+@pytest.mark.parametrize(("fmt", "activation"), [("mxfp4", None), ("mxfp4", "mxfp8"), ("nvfp4", None)])
+def test_later_calls_launch_by_address(fmt, activation, m, monkeypatch):
+    layer = torch.nn.Linear(512, 256, device="cuda", dtype=torch.bfloat16).requires_grad_(False)
+    quantize_(layer, MXInferenceConfig(weight=fmt, activation=activation, backend="triton"))
+    want = layer(x := torch.randn(m, 512, device="cuda", dtype=torch.bfloat16))
+    monkeypatch.setattr("mx_tensor.backends.linear.linear", lambda *_: pytest.fail("it took the long way"))
+    oracle.assert_identical(layer(x), want)
