@@ -11,21 +11,19 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
-import torch
-
 from .. import __version__
 from ..checkpoint.files.paths import destination, expanded
 from ..checkpoint.layouts import NATIVE, layout_named, written_layouts
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.summary import describe
 from ..common.messages import printable
-from ..common.text import Text
-from ..integrations.lazy import check_for_transformers, module_needing_transformers
-from ..workflow.calibrated import usable_device
+from ..integrations.lazy import module_needing_transformers
 from ..workflow.config import MXInferenceConfig
+from .evaluate import add_eval
 from .info import describe_machine
+from .options import add_sample_options, open_checkpoint, sample_and_device
 
-_CALIBRATION_WINDOWS, _SCORED_WINDOWS = 16, 8
+_CALIBRATION_WINDOWS = 16
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -54,16 +52,9 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument(
         "--calibration", metavar="TEXT_FILE", help="round so as to keep the outputs on this text; loads the whole model"
     )
+    add_sample_options(quantize, _CALIBRATION_WINDOWS)
 
-    evaluate = commands.add_parser("eval", help="a language model's perplexity on a text, and its KL from a reference")
-    evaluate.set_defaults(run=_evaluate)
-    evaluate.add_argument("source", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
-    evaluate.add_argument("--text", required=True, metavar="FILE", help="plain text, in UTF-8 or UTF-16")
-    evaluate.add_argument("--reference", metavar="MODEL", help="the unquantized model, for KL")
-    for command, count in ((quantize, _CALIBRATION_WINDOWS), (evaluate, _SCORED_WINDOWS)):
-        command.add_argument("--windows", type=_at_least(1), help=f"how many to take from the text; left out, {count}")
-        command.add_argument("--window-length", type=_at_least(2), metavar="TOKENS", help="left out, 512")
-        command.add_argument("--device", help="where to run the model; left out, a GPU if there is one")
+    add_eval(commands)
 
     convert = commands.add_parser("convert", help="write a packed checkpoint in another layout, without rounding again")
     convert.set_defaults(run=_convert)
@@ -80,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     dequantize = commands.add_parser("dequantize", help="write a checkpoint's values as plain tensors")
     dequantize.set_defaults(run=_dequantize)
     inspect = commands.add_parser("inspect", help="list a checkpoint's tensors and formats")
-    inspect.set_defaults(run=lambda options: describe(_open(options.source)))
+    inspect.set_defaults(run=lambda options: describe(open_checkpoint(options.source)))
     for command in (dequantize, inspect):
         command.add_argument("source", metavar="CHECKPOINT", help="a safetensors file, a folder, or a name on the Hub")
     for command in (quantize, convert, dequantize):
@@ -92,28 +83,10 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _at_least(least: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if not text.strip().isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"give a whole number of at least {least}, not {text!r}")
-        return int(text)
-
-    return number
-
-
-def _open(source: str, with_companions: bool = False) -> Checkpoint:
-    if (path := expanded(source)).exists() or source.endswith(".safetensors"):
-        return Checkpoint(path)
-    check_for_transformers()
-    from ..integrations import hub  # Its client comes with transformers.
-
-    return Checkpoint(hub.whole_folder(source) if with_companions else hub.local_folder(source))
-
-
 def _open_for_conversion(options: argparse.Namespace) -> Checkpoint:
     if (out := destination(options.out)).is_dir() and any(out.iterdir()) and not options.overwrite:
         raise FileExistsError(f"{options.out} is not empty; give another folder, or --overwrite")
-    return _open(options.source, with_companions=True)
+    return open_checkpoint(options.source, with_companions=True)
 
 
 def _quantize(options: argparse.Namespace) -> str:
@@ -123,7 +96,9 @@ def _quantize(options: argparse.Namespace) -> str:
     layout = layout_named(options.layout)
     if layout.why_no_calibration and options.calibration is not None:
         raise ValueError(f"the {layout.name} layout {layout.why_no_calibration}; leave --calibration out")
-    study = None if options.calibration is None else _study(options, options.calibration, _CALIBRATION_WINDOWS)
+    study = (
+        None if options.calibration is None else sample_and_device(options, options.calibration, _CALIBRATION_WINDOWS)
+    )
     source, configs = _open_for_conversion(options), dict.fromkeys(options.skip)
     configs.setdefault(layout.packs, config)
     calibrate: Callable[[], Any] = dict
@@ -134,22 +109,6 @@ def _quantize(options: argparse.Namespace) -> str:
     )
     how = "" if study is None else ", with calibration"
     return f"Quantized {count} weights to {config.weight}{how}. {options.out} holds {size:,} bytes of tensors."
-
-
-def _study(options: argparse.Namespace, path: str, count: int) -> tuple[Any, torch.device]:
-    """The sample of text, and the device to run it on."""
-    text, device = Text(path), usable_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    return module_needing_transformers("language").Sample(text, options.windows or count, options.window_length), device
-
-
-def _evaluate(options: argparse.Namespace) -> str:
-    study = _study(options, options.text, _SCORED_WINDOWS)
-    source, reference = _open(options.source), None if options.reference is None else _open(options.reference)
-    ours, *theirs = module_needing_transformers("language").evaluate(source, reference, *study)
-    line = f"Perplexity {ours.perplexity:.2f} on {ours.tokens:,} tokens"
-    if not theirs:
-        return f"{line}. For KL, name the unquantized model with --reference."
-    return f"{line}; the reference has {theirs[0].perplexity:.2f}. KL {ours.kl:.4g} nats a token."
 
 
 def _convert(options: argparse.Namespace) -> str:

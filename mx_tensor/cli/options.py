@@ -1,0 +1,42 @@
+"""The options that several commands take, and what they name."""
+
+import argparse
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..checkpoint.files.paths import expanded
+from ..checkpoint.reading import Checkpoint
+from ..common.text import Text
+from ..integrations.lazy import check_for_transformers, module_needing_transformers
+from ..workflow.calibrated import usable_device
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if not text.strip().isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"give a whole number of at least {least}, not {text!r}")
+        return int(text)
+
+    return number
+
+
+def open_checkpoint(source: str, with_companions: bool = False) -> Checkpoint:
+    if (path := expanded(source)).exists() or source.endswith(".safetensors"):
+        return Checkpoint(path)
+    check_for_transformers()
+    from ..integrations import hub  # Its client comes with transformers.
+
+    return Checkpoint(hub.whole_folder(source) if with_companions else hub.local_folder(source))
+
+
+def add_sample_options(command: argparse.ArgumentParser, count: int) -> None:
+    command.add_argument("--windows", type=at_least(1), help=f"how many to take from the text; left out, {count}")
+    command.add_argument("--window-length", type=at_least(2), metavar="TOKENS", help="left out, 512")
+    command.add_argument("--device", help="where to run the model; left out, a GPU if there is one")
+
+
+def sample_and_device(options: argparse.Namespace, path: str, count: int) -> tuple[Any, torch.device]:
+    text, device = Text(path), usable_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    return module_needing_transformers("language").Sample(text, options.windows or count, options.window_length), device
