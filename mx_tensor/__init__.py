@@ -20,6 +20,7 @@ from .tensor.core import MXTensor, _rebuild
 from .tensor.nan import has_nan, raise_if_nan
 from .tensor.ops.matmul import explain_route
 from .tensor.slow_paths import on_fallback
+from .training.fake_quantize import fake_quantize
 from .workflow.config import MXInferenceConfig, MXQATConfig, MXTrainingConfig
 from .workflow.dequantize import dequantize_
 from .workflow.quantize import quantize_
@@ -47,6 +48,7 @@ __all__ = [
     "dequantize_",
     "explain_route",
     "export",
+    "fake_quantize",
     "from_pretrained",
     "has_nan",
     "load",

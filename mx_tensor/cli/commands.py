@@ -42,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     quantize.add_argument("--weight", required=True, metavar="FORMAT", help="such as mxfp4, nvfp4, mxfp6 or mxfp8")
     quantize.add_argument("--activation", metavar="FORMAT", help="left out, activations are not cast")
     quantize.add_argument("--rounding", help="floor, ceil, rne or rceil; left out, each format's best")
+    quantize.add_argument("--activation-rounding", metavar="ROUNDING", help="for activations, in place of --rounding")
     quantize.add_argument(
         "--skip",
         action="append",
@@ -90,7 +91,12 @@ def _open_for_conversion(options: argparse.Namespace) -> Checkpoint:
 
 
 def _quantize(options: argparse.Namespace) -> str:
-    config = MXInferenceConfig(weight=options.weight, activation=options.activation, rounding=options.rounding)
+    config = MXInferenceConfig(
+        weight=options.weight,
+        activation=options.activation,
+        rounding=options.rounding,
+        activation_rounding=options.activation_rounding,
+    )
     if options.calibration is None and (options.windows or options.window_length or options.device):
         raise ValueError("--windows, --window-length and --device are for calibration; add --calibration TEXT_FILE")
     layout = layout_named(options.layout)

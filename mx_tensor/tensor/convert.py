@@ -33,11 +33,25 @@ def to_mx(
     "nvfp4" has blocks of 16, and takes neither `rounding` nor `stochastic`. It has one tensor scale, or one for each
     matrix of a 3-d `x`.
     """
+    spec = spec_for(x, format, rounding, axis, block_size, stochastic, "to_mx")
+    return cast(x, spec, seed=draw_seeds(1, x.device) if stochastic else None)
+
+
+def spec_for(
+    x: torch.Tensor,
+    format: FormatLike,
+    rounding: Rounding | str | None,
+    axis: int,
+    block_size: int | None,
+    stochastic: bool,
+    caller: str,
+) -> Spec:
+    """Checks the arguments of `to_mx`, and fills in their defaults."""
     if not isinstance(x, torch.Tensor):
-        raise TypeError(f"to_mx takes a tensor, not {type(x).__name__}")
+        raise TypeError(f"{caller} takes a tensor, not {type(x).__name__}")
     if x.layout != torch.strided or x.is_nested:
-        raise TypeError("to_mx takes a dense tensor; convert a sparse or nested one first")
-    check_dense_dtype(x.dtype, "the tensor given to to_mx")
+        raise TypeError(f"{caller} takes a dense tensor; convert a sparse or nested one first")
+    check_dense_dtype(x.dtype, f"the tensor given to {caller}")
     if not isinstance(stochastic, bool):
         raise TypeError(f"stochastic must be True or False, not {stochastic!r}; to set the seed, use torch.manual_seed")
     fmt = as_format(format)
@@ -45,8 +59,7 @@ def to_mx(
         raise ValueError(f"{fmt} has no stochastic rounding, since its scales can clip; use mxfp4, or leave it out")
     default = fmt.best_rounding if fmt.has_tensor_scale else Rounding.RCEIL if stochastic else Rounding.FLOOR
     rounding = default if rounding is None else rounding_for([fmt], rounding)
-    spec = Spec(fmt.value, check_axis(axis, x.ndim), block_size_for(fmt, block_size), rounding.value)
-    return cast(x, spec, seed=draw_seeds(1, x.device) if stochastic else None)
+    return Spec(fmt.value, check_axis(axis, x.ndim), block_size_for(fmt, block_size), rounding.value)
 
 
 def cast(
@@ -59,11 +72,17 @@ def cast(
     if as_format(spec.format).has_tensor_scale:
         shape = (*x.shape[: spec.axis], 1, *x.shape[spec.axis + 1 :])
         if tensor_scale is None:
-            tensor_scale = _largest(ops.row_scales(rows, spec.format).movedim(-1, spec.axis), shared_axes(x.ndim))
+            tensor_scale = own_tensor_scale(values, spec)
         for_each_row = tensor_scale.to(x.device).expand(shape).movedim(spec.axis, -1)
         floats = [for_each_row.clone(memory_format=torch.contiguous_format)]
     blocks = ops.quantize(rows, spec.format, spec.rounding, spec.block_size, seed, *floats)
     return MXTensor([part.movedim(-1, spec.axis) for part in (*blocks, *floats)], spec, x.dtype, x.shape)
+
+
+def own_tensor_scale(x: torch.Tensor, spec: Spec) -> torch.Tensor:
+    """It has the axes of `x`, and broadcasts to it."""
+    for_each_row = ops.row_scales(x.movedim(spec.axis, -1), spec.format).movedim(-1, spec.axis)
+    return _largest(for_each_row, shared_axes(x.ndim))
 
 
 def cast_like(like: MXTensor, values: torch.Tensor, tensor_scale: torch.Tensor | None = None) -> MXTensor:

@@ -8,6 +8,7 @@ import torch
 from ..backends import ops
 from ..numerics.formats import as_format
 from ..numerics.settings import NamedSettings, activation_block_size
+from .fake_quantize import fake_quantize_rows
 from .operands import in_common_dtype, on_rows
 from .recipe import Cast
 
@@ -27,7 +28,10 @@ class QATRecipe(NamedTuple):
 
 
 class _Linear(torch.autograd.Function):
-    """For a matrix `x` and a bias in the dtype to compute in. The weight is cast from its own, as quantize_ does."""
+    """For a matrix `x` and a bias in the dtype to compute in. The weight is cast from its own, as quantize_ does.
+
+    This is a matmul of fake-quantized operands. Forward keeps them packed, since only that gives the bits of inference.
+    """
 
     @staticmethod
     def forward(
@@ -58,7 +62,7 @@ class _Linear(torch.autograd.Function):
         if other_parts:
             x = ops.dequantize(x, other_parts[0], recipe.activation.format, ctx.width, grad.dtype, *other_parts[1:])
         if weight is not None:
-            weight = recipe.weight.rounded(weight, recipe.block_size, grad.dtype, None, tensor_scale)
+            weight = fake_quantize_rows(weight, recipe.weight, recipe.block_size, grad.dtype, None, tensor_scale)
         return (
             None if weight is None else grad @ weight,
             None if x is None else (grad.t() @ x).to(ctx.weight_dtype),
@@ -69,19 +73,9 @@ class _Linear(torch.autograd.Function):
         )
 
 
-class _Rounded(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: torch.Tensor, tensor_scale: torch.Tensor | None, recipe: QATRecipe) -> torch.Tensor:
-        return recipe.weight.rounded(rows, recipe.block_size, rows.dtype, None, tensor_scale)
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return grad, None, None
-
-
 def rounded_rows(rows: torch.Tensor, recipe: QATRecipe, tensor_scale: torch.Tensor | None) -> torch.Tensor:
     """Rows that were looked up in a weight, as its packed form would give them."""
-    return _Rounded.apply(rows, tensor_scale, recipe)
+    return fake_quantize_rows(rows, recipe.weight, recipe.block_size, rows.dtype, None, tensor_scale)
 
 
 def linear(

@@ -17,26 +17,37 @@ class _InferenceFields:
     rounding: Rounding | str | None = None
     block_size: int = None  # type: ignore[assignment]
     backend: str = "auto"
+    # Older pickles lack it, and so read this default from the class.
+    activation_rounding: Rounding | str | None = None
 
     def __post_init__(self) -> None:
         # Normalised, so that configs that mean the same are equal.
         object.__setattr__(self, "weight", as_format(self.weight).value)
         if self.activation is not None:
             object.__setattr__(self, "activation", as_format(self.activation).value)
+        if self.activation_rounding is not None:
+            object.__setattr__(self, "activation_rounding", as_rounding(self.activation_rounding).value)
+            if self.activation is None:
+                raise ValueError("activation_rounding has no effect without activation; give a format, or leave it out")
+            if as_format(self.activation).has_tensor_scale:
+                raise ValueError(
+                    f"{self.activation} activations have no choice of scale; leave activation_rounding out"
+                )
         if self.rounding is not None:
-            formats = [as_format(fmt) for fmt in (self.weight, self.activation) if fmt is not None]
+            governed = (self.weight, None if self.activation_rounding else self.activation)
+            formats = [as_format(fmt) for fmt in governed if fmt is not None]
             object.__setattr__(self, "rounding", rounding_for(formats, self.rounding).value)
         object.__setattr__(self, "block_size", block_size_for(as_format(self.weight), self.block_size))
         check_backend(self.backend)
 
-    def _cast_to(self, fmt: FormatLike) -> Cast:
-        fmt = as_format(fmt)
-        rounding = fmt.best_rounding if self.rounding is None or fmt.has_tensor_scale else as_rounding(self.rounding)
+    def _cast_to(self, fmt: FormatLike, own_rounding: Rounding | str | None = None) -> Cast:
+        fmt, given = as_format(fmt), own_rounding or self.rounding
+        rounding = fmt.best_rounding if given is None or fmt.has_tensor_scale else as_rounding(given)
         return Cast(fmt.value, rounding.value)
 
     @property
     def _recipe(self) -> QATRecipe:
-        activation = None if self.activation is None else self._cast_to(self.activation)
+        activation = None if self.activation is None else self._cast_to(self.activation, self.activation_rounding)
         return QATRecipe(self._cast_to(self.weight), activation, self.block_size, self.backend)
 
 
@@ -48,6 +59,7 @@ class MXInferenceConfig(_InferenceFields):
     - `activation`: the format of each layer's input. None, the default, leaves it in the model's dtype.
     - `rounding`: how the scales of both are chosen. None, the default, gives each its format's best. nvfp4 has no
       choice.
+    - `activation_rounding`: takes the place of `rounding` for activations.
     - `block_size`: how many values share a scale: 16, 32 (the default), 64 or 128. nvfp4 always has 16, and
       activations in another format beside it have 32.
     - `backend`: "auto", or the name of a route, which forces it and raises if it cannot serve.

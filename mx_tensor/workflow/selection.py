@@ -152,8 +152,8 @@ def _already(packed: MXTensor, config: MXInferenceConfig) -> str:
         "activation": (spec.activation, config.activation),
         "backend": (spec.backend, config.backend),
     }
-    if config.activation is not None and spec.activation == config.activation:
-        settings["activation rounding"] = spec.activation_rounding, config._cast_to(config.activation).rounding
+    if (cast := config._recipe.activation) is not None and spec.activation == config.activation:
+        settings["activation rounding"] = spec.activation_rounding, cast.rounding
     others = ", ".join(f"{name}={has}" for name, (has, asked) in settings.items() if has != asked)
     return f"already {packed.format}" + (f" with {others}{UNPACK_FIRST} to change its config" if others else "")
 

@@ -3,10 +3,11 @@ import copy
 import oracle
 import pytest
 import torch
+from expecttest import assert_expected_inline
 from tiny_models import output, tiny, transformers
 from torch import nn
 
-from mx_tensor import MXInferenceConfig, MXQATConfig, MXTensor, quantize_
+from mx_tensor import MXInferenceConfig, MXQATConfig, MXTensor, fake_quantize, quantize_
 
 FP4 = {"weight": "mxfp4"}
 FP4_BY_FP8 = {"weight": "mxfp4", "activation": "mxfp8"}
@@ -112,3 +113,39 @@ def test_bad_input():
         layer(torch.ones(60))
     with pytest.raises(RuntimeError, match="convert one, or use autocast"):
         layer(torch.ones(64).half())
+
+
+@pytest.mark.parametrize("config", [MXInferenceConfig, MXQATConfig])
+def test_activations_may_have_their_own_rounding(config):
+    """7 becomes 6 by floor, and 8 by rceil."""
+
+    def output(**fields):
+        layer = nn.Linear(32, 1, bias=False)
+        nn.init.constant_(layer.weight, 7)
+        quantize_(layer, config(weight="mxfp4", activation="mxfp4", **fields))
+        return layer(torch.full([32], 3.5)).item() / 32
+
+    assert output(rounding="floor") == 6 * 3
+    assert output(rounding="floor", activation_rounding="RCEIL") == 6 * 4
+    assert output(rounding="rceil", activation_rounding="floor") == 8 * 3
+
+
+def test_an_activation_rounding_without_effect_is_refused():
+    messages = []
+    for fields in ({}, {"activation": "nvfp4"}):
+        with pytest.raises(ValueError) as error:
+            MXQATConfig(activation_rounding="rceil", **fields)
+        messages.append(str(error.value))
+    assert_expected_inline("\n".join(messages), """\
+activation_rounding has no effect without activation; give a format, or leave it out
+nvfp4 activations have no choice of scale; leave activation_rounding out""")
+
+
+@pytest.mark.parametrize("fmt", ["mxfp4", "nvfp4"])
+def test_a_layer_is_a_matmul_with_its_fake_quantized_weight(fmt):
+    layer, x, grad = nn.Linear(64, 8), torch.randn(5, 64, requires_grad=True), torch.randn(5, 8)
+    rounding = "rceil" if fmt == "mxfp4" else None
+    want = nn.functional.linear(x, fake_quantize(layer.weight, fmt, rounding), layer.bias)
+    quantize_(layer, MXQATConfig(weight=fmt, rounding=rounding))
+    got, want = ([y, *torch.autograd.grad(y, [x, *layer.parameters()], grad)] for y in (layer(x), want))
+    torch.testing.assert_close(got, want)
