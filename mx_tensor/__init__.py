@@ -21,6 +21,7 @@ from .tensor.nan import has_nan, raise_if_nan
 from .tensor.ops.matmul import explain_route
 from .tensor.slow_paths import on_fallback
 from .training.fake_quantize import fake_quantize
+from .workflow.comparison import Comparison, compare
 from .workflow.config import MXInferenceConfig, MXQATConfig, MXTrainingConfig
 from .workflow.dequantize import dequantize_
 from .workflow.quantize import quantize_
@@ -30,6 +31,7 @@ from .workflow.sensitivity.report import LayerSensitivity, SensitivityReport
 
 __version__ = "0.1.0"
 __all__ = [
+    "Comparison",
     "DenseReport",
     "Format",
     "GenerationReport",
@@ -44,6 +46,7 @@ __all__ = [
     "Route",
     "SensitivityReport",
     "as_bytes",
+    "compare",
     "configure_fsdp_",
     "dequantize_",
     "explain_route",

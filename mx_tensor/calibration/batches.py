@@ -1,5 +1,6 @@
 """Sample inputs as users give them, and which of their tokens are padding."""
 
+import contextlib
 import itertools
 import re
 import warnings
@@ -11,7 +12,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from .arguments import Arguments, as_arguments, signature_of
-from .trees import entries_of, map_tensors, tensors_in
+from .trees import copied, entries_of, map_tensors, tensors_in
 
 MOST_BATCHES = 65536
 _TAKEN_ONE_BY_ONE = 1024
@@ -30,6 +31,11 @@ class Batch(NamedTuple):
     kwargs: dict[str, Any]
     masks: list[Mask]
     name: str
+    part: str = ""
+    """The name of the module that takes it, if that is not the model itself."""
+    autocast: tuple[str, torch.dtype] | None = None
+    has_state: bool = False
+    """Whether it holds a cache or a generator, of which each run needs a copy."""
 
     def real_rows(self, x: torch.Tensor, layer: str) -> torch.Tensor:
         """An input of `layer` as a matrix, without padding. If its name does not tell two masks apart, both apply."""
@@ -47,11 +53,17 @@ class Batch(NamedTuple):
             )
         return rows
 
+    def as_called(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self.autocast is None else torch.autocast(*self.autocast)
+
     def run(self, model: nn.Module) -> Any:
         # Copied, since a model may write to its input.
-        args, kwargs = map_tensors(torch.clone, (self.args, self.kwargs))
+        args, kwargs = copied((self.args, self.kwargs), self.has_state)
+        gpus = list({t.device for t in tensors_in((args, kwargs)) if t.is_cuda})
         try:
-            return model(*args, **kwargs)
+            # Every run then draws the same noise.
+            with torch.random.fork_rng(gpus, device_type="cuda"), self.as_called():
+                return model.get_submodule(self.part)(*args, **kwargs)
         except Exception as error:
             error.args = (f"{error}\nThe model failed on {self.name}, which should hold its arguments and no others.",)
             raise
@@ -73,8 +85,7 @@ def as_batches(model: nn.Module, given: Iterable[Any], argument: str) -> list[Ba
         cure = "tokenize the text first" if isinstance(given, str | bytes) else "put a single one in a list"
         raise TypeError(f"{argument} takes batches, each {_WHAT}, not a {type(given).__name__}; {cure}")
     device = next(itertools.chain(model.parameters(), model.buffers()), torch.empty(0)).device
-    dtype = next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.get_default_dtype())
-    signature = signature_of(model)
+    dtype, signature = dtype_of(model), signature_of(model)
     batches = [
         _as_batch(model, inputs, list(signature.parameters), f"batch {index} of {argument}", device)
         for index, item in enumerate(_items_of(given, argument))
@@ -82,6 +93,14 @@ def as_batches(model: nn.Module, given: Iterable[Any], argument: str) -> list[Ba
     ]
     if not batches:
         raise ValueError(f"{argument} is empty; give at least one batch, and note that a generator serves only once")
+    return with_tokens(batches, argument)
+
+
+def dtype_of(model: nn.Module) -> torch.dtype:
+    return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.get_default_dtype())
+
+
+def with_tokens(batches: list[Batch], argument: str) -> list[Batch]:
     if not any(map(_has_tokens, batches)):
         raise ValueError(f"{argument} holds only padding or empty tensors; give real inputs")
     return list(filter(_has_tokens, batches))
@@ -101,8 +120,7 @@ def _as_batch(model: nn.Module, inputs: Arguments, parameters: list[str], name: 
     if not tensors_in(inputs):
         raise TypeError(f'{name} holds no tensor; a batch is {_WHAT}, as from tokenizer(text, return_tensors="pt")')
     args, kwargs = map_tensors(lambda t: t.detach().to(device, copy=True), inputs)
-    named: dict[Any, Any] = dict(zip(itertools.chain(parameters, itertools.count()), args, strict=False))
-    return Batch(args, kwargs, _masks(model, named | kwargs), name)
+    return Batch(args, kwargs, masks_in(model, (args, kwargs), parameters), name)
 
 
 def _entries(container: Any) -> Iterator[tuple[str, Any]]:
@@ -112,13 +130,16 @@ def _entries(container: Any) -> Iterator[tuple[str, Any]]:
         yield from _entries(value)
 
 
-def _masks(model: nn.Module, named: dict[Any, Any]) -> list[Mask]:
+def masks_in(model: nn.Module, inputs: Arguments, parameters: list[str]) -> list[Mask]:
+    named: dict[Any, Any] = dict(zip(itertools.chain(parameters, itertools.count()), inputs[0], strict=False))
     has_sides = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
     has_sides = has_sides or any(isinstance(module, nn.Transformer) for module in model.modules())
-    masks = []
-    for name, value in _entries(named):
+    masks, frames = [], getattr(inputs[1].get("input_features"), "shape", ())[2:]
+    for name, value in _entries(named | inputs[1]):
         if isinstance(value, torch.Tensor) and value.ndim == 2:
             side = ("decoder" if name.startswith(("decoder", "tgt", "labels")) else "encoder") if has_sides else None
+            if name == "attention_mask" and value.shape[1:] == frames:
+                continue  # Whisper attends to the silence that it is padded with.
             if name.endswith("attention_mask"):
                 masks.append(Mask(value != 0, side))
             elif name.endswith("padding_mask"):

@@ -12,11 +12,11 @@ import torch
 from torch import nn
 
 from ..torch_internals import buffers_of, parameters_of, remove_forward_hooks, version_of
-from .trees import map_tensors, tensors_in
+from .trees import device_of, map_tensors
 
 
 @contextlib.contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module, keeps_cache: bool = False) -> Iterator[None]:
     """Without dropout, a key-value cache, the compiler, or torch's fused attention, which hides its layers."""
     with contextlib.ExitStack() as undo:
         undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
@@ -25,7 +25,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             undo.callback(setattr, module, "training", module.training)
             module.training = False
             config: Any = getattr(module, "config", None)
-            if getattr(config, "use_cache", None) is True:
+            if getattr(config, "use_cache", None) is True and not keeps_cache:
                 undo.callback(setattr, config, "use_cache", True)
                 config.use_cache = False
         with torch.compiler.set_stance("force_eager"):
@@ -85,6 +85,17 @@ def overriding(module: nn.Module, stand_ins: Mapping[int, torch.Tensor]) -> cont
     return undo
 
 
+def shadowing(module: nn.Module, name: str, method: Any) -> contextlib.ExitStack:
+    """Gives this one module another method."""
+    undo, own = contextlib.ExitStack(), vars(module)
+    if name in own:
+        undo.callback(own.__setitem__, name, own[name])
+    else:
+        undo.callback(own.pop, name, None)
+    own[name] = method
+    return undo
+
+
 def copies_on(module: nn.Module, device: torch.device | None) -> dict[int, torch.Tensor]:
     """Stand-ins for the tensors that are elsewhere."""
     tensors = (*module.parameters(), *module.buffers())
@@ -93,10 +104,6 @@ def copies_on(module: nn.Module, device: torch.device | None) -> dict[int, torch
 
 def moved(tree: Any, device: torch.device | None, copy: bool = False) -> Any:
     return map_tensors(lambda t: t.to(device or t.device, copy=copy), tree)
-
-
-def device_of(tree: Any) -> torch.device | None:
-    return next((t.device for t in tensors_in(tree)), None)
 
 
 def visiting(blocks: Iterable[nn.Module], device: torch.device | None) -> contextlib.ExitStack:

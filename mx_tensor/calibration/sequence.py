@@ -21,7 +21,8 @@ from .blocks import Recording, blocks_of
 from .gptq import gptq
 from .hessian import Hessian
 from .hooks import Target, hooked
-from .overrides import copies_on, device_of, moved, overriding, visiting
+from .overrides import copies_on, moved, overriding, visiting
+from .trees import device_of
 
 # Each pass runs a block again. One with more inputs than this has several of them studied in a pass.
 _MOST_PASSES = 8
@@ -63,7 +64,9 @@ class Calibration:
 
     def _by_blocks(self, batches: list[Batch]) -> None:
         """Stops at the first block that cannot run alone."""
-        recordings = [Recording(batch) for batch in batches] if self.blocks else []
+        if not self.blocks or any(batch.has_state for batch in batches):
+            return
+        recordings = [Recording(batch) for batch in batches]
         for recording in progress(recordings, "recording", "batch"):
             with visiting(self.blocks, self.device), recording.listening(self.blocks):
                 recording.batch.run(self.model)
@@ -89,7 +92,10 @@ class Calibration:
             arguments = recording.arguments(block, quantized)
             # Copied, since a block may write to its input.
             args, kwargs = moved(arguments, self.device, copy=True)
-            with overriding(block, copies | self._stand_ins(block, self.device) if quantized else copies):
+            with (
+                overriding(block, copies | self._stand_ins(block, self.device) if quantized else copies),
+                recording.batch.as_called(),
+            ):
                 output = block(*args, **kwargs)
             return output if self.device is None else moved(output, device_of(arguments))
 

@@ -77,3 +77,28 @@ def map_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     """In new containers."""
     leaves, structure = flatten(tree)
     return structure.filled(change(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves)
+
+
+def device_of(tree: Any) -> torch.device | None:
+    return next((t.device for t in tensors_in(tree)), None)
+
+
+def is_cache(leaf: Any) -> bool:
+    return any(cls.__name__.endswith("Cache") for cls in type(leaf).__mro__)
+
+
+def _is_state(leaf: Any) -> bool:
+    return isinstance(leaf, torch.Generator) or is_cache(leaf)
+
+
+def has_state(tree: Any) -> bool:
+    """Whether it holds an object that a call advances: a key-value cache, or a random generator."""
+    return any(map(_is_state, flatten(tree)[0]))
+
+
+def copied(tree: Any, with_state: bool) -> Any:
+    leaves, structure = flatten(tree)
+    return structure.filled(
+        x.clone() if isinstance(x, torch.Tensor) else copy.deepcopy(x) if with_state and _is_state(x) else x
+        for x in leaves
+    )

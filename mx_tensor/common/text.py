@@ -2,12 +2,15 @@
 
 import codecs
 import io
+import itertools
 import json
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from .records import Chat, read_records
 
 MOST_BYTES = 2**30
 _PIECE_BYTES = 2**16
@@ -15,37 +18,52 @@ _PIECE_BYTES = 2**16
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _NOT_TEXT = {b"\x1f\x8b": "gzip", b"PK\x03\x04": "zip or Word", b"%PDF-": "PDF", b"PAR1": "Parquet", b"{\\rtf": "RTF"}
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+# Or else a line of it starts as a record does, and what is before that must not make prose of them all.
+_LIKE_JSON = re.compile(r'\A\s*[{\["]|^\s*\{', re.MULTILINE)
 _FIRST_RECORD = re.compile(r'(?:[\s\[,]|\{\})*(?=\{\s*"[^"\n]*"\s*:)|\s*\[[\s\[]*(?=")')
 
 
 class Text:
-    """A file or a pipe, read only as far as it is used. Opening one checks its start.
+    """A file or a pipe of prose or of JSON records, read only as far as it is used. Opening one checks its start.
 
     It has no byte-order marks or carriage returns, which would change the tokens.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._pieces, self._read = _decoded(path), ""
-        size = _PIECE_BYTES // 8
-        while not (start := self.start(size)).strip():
-            if len(start) < size:
-                raise ValueError(f"{path} has no text; give a file with some")
+        pieces = _decoded(path)
+        self._unread: Iterator[str | Chat] = pieces
+        self._read: list[str | Chat] = []
+        self._has_records, size = False, _PIECE_BYTES // 8
+        while not (start := self.start(size)).strip() and len(start) == size:
             size *= 2
-        is_named_json = Path(path).suffix.lower() in _JSON_SUFFIXES and start.lstrip().startswith(("{", "[", '"'))
+        is_named_json = Path(path).suffix.lower() in _JSON_SUFFIXES and _LIKE_JSON.search(start)
         if is_named_json or _is_records(start, is_whole=len(start) < size):
-            raise ValueError(
-                f"{path} holds JSON records, which the model would be fed as they are; "
-                "save their text as a plain file, as with jq -r .text"
-            )
+            records = read_records(itertools.chain(map(str, self._read), pieces), str(path))
+            self._unread = (record for record in records if isinstance(record, Chat) or record.strip())
+            self._read, self._has_records = list(itertools.islice(self._unread, 1)), True
+        if not (self._read and start.strip()):
+            raise ValueError(f"{path} has no text; give a file with some")
 
-    def start(self, characters: int) -> str:
-        """Fewer only if that is the whole text."""
-        pieces, length = [self._read], len(self._read)
-        while length < characters and (piece := next(self._pieces, None)) is not None:
-            pieces.append(piece)
-            length += len(piece)
-        self._read = "".join(pieces)
-        return self._read[:characters]
+    def start(self, characters: int, template: Callable[[Chat], str] | None = None) -> str:
+        """Fewer only if that is the whole text. A blank line follows a record's text, and a chat ends by itself."""
+        pieces, length, gap = [], 0, ""
+        for item in self._items():
+            if isinstance(item, str):
+                pieces.append(gap + item)
+            elif template is None:
+                raise ValueError(f"{item.place} has messages, which are no text without a model's chat template")
+            else:
+                pieces.append(gap + template(item))
+            length, gap = length + len(pieces[-1]), "\n\n" * (self._has_records and isinstance(item, str))
+            if length >= characters:
+                break
+        return "".join(pieces)[:characters]
+
+    def _items(self) -> Iterator[str | Chat]:
+        yield from self._read
+        for item in self._unread:
+            self._read.append(item)
+            yield item
 
 
 def read_text(path: str | os.PathLike[str]) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..calibration.batches import as_batches
+from ..calibration.batches import Batch, as_batches
+from ..calibration.calls import Calls
 from ..calibration.hooks import Target, User
 from ..calibration.overrides import evaluating, restoring
 from ..calibration.sequence import Calibration
@@ -22,6 +23,8 @@ from .layers.quirks import REWRITING_FLAGS, rewritten_layers
 from .selection import Candidate
 from .weights import cast_weight, peak_of
 
+Samples = Iterable[Any] | Callable[[Any], Any]
+"""Batches of a model's inputs, or a function that runs the model."""
 # GPTQ works in float32, and needs room there for the sums of its matmuls.
 _LARGEST_CALIBRATED = 2.0**64
 
@@ -29,7 +32,7 @@ _LARGEST_CALIBRATED = 2.0**64
 def calibrated_weights(
     model: nn.Module,
     chosen: list[tuple[Candidate, MXInferenceConfig]],
-    given: Iterable[Any] | None,
+    given: Samples | None,
     device: torch.device | str | int | None,
 ) -> dict[str, MXTensor] | None:
     """By the full name of each weight's first layer. Those that it lacks are to be plainly rounded."""
@@ -38,7 +41,8 @@ def calibrated_weights(
             raise TypeError("calibration_device has no effect without calibration; give batches, or leave it out")
         return None
     names = {target_of(candidate, config): candidate.layers[0].full_name for candidate, config in chosen}
-    batches, place = as_batches(model, given, "calibration"), None if device is None else usable_device(device)
+    place = None if device is None else usable_device(device)
+    batches = batches_from([model], given, "calibration")
     if not chosen:
         cure = "to calibrate a packed model, start from its original weights"
         warnings.warn(f"calibration has no effect: no weight is being packed; {cure}", stacklevel=3)
@@ -72,7 +76,23 @@ def target_of(candidate: Candidate, config: MXInferenceConfig) -> Target:
     return Target(printable(first.name), tensors, axis, cast, users if len(users) == len(ways) else [])
 
 
-def study(model: nn.Module, targets: Iterable[Target], work: Callable[[], None], with_gradients: bool) -> None:
+def batches_from(models: list[nn.Module], given: Samples, argument: str) -> list[Batch]:
+    """For the first model. A function may run any of them."""
+    if isinstance(given, Iterable) or not callable(given):
+        return as_batches(models[0], given, argument)
+    calls = Calls(models, argument)
+    # A loop of the user's own may rely on the cache that the model gives back.
+    study(nn.ModuleList(models), [], lambda: calls.record(given), with_gradients=False, keeps_cache=True)
+    return calls.batches()
+
+
+def study(
+    model: nn.Module,
+    targets: Iterable[Target],
+    work: Callable[[], None],
+    with_gradients: bool,
+    keeps_cache: bool = False,
+) -> None:
     """Ctrl-C ends `work` at once, but cannot land in what comes before it or after."""
     studied = {id(t) for target in targets for t in target.tensors}
     rewritten = (p for layer in rewritten_layers(model) for p in layer.parameters())
@@ -82,7 +102,7 @@ def study(model: nn.Module, targets: Iterable[Target], work: Callable[[], None],
         torch.inference_mode(False),
         torch.set_grad_enabled(with_gradients),
         restoring(model, written, REWRITING_FLAGS),
-        evaluating(model),
+        evaluating(model, keeps_cache),
     ):
         gate.interruptible(work)
 

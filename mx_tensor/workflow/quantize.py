@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from ..common.progress import progress
 from ..numerics.settings import Matmul, resolve
 from ..tensor.core import MXTensor
 from .accounting import report_on
-from .calibrated import calibrated_weights
+from .calibrated import Samples, calibrated_weights
 from .config import Config, MXInferenceConfig, MXQATConfig
 from .layers.experts import is_unknown_experts
 from .layers.holders import Layer, block_axis
@@ -38,7 +38,7 @@ def quantize_(
     config: Configs,
     filter_fn: FilterFn | None = None,
     *,
-    calibration: Iterable[Any] | None = None,
+    calibration: Samples | None = None,
     calibration_device: torch.device | str | int | None = None,
 ) -> QuantizeReport:
     """Replaces the weights of `model`'s linear layers and experts with frozen MXTensors, and reports on each layer.
@@ -49,8 +49,9 @@ def quantize_(
     counts, and None leaves a layer alone. With an MXTrainingConfig or an MXQATConfig the weights stay as they are, and
     only the matmuls change.
 
-    `calibration` is batches of sample inputs, each a tensor, a tuple or a dict. GPTQ then rounds the weights so that
-    the outputs on them change least. With `calibration_device`, that runs there, a block of the model at a time.
+    `calibration` is batches of sample inputs, each a tensor, a tuple or a dict, or a function that runs the model, such
+    as `lambda model: model.generate(...)`. GPTQ then rounds the weights so that the outputs on those inputs change
+    least. With `calibration_device`, that runs there, a block of the model at a time.
 
     Every weight is cast once before the first change, so a failure leaves the model as it was.
     """

@@ -138,34 +138,76 @@ def test_only_what_is_used_is_read(source, tmp_path, capsys):
     assert from_file == from_pipe and sum(sent) < 2**21
 
 
-RECORDS = [{"text": "é and so on", "id": 1}] * 2
+def test_records_score_and_calibrate_as_their_text_does(source, tmp_path, capsys):
+    lines = [" ".join(WORDS[n] for n in part) for part in source[1].split(10)]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": line}) + "\n" for line in lines))
+    (tmp_path / "a.json").write_text(json.dumps([{"messages": [{"role": "user", "content": x}]} for x in lines]))
+    (tmp_path / "dense/chat_template.jinja").write_text("{% for m in messages %}{{ m.content }} {% endfor %}")
+    sizes, said, weights = ("--windows", 2, "--window-length", 16), set(), set()
+    for name in ("text.txt", "a.jsonl", "a.json"):
+        out = tmp_path / f"{name}.out"
+        run("quantize", tmp_path / "dense", out, "--weight", "mxfp4", "--calibration", tmp_path / name, *sizes)
+        capsys.readouterr()
+        run("eval", out, "--text", tmp_path / name, *sizes)
+        said.add(capsys.readouterr().out)
+        weights.add(str(mx_tensor.from_pretrained(out).model.layers[1].mlp.down_proj.weight.tolist()))
+    assert len(said) == len(weights) == 1
 
 
-@pytest.mark.parametrize(
-    ("name", "text", "is_records"),
-    [
-        ("a.JSONL", '"one"\n"two"\n', True),
-        ("a.json", "[[1, 2], [3]]", True),
-        ("lines.txt", "\n".join(map(json.dumps, RECORDS)), True),
-        ("array", json.dumps(RECORDS, indent=2), True),
-        ("strings", json.dumps(["one", "two"]), True),
-        ("nested", json.dumps({"rows": RECORDS * 5000}), True),
-        ("long", json.dumps({"text": "é" * 10**5}), True),
-        ("prose.json", "Once upon a time", False),
-        ("notes", "[1] A reference.\n[2] Another.", False),
-        ("quoted", '["Hello," she said] and left.', False),
-        ("front matter", '{"title": "A tale"}\nOnce upon a time', False),
-        ("code", '{"a": f(x)} is a dict. ' * 5000, False),
-    ],
-    ids=lambda value: str(value)[:12],
-)
-def test_json_records_are_refused_and_prose_is_not(name, text, is_records, tmp_path):
-    (tmp_path / name).write_text(text, encoding="utf-16")
-    if is_records:
-        with pytest.raises(ValueError, match="JSON records"):
-            Text(tmp_path / name)
+def test_chats_go_through_the_template_and_start_once(source, tmp_path):
+    from tokenizers import processors
+
+    from mx_tensor.integrations.transformers.language import Sample, windows_of
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "dense", bos_token="?")
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("? $A", special_tokens=[("?", 95)])
+    chat = [{"role": "wört1", "content": "wört2"}, {"role": "wört3", "content": [{"type": "text", "text": "wört4"}]}]
+    (path := tmp_path / "chats.jsonl").write_text(f"{json.dumps({'messages': chat})}\n" * 2)
+
+    def windows(template):
+        tokenizer.chat_template = template
+        return [w[0].tolist() for w in windows_of(Sample(Text(path), 2, 5), tokenizer, source[0].config)]
+
+    template = "? {% for m in messages %}{{ m.role }} {{ m.content }} {% endfor %}"
+    assert windows(template) == [[95, 1, 2, 3, 4], [95, 1, 2, 3, 4]]
+    messages = []
+    for template in (None, "{{ raise_exception('roles must alternate') }}"):
+        with pytest.raises(ValueError) as error:
+            windows(template)
+        messages.append(str(error.value).replace(str(path), "FILE"))
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
+record 1, at line 1 of FILE, has messages, but the model has no chat template; give records with "text"
+record 1, at line 1 of FILE, does not fit the model's chat template (roles must alternate); correct or remove it""",
+    )
+
+
+@pytest.mark.parametrize("kind", ["BertModel", "BertForMaskedLM", "T5ForConditionalGeneration"])
+def test_encoders_and_encoder_decoders_are_compared(kind, source, tmp_path, capsys):
+    config, windows = tiny("Bert").config, source[1][:32].view(2, 16)
+    if is_t5 := kind.startswith("T5"):
+        config = transformers.T5Config(
+            vocab_size=96, d_model=32, d_ff=32, num_layers=1, num_heads=1, decoder_start_token_id=7
+        )
+    model, dense, out = getattr(transformers, kind)(config).eval(), tmp_path / "other", tmp_path / "out"
+    model.save_pretrained(dense)
+    transformers.AutoTokenizer.from_pretrained(tmp_path / "dense").save_pretrained(dense)
+    run("quantize", dense, out, "--weight", "mxfp4")
+    capsys.readouterr()
+    run("eval", out, "--text", tmp_path / "text.txt", "--reference", dense, "--windows", 2, "--window-length", 16)
+    with torch.no_grad():
+        p, q = (m(windows, **{"labels": windows} if is_t5 else {}) for m in (model, mx_tensor.from_pretrained(out)))
+    if "logits" in p:
+        p, q = (torch.distributions.Categorical(logits=each.logits.double()) for each in (p, q))
+        want = "KL", torch.distributions.kl_divergence(p, q).mean()
     else:
-        assert read_text(tmp_path / name) == text
+        p, q = (torch.cat([t.flatten() for t in each.values()]) for each in (p, q))
+        want = "Relative error", (p - q).norm() / p.norm()
+    measure, value = re.match(r"(\D+) ([\d.e-]+)", capsys.readouterr().out).groups()
+    assert (measure, float(value)) == (want[0], pytest.approx(want[1].item(), rel=2e-3))
+    with pytest.raises(SystemExit, match="has no perplexity; name the unquantized model with --reference"):
+        run("eval", out, "--text", tmp_path / "text.txt")
 
 
 def test_refusals_write_nothing(source, tmp_path, capsys, monkeypatch):
@@ -173,7 +215,7 @@ def test_refusals_write_nothing(source, tmp_path, capsys, monkeypatch):
     files = {"latin": "café.".encode("cp1252"), "empty": codecs.BOM_UTF8, "zipped": gzip.compress(b"a"), "word": b"a"}
     for name, data in (files | {"binary": bytes(64)}).items():
         (tmp_path / name).write_bytes(data)
-    (tmp_path / "records").write_text('{"text": "a"}')
+    (tmp_path / "records").write_text('{"prompt": "a"}')
     tiny("Llama").save_pretrained("bare")
     tiny("ViT").save_pretrained("vit")
     quantize, lines = ("out", "--weight", "mxfp4"), []
@@ -200,12 +242,12 @@ empty has no text; give a file with some
 zipped is a gzip file; save its text as UTF-8
 the text has fewer than two tokens; give a longer one
 binary is not text: it has NUL characters; save it as UTF-8
-records holds JSON records, which the model would be fed as they are; save their text as a plain file, as with jq -r .text
+record 1, at line 1 of records, has no "text" or "messages", but only prompt; give each record one of the two
 cannot read lost: No such file or directory; give a text file
 cannot read dense: Is a directory; give a text file
 ViTForImageClassification does not read text; call quantize_ with batches of its inputs
 --windows, --window-length and --device are for calibration; add --calibration TEXT_FILE
 cannot load a tokenizer
-ViTForImageClassification does not predict the next token; give a causal language model
+ViTForImageClassification does not read text; call mx_tensor.compare with its inputs
 the model has 2048 positions, so it cannot take windows of 9999 tokens; lower --window-length""",
     )

@@ -1,5 +1,6 @@
-"""Language models on plain text: windows of tokens, perplexity, and KL from a reference."""
+"""Models on text: windows of tokens, perplexity, and KL from a reference."""
 
+import functools
 import math
 import warnings
 from collections.abc import Iterable, Iterator
@@ -9,10 +10,13 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from ...calibration.outputs import summed_kl
 from ...checkpoint.reading import Checkpoint
 from ...common.progress import progress
+from ...common.records import Chat
 from ...common.text import Text
 from ...tensor.core import MXTensor
+from ...workflow.comparison import Comparison, compare
 from ...workflow.patterns import Configs
 from ...workflow.quantize import quantize_
 from .internals import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -65,12 +69,18 @@ def windows_of(sample: Sample, tokenizer: Any, config: Any) -> list[torch.Tensor
     step = length - len(start)
     wanted, size = sample.windows * step, 8 * sample.windows * length
     while True:
-        tokens = tokenizer(text := sample.text.start(size), add_special_tokens=False, verbose=False).input_ids
-        if len(tokens) >= wanted + _MARGIN or len(text) < size:
+        text = sample.text.start(size, functools.partial(_in_template, tokenizer))
+        tokens = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+        if len(tokens) >= sample.windows * length + _MARGIN or len(text) < size:
             break
         size *= 2
-    tokens = tokens[:wanted]
-    windows = [torch.tensor([start + tokens[at : at + step]]) for at in range(0, len(tokens), step)]
+    windows: list[torch.Tensor] = []
+    at = 0
+    while at < len(tokens) and len(windows) < sample.windows:
+        # A chat template may have written the first token too.
+        at += tokens[at : at + 1] == start
+        windows.append(torch.tensor([start + tokens[at : at + step]]))
+        at += step
     if not windows or windows[0].numel() < 2:
         raise ValueError("the text has fewer than two tokens; give a longer one")
     if len(tokens) < wanted:
@@ -78,29 +88,58 @@ def windows_of(sample: Sample, tokenizer: Any, config: Any) -> list[torch.Tensor
     return [window for window in windows if window.numel() > 1]
 
 
+def _in_template(tokenizer: Any, chat: Chat) -> str:
+    if not tokenizer.chat_template:
+        raise ValueError(f'{chat.place} has messages, but the model has no chat template; give records with "text"')
+    try:
+        return tokenizer.apply_chat_template(chat.messages, tools=chat.tools or None, tokenize=False)
+    except Exception as error:  # A template is a program, and may raise anything.
+        raise ValueError(
+            f"{chat.place} does not fit the model's chat template ({error}); correct or remove it"
+        ) from None
+
+
+def _as_batch(window: torch.Tensor, config: Any) -> dict[str, torch.Tensor]:
+    """A decoder beside an encoder is given the same text, after the token that it starts with."""
+    if not getattr(config, "is_encoder_decoder", False):
+        return {"input_ids": window}
+    first = getattr(config, "decoder_start_token_id", None)
+    shifted = window if first is None else torch.cat([window.new_tensor([[first]]), window[:, :-1]], 1)
+    return {"input_ids": window, "decoder_input_ids": shifted}
+
+
 def calibrated_state(source: Checkpoint, configs: Configs, sample: Sample, device: torch.device) -> dict[str, MXTensor]:
     """The packed weights, by their names in the model. It stays on the CPU, and its blocks visit `device`."""
     model_class, config = class_and_config(source)
     if model_class.main_input_name != "input_ids":
         raise ValueError(f"{model_class.__name__} does not read text; call quantize_ with batches of its inputs")
-    names = ["input_ids"] + ["decoder_input_ids"] * bool(getattr(config, "is_encoder_decoder", False))
-    batches = [dict.fromkeys(names, window) for window in windows_of(sample, tokenizer_of(source.path), config)]
+    batches = [_as_batch(window, config) for window in windows_of(sample, tokenizer_of(source.path), config)]
     model = _loaded(source, device)
     quantize_(model, configs, calibration=batches, calibration_device=device)
     return {name: t for name, t in model.state_dict().items() if isinstance(t, MXTensor)}
 
 
-def evaluate(source: Checkpoint, reference: Checkpoint | None, sample: Sample, device: torch.device) -> list[Score]:
-    """The model's score, and then the reference's if there is one."""
-    checkpoints, windows = [source] if reference is None else [source, reference], []
+def evaluate(
+    source: Checkpoint, reference: Checkpoint | None, sample: Sample, device: torch.device
+) -> list[Score] | Comparison:
+    """A causal language model's score, and then the reference's if there is one. Any other model is compared."""
+    checkpoints, windows, are_causal = [source] if reference is None else [source, reference], [], []
     for checkpoint in checkpoints:
         model_class, config = class_and_config(checkpoint)
-        if model_class.__name__ not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values():
-            raise ValueError(f"{model_class.__name__} does not predict the next token; give a causal language model")
+        name = model_class.__name__
+        if model_class.main_input_name != "input_ids":
+            raise ValueError(f"{name} does not read text; call mx_tensor.compare with its inputs")
+        are_causal.append(name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
+        if reference is None and not are_causal[0]:
+            raise ValueError(f"{name} has no perplexity; name the unquantized model with --reference")
         windows.append(windows_of(sample, tokenizer_of(checkpoint.path), config))
+    if are_causal[0] != are_causal[-1]:
+        raise ValueError("only one of the two is a causal language model; give the model that was quantized")
     if [w.tolist() for w in windows[0]] != [w.tolist() for w in windows[-1]]:
         raise ValueError("the reference cuts this text into other tokens; give the model that was quantized")
     models = [_loaded(checkpoint, device).to(device) for checkpoint in checkpoints]
+    if not are_causal[0]:
+        return compare(models[0], models[1], [_as_batch(window, config) for window in windows[0]])
     return scores(windows[0], *(predictions(model, windows[0]) for model in models))
 
 
@@ -126,6 +165,6 @@ def scores(windows: list[torch.Tensor], *models: Iterable[torch.Tensor]) -> list
             raise ValueError("the reference has another vocabulary; give the model that was quantized")
         tokens += len(following)
         losses -= torch.tensor([each.gather(1, following).sum().item() for each in predicted])
-        kl += (theirs.exp() * (theirs - ours)).masked_fill_(theirs.isneginf(), 0).sum().item()
+        kl += summed_kl(ours, theirs)
     first, *others = (losses / tokens).exp().tolist()
     return [Score(tokens, first, kl / tokens if others else None), *(Score(tokens, each, 0.0) for each in others)]

@@ -5,7 +5,7 @@ output, and its gradient says how much each weight moves it. The rows of a weigh
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,8 +13,8 @@ from torch import nn
 
 from ...calibration.batches import Batch
 from ...calibration.hooks import Target, hooked
+from ...calibration.outputs import outputs_of
 from ...calibration.overrides import overriding
-from ...calibration.trees import tensors_in
 from ...torch_internals import without_autocast
 
 
@@ -67,18 +67,15 @@ class Effects:
             self._compare(target, rows, None)
 
     def _probe(self, output: Any, batch: Batch, seed: int) -> torch.Tensor:
-        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-        self.is_kl = isinstance(logits, torch.Tensor) and logits.ndim > 1 and logits.shape[-1] > 1
-        found = [t for t in tensors_in(output if logits is None else logits) if t.requires_grad]
+        outputs, self.is_kl = outputs_of(output, batch)
+        found = [rows for rows in outputs if rows.requires_grad]
         if not found:
             raise ValueError(
                 "no output of this model has a gradient to its weights; pass the part of it that gives scores, "
                 "before any argmax, detach or no_grad"
             )
-        # A scalar is probably a loss, and says less.
-        found = [t for t in found if t.ndim] or [t[None] for t in found]
         generator = torch.Generator(found[0].device).manual_seed(seed)
-        return torch.stack([self._probe_rows(batch.real_rows(t, "decoder").float(), generator) for t in found]).sum()
+        return torch.stack([self._probe_rows(rows.float(), generator) for rows in found]).sum()
 
     def _probe_rows(self, rows: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         if not rows.isfinite().all():

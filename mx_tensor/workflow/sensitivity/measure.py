@@ -3,15 +3,14 @@
 import math
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from torch import nn
 
-from ...calibration.batches import as_batches
+from ...calibration.calls import check_one_output
 from ...common.messages import shown, some_of
 from ...common.progress import progress
 from ...numerics.formats import Format, FormatLike, as_format
-from ..calibrated import study, target_of
+from ..calibrated import Samples, batches_from, study, target_of
 from ..config import MXInferenceConfig
 from ..selection import FilterFn, select
 from ..weights import stored_bytes
@@ -21,7 +20,7 @@ from .report import LayerSensitivity, SensitivityReport
 
 def sensitivity(
     model: nn.Module,
-    batches: Iterable[Any],
+    batches: Samples,
     formats: Sequence[FormatLike] = ("mxfp4", "mxfp6", "mxfp8"),
     filter_fn: FilterFn | None = None,
 ) -> SensitivityReport:
@@ -29,6 +28,8 @@ def sensitivity(
 
     A batch is a tensor, a tuple or a dict of the model's inputs. Each takes a forward and a backward pass, where the
     model is. `filter_fn` chooses layers as in `quantize_`. The model does not change.
+
+    `batches` may also be a function that runs the model, as `calibration` may.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"sensitivity takes an nn.Module, not {type(model).__name__}")
@@ -44,7 +45,8 @@ def sensitivity(
         cause = next(causes, "it has none")
         raise ValueError(f"this model has no linear layer to study; {cause}")
     variants = {target_of(c, narrowest): [target_of(c, config) for config in configs.values()] for c in chosen}
-    effects, inputs = Effects(model, variants), as_batches(model, batches, "batches")
+    effects, inputs = Effects(model, variants), batches_from([model], batches, "batches")
+    check_one_output(inputs, "batches")
     study(model, variants, lambda: effects.add(progress(inputs, "measuring", "batch")), with_gradients=True)
 
     layers = []
