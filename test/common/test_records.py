@@ -44,6 +44,14 @@ def test_prose_that_starts_like_records_is_prose(name, text, tmp_path):
     assert read_text(tmp_path / name) == text
 
 
+def test_careless_records_are_not_taken_for_prose(tmp_path):
+    (tmp_path / "tab").write_text('{"text": "a\traw tab"}\n{"text": "b"}\n')
+    assert read_text(tmp_path / "tab") == "a\traw tab\n\nb"
+    (tmp_path / "empty").write_text('{}\n{"text": "b"}\n')
+    with pytest.raises(ValueError, match=r"line 1 .* no field at all"):
+        Text(tmp_path / "empty")
+
+
 def test_a_record_may_be_longer_than_the_pieces_that_are_read(tmp_path):
     (tmp_path / "long").write_text(json.dumps({"text": "é😀" * 30_000}))
     assert read_text(tmp_path / "long") == "é😀" * 30_000

@@ -8,7 +8,6 @@ from expecttest import assert_expected_inline
 from torch import nn
 
 from mx_tensor import MXInferenceConfig, MXTensor, quantize_
-from mx_tensor.common.text import Text
 
 FP4 = MXInferenceConfig(weight="mxfp4")
 
@@ -153,10 +152,3 @@ def test_language_model_matches_its_dequantized_twin(family, device):
         oracle.assert_matmul(model(tokens).logits, want)
         compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
         oracle.assert_matmul(compiled(tokens, use_cache=False).logits, want)
-
-
-@pytest.mark.parametrize("text", ['{"text": "a\traw tab"}\n{"text": "b"}\n', '{}\n{"text": "b"}\n'])
-def test_careless_json_records_are_no_text(text, tmp_path):
-    (tmp_path / "text").write_text(text)
-    with pytest.raises(ValueError, match="JSON records"):
-        Text(tmp_path / "text")
