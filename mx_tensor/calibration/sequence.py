@@ -12,7 +12,6 @@ from torch import nn
 from ..backends.common import casts
 from ..common.messages import shown
 from ..common.progress import progress
-from ..numerics.parts import Parts
 from ..numerics.settings import resolve
 from ..tensor.core import MXTensor
 from ..torch_internals import without_autocast
@@ -184,9 +183,7 @@ def _as_multiplied(rows: torch.Tensor, target: Target) -> torch.Tensor:
     settings = resolve(*target.empty_cast()._spec.named_settings)
     if (fmt := settings.activation) is None:
         return rows
-    rows, tensor_scale = rows.detach(), casts.row_scales(rows, fmt) if fmt.has_tensor_scale else None
-    blocks = casts.quantize(rows, fmt, settings.rounding, settings.activation_block_size, None, tensor_scale)
-    return casts.dequantize(Parts(*blocks, tensor_scale), fmt, rows.shape[1], rows.dtype)
+    return casts.round_trip(rows.detach(), fmt, settings.rounding, settings.activation_block_size)
 
 
 def _round(group: Group, hessian: Hessian) -> dict[Target, MXTensor]:

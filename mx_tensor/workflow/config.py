@@ -10,12 +10,19 @@ from ..training.qat import QATRecipe
 from ..training.recipe import MATMULS, OPERANDS, Cast, Recipe
 
 
+class _LeftOut(int):
+    """A block size that follows from the format, so that `dataclasses.replace` does not carry it over to another."""
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return int, (int(self),)
+
+
 @dataclass(frozen=True, kw_only=True)
 class _InferenceFields:
     weight: FormatLike = "mxfp8"
     activation: FormatLike | None = None
     rounding: Rounding | str | None = None
-    block_size: int = None  # type: ignore[assignment]
+    block_size: int = _LeftOut(32)
     backend: str = "auto"
     # Older pickles lack it, and so read this default from the class.
     activation_rounding: Rounding | str | None = None
@@ -37,7 +44,9 @@ class _InferenceFields:
             governed = (self.weight, None if self.activation_rounding else self.activation)
             formats = [as_format(fmt) for fmt in governed if fmt is not None]
             object.__setattr__(self, "rounding", rounding_for(formats, self.rounding).value)
-        object.__setattr__(self, "block_size", block_size_for(as_format(self.weight), self.block_size))
+        is_given = not isinstance(self.block_size, _LeftOut | None)
+        size = block_size_for(as_format(self.weight), self.block_size if is_given else None)
+        object.__setattr__(self, "block_size", size if is_given else _LeftOut(size))
         check_backend(self.backend)
 
     def _cast_to(self, fmt: FormatLike, own_rounding: Rounding | str | None = None) -> Cast:
@@ -48,7 +57,7 @@ class _InferenceFields:
     @property
     def _recipe(self) -> QATRecipe:
         activation = None if self.activation is None else self._cast_to(self.activation, self.activation_rounding)
-        return QATRecipe(self._cast_to(self.weight), activation, self.block_size, self.backend)
+        return QATRecipe(self._cast_to(self.weight), activation, int(self.block_size), self.backend)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,8 @@
 """NVFP4's cast against the oracle, and against values worked out on paper."""
 
+import dataclasses
+import pickle
+
 import oracle
 import pytest
 import torch
@@ -88,6 +91,13 @@ def test_from_parts_takes_what_the_properties_give():
 
 def test_the_names_of_elements_still_mean_mxfp4():
     assert [Format(name) for name in ("e2m1", "fp4_e2m1", "NVFP4")] == ["mxfp4", "mxfp4", "nvfp4"]
+
+
+def test_a_block_size_that_was_left_out_follows_a_replaced_format():
+    config = dataclasses.replace(MXInferenceConfig(weight="mxfp4"), weight="nvfp4")
+    assert (config.block_size, dataclasses.replace(config, weight="mxfp4").block_size) == (16, 32)
+    assert dataclasses.replace(MXInferenceConfig(block_size=16), weight="mxfp4").block_size == 16
+    assert type(pickle.loads(pickle.dumps(config)).block_size) is int
 
 
 def test_what_does_not_apply_is_refused():
