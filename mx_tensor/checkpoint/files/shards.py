@@ -153,7 +153,7 @@ def hides_newer_shards(folder: Path) -> bool:
     single = folder / SINGLE_FILE
     with contextlib.suppress(OSError, ValueError):
         if single.stat().st_mtime_ns < (folder / INDEX_FILE).stat().st_mtime_ns:
-            files = set(_read_index(folder).values())
+            files = set(read_index(folder).values())
             return single not in files and all(file.is_file() for file in files)
     return False
 
@@ -168,22 +168,22 @@ def index_of(path: Path) -> dict[str, Path] | None:
     if (path / SINGLE_FILE).is_file():
         # As in transformers, a single file wins over an index beside it, unless that has it as one shard of several.
         with contextlib.suppress(OSError, ValueError):
-            if {path / SINGLE_FILE} < set((index := _read_index(path)).values()):
+            if {path / SINGLE_FILE} < set((index := read_index(path)).values()):
                 return index
         return None
     if not (path / INDEX_FILE).is_file():
         if path.is_dir() and any(path.glob("model*-of-*.safetensors")):
             raise FileNotFoundError(f"{path} has shards, but no {INDEX_FILE}; fetch the checkpoint again")
         return None
-    return _read_index(path)
+    return read_index(path)
 
 
-def _read_index(path: Path) -> dict[str, Path]:
-    weight_map = read_json(path / INDEX_FILE).get("weight_map")
+def read_index(path: Path, index: str = INDEX_FILE) -> dict[str, Path]:
+    weight_map = read_json(path / index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
-        raise ValueError(f"{path / INDEX_FILE} has no weight_map; fetch the checkpoint again")
+        raise ValueError(f"{path / index} has no weight_map; fetch the checkpoint again")
     for name, file in weight_map.items():
         # By name, not by where links lead: in the Hugging Face cache, every shard is a link out of its folder.
         if not isinstance(file, str) or PureWindowsPath(file).anchor or ".." in PureWindowsPath(file).parts:
-            raise ValueError(f"{path / INDEX_FILE} puts {name} in {file!r}, outside its folder; do not trust it")
+            raise ValueError(f"{path / index} puts {name} in {file!r}, outside its folder; do not trust it")
     return {name: path / file for name, file in weight_map.items()}
