@@ -21,7 +21,7 @@ from ..workflow.dequantize import dequantize_
 from ..workflow.layers.adapters import without_adapters
 from ..workflow.layers.holders import holders_of
 from ..workflow.originals import LISTENERS, keep_requires_grad
-from .methods import any_packed
+from .methods import any_packed, wrap_family
 
 LOWEST_VERSION = "0.19.1"
 
@@ -135,20 +135,7 @@ _AROUND_LAYERS = {
 
 
 def _wrap_methods(cls: Any, contexts: dict[str, Any]) -> None:
-    """Of the class and of every subclass, whenever that is defined."""
-
-    def wrap_family(member: Any) -> None:
-        for name in contexts.keys() & vars(member).keys():
-            setattr(member, name, _if_packed(contexts[name], vars(member)[name]))
-        for subclass in member.__subclasses__():
-            wrap_family(subclass)
-
-    def init_subclass(subclass: Any, **options: Any) -> None:
-        super(cls, subclass).__init_subclass__(**options)
-        wrap_family(subclass)
-
-    wrap_family(cls)
-    cls.__init_subclass__ = classmethod(init_subclass)
+    wrap_family(cls, {name: functools.partial(_if_packed, context) for name, context in contexts.items()})
 
 
 def _if_packed(context: Any, method: Callable[..., Any]) -> Callable[..., Any]:

@@ -4,11 +4,10 @@ What `save_file` is given, `load_file` gives back: MXTensors go into our layout,
 put together again. A file without the mark, such as one from `mx_tensor.save`, reads as the tensors that it stores.
 """
 
-import inspect
 import json
 from collections import defaultdict
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import safetensors.torch
@@ -24,24 +23,20 @@ from ..checkpoint.writing import flattened, unshared
 from ..tensor.core import MXTensor
 from ..workflow.layers.holders import holders_of, identity
 from ..workflow.originals import after_weights_change
-from .methods import any_packed
+from .methods import any_packed, replace_body
+from .on_load import refuse_disk
 
 _MARK = "mx_tensor.assemble"
 _DTYPE_NAMES = {torch.uint8: "U8", torch.float32: "F32"}
 
 
-def _replace_body(function: Any, replacement: Callable[..., Any]) -> None:
-    """Makes `function` call `replacement(original, ...)`. Libraries have long since bound it to names of their own."""
-    function = inspect.unwrap(function)
-    original = FunctionType(function.__code__, function.__globals__, function.__name__, function.__defaults__)
-    original.__kwdefaults__, original.__annotations__ = function.__kwdefaults__, function.__annotations__
+def _marked_metadata(tensors: Tensors, ties: dict[str, str] | None) -> dict[str, str]:
+    metadata = native.metadata(tensors, ties)
+    return metadata and metadata | {_MARK: "true"}
 
-    def forward(*args: Any, _replacement: Any, _original: Any, **kwargs: Any) -> Any:
-        return _replacement(_original, *args, **kwargs)
 
-    function.__code__, function.__defaults__ = forward.__code__, None
-    function.__kwdefaults__ = {"_replacement": replacement, "_original": original}
-    function.__wrapped__ = original
+FOR_LOAD_FILE = NATIVE._replace(metadata=_marked_metadata)
+"""Our layout, for files that a library will read with `load_file`."""
 
 
 def _flattened(tensors: Any, metadata: dict[str, str] | None) -> tuple[Any, dict[str, str] | None]:
@@ -131,18 +126,17 @@ def _pack_like(model: nn.Module, state: Tensors) -> None:
 
 def set_up(library: ModuleType) -> None:
     for replacement in (_save_file, _save, _load_file, _load, _load_model):
-        _replace_body(getattr(library, replacement.__name__.removeprefix("_")), replacement)
+        replace_body(getattr(library, replacement.__name__.removeprefix("_")), replacement)
 
 
 def _load_for_devices(original: Any, checkpoint_file: str, device_map: Any = None, *args: Any, **kwargs: Any) -> Any:
     """For several devices accelerate would read with `safe_open`. It moves each tensor to its device later anyway."""
     if device_map and checkpoint_file.endswith(".safetensors") and _MARK in _metadata_of(checkpoint_file):
-        if "disk" in device_map.values():
-            raise ValueError("packed weights cannot be offloaded to disk; give a device_map of GPUs and the CPU")
+        refuse_disk(device_map.values())
         if len(set(device_map.values())) > 1:
             device_map = None
     return original(checkpoint_file, device_map, *args, **kwargs)
 
 
 def set_up_accelerate(accelerate: ModuleType) -> None:
-    _replace_body(accelerate.utils.load_state_dict, _load_for_devices)
+    replace_body(accelerate.utils.load_state_dict, _load_for_devices)

@@ -24,6 +24,7 @@ from ...common.messages import listed
 from ...tensor.core import MXTensor
 from ...workflow.layers.holders import holders_of
 from ...workflow.originals import after_weights_change
+from ..on_load import refuse_disk
 from .fit import check_fit
 from .names import model_names
 from .quantizer import MXQuantizer, checkpoint_of, folder_of
@@ -87,8 +88,8 @@ def load(
         load_config = dataclasses.replace(load_config, hf_quantizer=MXQuantizer())
     elif not isinstance(quantizer, MXQuantizer):
         raise ValueError(f"{where} is already quantized by mx_tensor; leave quantization_config out")
-    if isinstance(load_config.device_map, Mapping) and "disk" in load_config.device_map.values():
-        raise ValueError("packed weights cannot be offloaded to disk; give a device_map of GPUs and the CPU")
+    if isinstance(load_config.device_map, Mapping):
+        refuse_disk(load_config.device_map.values())
     before = [(holder, holder.tensor) for holder in holders_of(model, remove_duplicate=False)]
     result = original(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
     info = result[0]

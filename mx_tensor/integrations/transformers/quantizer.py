@@ -12,52 +12,21 @@ from ...checkpoint.files.shards import CONFIG_FILE, SINGLE_FILE
 from ...checkpoint.layouts import NATIVE, native
 from ...checkpoint.reading import Checkpoint
 from ...checkpoint.writing import flattened
-from ...numerics.formats import FormatLike, as_format
-from ...tensor.convert import cast_like
-from ...workflow.config import MXInferenceConfig
-from ...workflow.layers.holders import block_axis, layers_of
-from ...workflow.patterns import Configs, as_patterns
+from ...workflow.layers.holders import layers_of
 from ...workflow.quantize import quantize_
-from ...workflow.selection import select
-from ...workflow.sharing import sharing_a_tensor_scale
-from ...workflow.weights import cast_weight, is_finite
 from ..methods import any_packed, has_packed
+from ..on_load import TO_QUANTIZE, Plan, QuantizationConfig, element_bytes, refuse_to_quantize_again
 from . import internals
 from .internals import CONVERSIONS, ConversionOps, HfQuantizer, PreTrainedModel, QuantizationConfigMixin
 from .names import as_in_checkpoint, model_names, without_declared_ties
 
-_TO_QUANTIZE = 'to quantize a dense one, give mx_tensor.MXQuantizationConfig(weight="mxfp4")'
 
-
-class MXQuantizationConfig(QuantizationConfigMixin):
-    """A `quantization_config` that makes transformers' `from_pretrained` quantize each weight as it loads.
+class MXQuantizationConfig(QuantizationConfig, QuantizationConfigMixin):
+    """A `quantization_config` with which transformers' or diffusers' `from_pretrained` packs each weight as it loads.
 
     `config` is an `MXInferenceConfig`, or a dict from patterns to such configs or None, as for `quantize_`. Or give
     the `fields` of one, as in `MXQuantizationConfig(weight="mxfp4")`. A packed checkpoint needs none, and refuses one.
     """
-
-    def __init__(self, config: Configs | None = None, **fields: Any) -> None:
-        if config is not None and fields:
-            raise TypeError("give MXQuantizationConfig a config or the fields of one, not both")
-        self.quant_method = native.NAME  # type: ignore[assignment]
-        self.patterns = as_patterns(MXInferenceConfig(**fields) if config is None else config)
-        if not all(isinstance(value, MXInferenceConfig | None) for value in self.patterns.values()):
-            raise TypeError("MXQuantizationConfig packs weights; to train them, load the model and then call quantize_")
-
-    @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
-        if "version" not in config_dict:
-            raise ValueError(
-                f"a packed checkpoint has the quantization_config {native.QUANTIZATION_CONFIG}, not {config_dict}; "
-                f"{_TO_QUANTIZE}"
-            )
-        native.check_version(config_dict.get("version"), "the quantization_config")
-        config = cls()
-        config.patterns = {}  # The dict names no formats, so it asks for nothing to be packed.
-        return (config, kwargs) if return_unused_kwargs else config
-
-    def to_dict(self) -> dict[str, Any]:
-        return dict(native.QUANTIZATION_CONFIG)
 
     def get(self, key: str, default: Any = None) -> Any:
         """transformers takes this for a dict when a loaded model's config is given to from_pretrained."""
@@ -65,40 +34,18 @@ class MXQuantizationConfig(QuantizationConfigMixin):
 
 
 @dataclasses.dataclass(repr=False)
-class _Sharing:
-    """Weights with one tensor scale. They arrive one by one, so each is kept dense too until the last has come."""
-
-    count: int
-    arrived: list[tuple[torch.Tensor, Any]] = dataclasses.field(default_factory=list)
-
-    @torch.no_grad()
-    def add(self, dense: torch.Tensor, packed: Any) -> None:
-        self.arrived.append((dense, packed))
-        shared = torch.stack([each._tensor_scale.amax().cpu() for _, each in self.arrived]).amax()
-        for values, each in self.arrived:
-            if each._tensor_scale.amax().cpu() != shared:
-                each.copy_(cast_like(each, values, shared))
-        if len(self.arrived) == self.count:
-            self.arrived = []
-
-
-@dataclasses.dataclass(repr=False)
 class _Pack(ConversionOps):
     """Casts each weight as soon as transformers has read it."""
 
-    plan: dict[str, tuple[int, MXInferenceConfig]]
-    groups: dict[str, _Sharing] = dataclasses.field(default_factory=dict)
-    """By the name of each weight that shares its tensor scale."""
+    plan: Plan = dataclasses.field(default_factory=Plan)
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **context: Any) -> Any:
         results = {}
         for name, value in input_dict.items():
             value = value[0] if isinstance(value, list) else value
             # One of the wrong shape is dealt with once all are read.
-            if name in self.plan and value.shape == context["model"].get_parameter(name).shape and is_finite(value):
-                dense, value = value, nn.Parameter(cast_weight(value, *self.plan[name]), requires_grad=False)
-                if name in self.groups:
-                    self.groups[name].add(dense, value)
+            if name in self.plan.weights and value.shape == context["model"].get_parameter(name).shape:
+                value = self.plan.packed(name, value)
             results[name] = value
         return results
 
@@ -113,7 +60,7 @@ class MXQuantizer(HfQuantizer):
         super().__init__(quantization_config or MXQuantizationConfig(), **kwargs)
         # transformers casts tensors to the model's dtype, and shows them to us, only if it takes them for dense.
         self._reads_packed, self.pre_quantized = self.pre_quantized, False
-        self._pack = _Pack({})
+        self._pack = _Pack()
         self._element_bytes: dict[str, float] = {}
         self._state: dict[str, Any] | None = state
         """What to save in place of the model's own state dict."""
@@ -128,31 +75,21 @@ class MXQuantizer(HfQuantizer):
         self.checkpoint = checkpoint = checkpoint_of(model, checkpoint_files)
         if checkpoint is not None and checkpoint.packed:
             if not self._reads_packed:
-                raise ValueError(f"{checkpoint.path} is already quantized; leave quantization_config out")
+                refuse_to_quantize_again(checkpoint.path)
             names = model_names(model, list(checkpoint.packed))
             self._element_bytes = {
-                names[name].name: _element_bytes(p.spec.format, p.spec.block_size)
+                names[name].name: element_bytes(p.spec.format, p.spec.block_size)
                 for name, p in checkpoint.packed.items()
             }
         elif not self._reads_packed or (checkpoint is not None and self.quantization_config.patterns):
             if not self.quantization_config.patterns:
-                raise ValueError(f"this quantization_config fits only a packed checkpoint; {_TO_QUANTIZE}")
+                raise ValueError(f"this quantization_config fits only a packed checkpoint; {TO_QUANTIZE}")
             self._reads_packed = False
-            candidates = select(model, self.quantization_config.patterns, None)
-            for group in sharing_a_tensor_scale(candidates):
-                self._pack.groups |= dict.fromkeys((c.layers[0].full_name for c in group), _Sharing(len(group)))
-            self._pack.plan = {
-                layer.full_name: (block_axis(layer), c.outcome)
-                for c in candidates
-                if isinstance(c.outcome, MXInferenceConfig)
-                for layer in c.layers
-            }
-            self._element_bytes = {
-                name: _element_bytes(config.weight, config.block_size) for name, (_, config) in self._pack.plan.items()
-            }
+            self._pack.plan = Plan.of(model, self.quantization_config.patterns)
+            self._element_bytes = self._pack.plan.element_bytes()
 
     def postprocess_model(self, model: Any, **_: Any) -> None:
-        self._pack, self._element_bytes, self.checkpoint = _Pack({}), {}, None
+        self._pack, self._element_bytes, self.checkpoint = _Pack(), {}, None
         if not self._reads_packed:
             # For its warnings, and for weights that transformers split from one that stays dense.
             new = dict.fromkeys(layer.name for layer in layers_of(model) if layer.full_name in self.new_names)
@@ -160,7 +97,7 @@ class MXQuantizer(HfQuantizer):
         update_quantizers(model)
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        return param_name in self._pack.plan
+        return param_name in self._pack.plan.weights
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         return self._element_bytes.get(param_name, param.element_size())
@@ -192,10 +129,6 @@ class MXQuantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
-
-
-def _element_bytes(fmt: FormatLike, block_size: int) -> float:
-    return (as_format(fmt).bits + 8 / block_size) / 8
 
 
 def folder_of(model: Any, file: Path) -> Path:
