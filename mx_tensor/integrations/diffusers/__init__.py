@@ -1,0 +1,1 @@
+"""diffusers' models and pipelines. Only this package imports diffusers, and only in `quantizer` and `rewriting`."""
