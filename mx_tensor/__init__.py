@@ -67,5 +67,5 @@ _old_names.keep_alive()
 def __getattr__(name: str) -> Any:
     # Not in __all__, so that `from mx_tensor import *` does not need transformers.
     if name == "MXQuantizationConfig":
-        return _lazy.module_needing_transformers("quantizer").MXQuantizationConfig
+        return _lazy.quantization_config_class()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

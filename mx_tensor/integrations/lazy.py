@@ -8,8 +8,11 @@ from typing import Any
 
 from torch import nn
 
+from ..checkpoint.diffusers_folders import DiffusersFolder
 from ..checkpoint.layouts import layout_named, native
+from ..checkpoint.reading import Checkpoint
 from .generation_report import GenerationReport
+from .on_load import QuantizationConfig
 
 
 def check_for_transformers() -> None:
@@ -21,6 +24,13 @@ def module_needing_transformers(name: str) -> ModuleType:
     check_for_transformers()
     importlib.import_module(f"{__package__}.transformers.registration").set_up()
     return importlib.import_module(f"{__package__}.transformers.{name}")
+
+
+def module_that_rewrites(source: Checkpoint, name: str) -> ModuleType:
+    """That module of the integration for transformers, or what has its functions for a folder of diffusers'."""
+    module = module_needing_transformers(name)
+    is_diffusers = isinstance(source, DiffusersFolder)
+    return importlib.import_module(f"{__package__}.diffusers.rewriting") if is_diffusers else module
 
 
 def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> Any:
@@ -51,7 +61,17 @@ def optimize_for_generation_(model: nn.Module, compile: bool = False) -> Generat
     return module_needing_transformers("generation.optimize").optimize_for_generation_(model, compile)
 
 
-class _ConfigOnFirstUse:
+def quantization_config_class() -> type[QuantizationConfig]:
+    """diffusers takes it with or without its base class from transformers."""
+    try:
+        return module_needing_transformers("quantizer").MXQuantizationConfig
+    except ImportError:
+        if importlib.util.find_spec("diffusers") is None:
+            raise
+        return QuantizationConfig
+
+
+class _ConfigOnFirstUse(QuantizationConfig):
     @staticmethod
     def from_dict(*args: Any, **kwargs: Any) -> Any:
         return module_needing_transformers("quantizer").MXQuantizationConfig.from_dict(*args, **kwargs)
