@@ -14,13 +14,14 @@ from typing import Any, NoReturn
 import torch
 
 from .. import __version__
+from ..checkpoint.diffusers_folders import open_path
 from ..checkpoint.files.paths import destination, expanded
 from ..checkpoint.layouts import NATIVE, layout_named, written_layouts
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.summary import describe
 from ..common.messages import printable
 from ..common.text import Text
-from ..integrations.lazy import check_for_transformers, module_needing_transformers
+from ..integrations.lazy import check_for_transformers, module_needing_transformers, module_that_rewrites
 from ..workflow.calibrated import usable_device
 from ..workflow.config import MXInferenceConfig
 from .info import describe_machine
@@ -38,7 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="mx-tensor", description="OCP Microscaling (MX) formats for PyTorch.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    quantize = commands.add_parser("quantize", help="quantize a transformers checkpoint, a tensor at a time")
+    quantize = commands.add_parser("quantize", help="quantize a transformers or diffusers model, a tensor at a time")
     quantize.set_defaults(run=_quantize)
     quantize.add_argument("source", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
     quantize.add_argument("--weight", required=True, metavar="FORMAT", help="such as mxfp4, nvfp4, mxfp6 or mxfp8")
@@ -103,11 +104,11 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 def _open(source: str, with_companions: bool = False) -> Checkpoint:
     if (path := expanded(source)).exists() or source.endswith(".safetensors"):
-        return Checkpoint(path)
+        return open_path(path)
     check_for_transformers()
     from ..integrations import hub  # Its client comes with transformers.
 
-    return Checkpoint(hub.whole_folder(source) if with_companions else hub.local_folder(source))
+    return open_path(hub.whole_folder(source) if with_companions else hub.local_folder(source))
 
 
 def _open_for_conversion(options: argparse.Namespace) -> Checkpoint:
@@ -129,7 +130,7 @@ def _quantize(options: argparse.Namespace) -> str:
     calibrate: Callable[[], Any] = dict
     if study is not None:
         calibrate = functools.partial(module_needing_transformers("language").calibrated_state, source, configs, *study)
-    count, size = module_needing_transformers("packing").quantize_checkpoint(
+    count, size = module_that_rewrites(source, "packing").quantize_checkpoint(
         source, options.out, configs, layout, calibrate
     )
     how = "" if study is None else ", with calibration"
@@ -161,7 +162,7 @@ def _convert(options: argparse.Namespace) -> str:
 
 def _dequantize(options: argparse.Namespace) -> str:
     source = _open_for_conversion(options)
-    size = module_needing_transformers("convert").dequantize_checkpoint(source, options.out)
+    size = module_that_rewrites(source, "convert").dequantize_checkpoint(source, options.out)
     return f"Dequantized {len(source.packed)} weights. {options.out} holds {size:,} bytes of tensors."
 
 
