@@ -6,14 +6,13 @@ Where two models are compared, they take turns, and each figure is the best of s
 import argparse
 import functools
 import gc
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 from shaped_models import build
-from timing import randn, require_gpu
+from timing import best_seconds, randn, require_gpu, seconds
 
 from mx_tensor import MXInferenceConfig, MXTrainingConfig, optimize_for_generation_
 
@@ -31,20 +30,6 @@ OPTIMIZED = {
     "Qwen2.5-7B": ("MXFP4", "MXFP4, MXFP8 head", "bf16"),
     "gpt-oss-20b": ("MXFP4 experts, MXFP8 head", "bf16"),
 }
-
-
-def seconds(work: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
-def best_seconds(works: list[Callable[[], object]], rounds: int) -> list[float]:
-    """The first round warms up."""
-    times = [[seconds(work) for work in works] for _ in range(rounds + 1)]
-    return [min(each) for each in zip(*times[1:], strict=True)]
 
 
 def generation(model: Any, batch: int, new_tokens: int, **options: Any) -> Callable[[], object]:

@@ -1,9 +1,10 @@
-"""How the GPU benchmarks time a call: by CUDA-graph replay, with every kernel that it launches counted."""
+"""How the GPU benchmarks time a call: on the wall clock, or by CUDA-graph replay with every kernel counted."""
 
 import copy
 import functools
 import statistics
 import sys
+import time
 from collections.abc import Callable, Sequence
 
 import torch
@@ -37,6 +38,22 @@ def microseconds(calls: Sequence[Callable[[], object]], at_least: int = 8) -> fl
         event.record()
     torch.cuda.synchronize()
     return statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1e3 / len(calls)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    """On the wall clock."""
+    wait = torch.cuda.synchronize if torch.cuda.is_available() else lambda: None
+    wait()
+    start = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - start
+
+
+def best_seconds(works: list[Callable[[], object]], rounds: int) -> list[float]:
+    """The first round warms up."""
+    times = [[seconds(work) for work in works] for _ in range(rounds + 1)]
+    return [min(each) for each in zip(*times[1:], strict=True)]
 
 
 def randn(*shape: int) -> torch.Tensor:
