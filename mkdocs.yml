@@ -48,6 +48,7 @@ nav:
       - checkpoints.md
       - layouts.md
       - transformers.md
+      - diffusers.md
       - other-libraries.md
       - experts.md
       - fine-tuning.md

@@ -28,7 +28,8 @@ BLOCK = re.compile(
     re.MULTILINE,
 )
 SMOLLM, MINILM = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
-OPTIONAL = ["peft", "sentence_transformers", "torchao", "matplotlib"]
+FLUX = "black-forest-labs/FLUX.1-schnell"
+OPTIONAL = ["diffusers", "peft", "sentence_transformers", "torchao", "matplotlib"]
 
 
 def text_of(page):
@@ -53,6 +54,8 @@ def provide(name, folder, download, real):
         tokenizer = transformers.ByT5Tokenizer()
         tokenizer.save_pretrained(folder)
         tiny("Llama", vocab_size=len(tokenizer)).save_pretrained(folder)
+    elif name == FLUX:
+        pytest.importorskip("tiny_diffusion").tiny_pipeline().save_pretrained(folder)
     elif "gpt-oss" in name:
         mx_tensor.quantize_(model := tiny_moe("GptOss"), {"*.experts": mx_tensor.MXInferenceConfig(weight="mxfp4")})
         mx_tensor.export(model, folder, layout="gpt-oss")
@@ -68,7 +71,7 @@ def test_snippets_run(page, tmp_path, monkeypatch, capsys, download):
     for library in OPTIONAL:
         if library in code:
             pytest.importorskip(library)
-    for name in (SMOLLM, MINILM, "openai/gpt-oss-20b", "Qwen/Qwen3-30B-A3B"):
+    for name in (SMOLLM, MINILM, FLUX, "openai/gpt-oss-20b", "Qwen/Qwen3-30B-A3B"):
         if name in code:
             provide(name, tmp_path / name, download, real=page == "README.md")
     for name in ("notes.txt", "other.txt"):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
-from mx_tensor import Format, MXInferenceConfig, MXTensor, on_fallback
+from mx_tensor import MXInferenceConfig, MXTensor, on_fallback
 from mx_tensor.backends import linear
 from mx_tensor.workflow.weights import cast_weight
 
