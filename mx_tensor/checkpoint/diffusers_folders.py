@@ -23,7 +23,7 @@ class Weights(NamedTuple):
     """With its dot, as ".fp16"."""
 
     @property
-    def index(self) -> str:
+    def index_file(self) -> str:
         return f"{self.stem}.safetensors.index{self.variant}.json"
 
     def file(self, shard: str = "") -> str:
@@ -31,7 +31,7 @@ class Weights(NamedTuple):
 
     def files_in(self, folder: Path) -> set[Path]:
         """The index too, and any that are stale."""
-        return {file for name in (self.index, self.file(), self.file("-*-of-*")) for file in folder.glob(name)}
+        return {file for name in (self.index_file, self.file(), self.file("-*-of-*")) for file in folder.glob(name)}
 
 
 def stem_of(folder: Path) -> str:
@@ -71,8 +71,8 @@ def _open(folder: Path, weights: Weights) -> Checkpoint:
     if weights == Weights(TRANSFORMERS_STEM):
         return Checkpoint(folder)
     # diffusers prefers an index to a single file beside it.
-    is_sharded = (folder / weights.index).is_file()
-    files = set(read_index(folder, weights.index).values()) if is_sharded else {folder / weights.file()}
+    is_sharded = (folder / weights.index_file).is_file()
+    files = set(read_index(folder, weights.index_file).values()) if is_sharded else {folder / weights.file()}
     return Checkpoint(folder, sorted(files))
 
 

@@ -63,7 +63,7 @@ def _with_components(folder: Path, fetch: Callable[[list[str]], Path]) -> Path:
 
     plain = ["*.md"]
     for name, stem in models.items():
-        is_sharded = (folder / name / (index := Weights(stem).index)).is_file()
+        is_sharded = (folder / name / (index := Weights(stem).index_file)).is_file()
         files = read_index(folder / name, index).values() if is_sharded else [folder / name / Weights(stem).file()]
         plain += {glob.escape(file.relative_to(folder).as_posix()) for file in files}
     folder = fetch(plain)

@@ -107,8 +107,8 @@ def _diffusers_model(source: Checkpoint) -> tuple[nn.Module, dict[str, str]]:
         import diffusers
     except ImportError:
         raise ImportError("this needs diffusers and accelerate: pip install diffusers accelerate") from None
-    model_class = getattr(diffusers, class_name := str(source.config["_class_name"]), None)
-    if not (isinstance(model_class, type) and issubclass(model_class, diffusers.ModelMixin)):
+    model_class: Any = getattr(diffusers, class_name := str(source.config["_class_name"]), None)
+    if diffusers.ModelMixin not in getattr(model_class, "__mro__", ()):
         raise ValueError(f"diffusers has no model {class_name!r}, and code in a checkpoint is never run; upgrade it")
     with accelerate.init_empty_weights():
         model = model_class.from_config(source.dense_config())
@@ -208,7 +208,7 @@ def _rename(folder: Path, weights: Weights) -> None:
         index = read_json(folder / INDEX_FILE)
         (folder / INDEX_FILE).unlink()
         index["weight_map"] = {name: names[file] for name, file in index["weight_map"].items()}
-        write_json(folder / weights.index, index)
+        write_json(folder / weights.index_file, index)
 
 
 def _stored_bytes(model: Checkpoint) -> int:
