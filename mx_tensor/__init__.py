@@ -7,6 +7,7 @@ import torch
 from . import old_names as _old_names
 from .backends.routing import Route
 from .checkpoint.modules import load, save
+from .checkpoint.plans import load_plan, save_plan
 from .distributed.configure import configure_fsdp_
 from .integrations import install as _install
 from .integrations import lazy as _lazy
@@ -50,11 +51,13 @@ __all__ = [
     "from_pretrained",
     "has_nan",
     "load",
+    "load_plan",
     "on_fallback",
     "optimize_for_generation_",
     "quantize_",
     "raise_if_nan",
     "save",
+    "save_plan",
     "sensitivity",
     "to_mx",
 ]

@@ -2,28 +2,28 @@
 
 import argparse
 import contextlib
-import functools
 import logging
 import os
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from .. import __version__
-from ..checkpoint.files.paths import destination, expanded
+from ..checkpoint.files.paths import expanded
 from ..checkpoint.layouts import NATIVE, layout_named, written_layouts
 from ..checkpoint.reading import Checkpoint
 from ..checkpoint.summary import describe
 from ..common.messages import printable
 from ..integrations.lazy import module_needing_transformers
-from ..workflow.config import MXInferenceConfig
+from .chat import add_chat
 from .evaluate import add_eval
 from .info import describe_machine
-from .options import add_sample_options, open_checkpoint, sample_and_device
+from .options import open_checkpoint, open_for_conversion
+from .quantize import add_quantize
+from .terminal import write
 
-_CALIBRATION_WINDOWS = 16
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -36,25 +36,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="mx-tensor", description="OCP Microscaling (MX) formats for PyTorch.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    quantize = commands.add_parser("quantize", help="quantize a transformers checkpoint, a tensor at a time")
-    quantize.set_defaults(run=_quantize)
-    quantize.add_argument("source", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
-    quantize.add_argument("--weight", required=True, metavar="FORMAT", help="such as mxfp4, nvfp4, mxfp6 or mxfp8")
-    quantize.add_argument("--activation", metavar="FORMAT", help="left out, activations are not cast")
-    quantize.add_argument("--rounding", help="floor, ceil, rne or rceil; left out, each format's best")
-    quantize.add_argument(
-        "--skip",
-        action="append",
-        default=[],
-        metavar="PATTERN",
-        help="layers to leave dense, such as '*.mlp'; repeatable",
-    )
-    quantize.add_argument(
-        "--calibration", metavar="TEXT_FILE", help="round so as to keep the outputs on this text; loads the whole model"
-    )
-    add_sample_options(quantize, _CALIBRATION_WINDOWS)
-
+    quantize = add_quantize(commands)
     add_eval(commands)
+    add_chat(commands)
 
     convert = commands.add_parser("convert", help="write a packed checkpoint in another layout, without rounding again")
     convert.set_defaults(run=_convert)
@@ -83,55 +67,21 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _open_for_conversion(options: argparse.Namespace) -> Checkpoint:
-    if (out := destination(options.out)).is_dir() and any(out.iterdir()) and not options.overwrite:
-        raise FileExistsError(f"{options.out} is not empty; give another folder, or --overwrite")
-    return open_checkpoint(options.source, with_companions=True)
-
-
-def _quantize(options: argparse.Namespace) -> str:
-    config = MXInferenceConfig(weight=options.weight, activation=options.activation, rounding=options.rounding)
-    if options.calibration is None and (options.windows or options.window_length or options.device):
-        raise ValueError("--windows, --window-length and --device are for calibration; add --calibration TEXT_FILE")
-    layout = layout_named(options.layout)
-    if layout.why_no_calibration and options.calibration is not None:
-        raise ValueError(f"the {layout.name} layout {layout.why_no_calibration}; leave --calibration out")
-    study = (
-        None if options.calibration is None else sample_and_device(options, options.calibration, _CALIBRATION_WINDOWS)
-    )
-    source, configs = _open_for_conversion(options), dict.fromkeys(options.skip)
-    configs.setdefault(layout.packs, config)
-    calibrate: Callable[[], Any] = dict
-    if study is not None:
-        calibrate = functools.partial(module_needing_transformers("language").calibrated_state, source, configs, *study)
-    count, size = module_needing_transformers("packing").quantize_checkpoint(
-        source, options.out, configs, layout, calibrate
-    )
-    how = "" if study is None else ", with calibration"
-    return f"Quantized {count} weights to {config.weight}{how}. {options.out} holds {size:,} bytes of tensors."
-
-
 def _convert(options: argparse.Namespace) -> str:
-    source, layout = _open_for_conversion(options), layout_named(options.layout)
+    source, layout = open_for_conversion(options), layout_named(options.layout)
     size = module_needing_transformers("convert").convert_checkpoint(source, options.out, layout)
     done = f"Converted {len(source.packed)} weights from {source.layout.name} to {layout.name}"
     return f"{done}. {options.out} holds {size:,} bytes of tensors."
 
 
 def _dequantize(options: argparse.Namespace) -> str:
-    source = _open_for_conversion(options)
+    source = open_for_conversion(options)
     size = module_needing_transformers("convert").dequantize_checkpoint(source, options.out)
     return f"Dequantized {len(source.packed)} weights. {options.out} holds {size:,} bytes of tensors."
 
 
 def _one_line(message: object) -> str:
     return printable(" ".join(str(message).split()))
-
-
-def _print(text: str) -> None:
-    """Names come from files, and must neither steer the terminal nor fail in its encoding."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print("\n".join(map(printable, text.split("\n"))).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 @contextlib.contextmanager
@@ -160,7 +110,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
     try:
         with _plain_messages():
-            _print(options.run(options))
+            if (said := options.run(options)) is not None:
+                write("".join(f"{printable(line)}\n" for line in said.split("\n")))
     except BrokenPipeError:  # The reader, such as head, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..checkpoint.files.paths import expanded
+from ..checkpoint.files.paths import destination, expanded
 from ..checkpoint.reading import Checkpoint
 from ..common.text import Text
 from ..integrations.lazy import check_for_transformers, module_needing_transformers
@@ -31,6 +31,16 @@ def open_checkpoint(source: str, with_companions: bool = False) -> Checkpoint:
     return Checkpoint(hub.whole_folder(source) if with_companions else hub.local_folder(source))
 
 
+def open_for_conversion(options: argparse.Namespace) -> Checkpoint:
+    if (out := destination(options.out)).is_dir() and any(out.iterdir()) and not options.overwrite:
+        raise FileExistsError(f"{options.out} is not empty; give another folder, or --overwrite")
+    return open_checkpoint(options.source, with_companions=True)
+
+
+def device_of(options: argparse.Namespace) -> torch.device:
+    return usable_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+
+
 def add_sample_options(command: argparse.ArgumentParser, count: int) -> None:
     command.add_argument("--windows", type=at_least(1), help=f"how many to take from the text; left out, {count}")
     command.add_argument("--window-length", type=at_least(2), metavar="TOKENS", help="left out, 512")
@@ -38,5 +48,5 @@ def add_sample_options(command: argparse.ArgumentParser, count: int) -> None:
 
 
 def sample_and_device(options: argparse.Namespace, path: str, count: int) -> tuple[Any, torch.device]:
-    text, device = Text(path), usable_device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    text, device = Text(path), device_of(options)
     return module_needing_transformers("language").Sample(text, options.windows or count, options.window_length), device

@@ -25,6 +25,8 @@ from .weights import is_finite
 FilterFn = Callable[[nn.Module, str], bool]
 NOT_CHOSEN = "not chosen by filter_fn"
 UNPACK_FIRST = "; call dequantize_ first"
+ROUTER = "a router"
+EMBEDDINGS_AND_HEADS = _EMBEDDING, _TIED, _HEAD = "an embedding", "a tied embedding", "the output head"
 
 
 @dataclass(frozen=True)
@@ -101,10 +103,10 @@ def _output_heads(model: nn.Module) -> set[int]:
 def _why_not_by_default(layers: list[Layer], heads: set[int], routers: set[nn.Module]) -> str | None:
     modules = {layer.module for layer in layers}
     if modules & routers:
-        return "a router"
+        return ROUTER
     if any(layer.kind.is_lookup for layer in layers):
-        return "an embedding" if len(modules) == 1 else "a tied embedding"
-    return "the output head" if any(id(module) in heads for module in modules) else None
+        return _EMBEDDING if len(modules) == 1 else _TIED
+    return _HEAD if any(id(module) in heads for module in modules) else None
 
 
 def _why_impossible(layers: list[Layer], holders: list[Holder], config: Config, overlap: Holder | None) -> str | None:

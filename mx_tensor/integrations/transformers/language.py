@@ -78,14 +78,19 @@ def windows_of(sample: Sample, tokenizer: Any, config: Any) -> list[torch.Tensor
     return [window for window in windows if window.numel() > 1]
 
 
-def calibrated_state(source: Checkpoint, configs: Configs, sample: Sample, device: torch.device) -> dict[str, MXTensor]:
-    """The packed weights, by their names in the model. It stays on the CPU, and its blocks visit `device`."""
+def model_and_batches(source: Checkpoint, sample: Sample, device: torch.device) -> tuple[Any, list[Any]]:
+    """The model is on the CPU, in the dtype that suits `device`."""
     model_class, config = class_and_config(source)
     if model_class.main_input_name != "input_ids":
         raise ValueError(f"{model_class.__name__} does not read text; call quantize_ with batches of its inputs")
     names = ["input_ids"] + ["decoder_input_ids"] * bool(getattr(config, "is_encoder_decoder", False))
     batches = [dict.fromkeys(names, window) for window in windows_of(sample, tokenizer_of(source.path), config)]
-    model = _loaded(source, device)
+    return loaded(source, device), batches
+
+
+def calibrated_state(source: Checkpoint, configs: Configs, sample: Sample, device: torch.device) -> dict[str, MXTensor]:
+    """The packed weights, by their names in the model. It stays on the CPU, and its blocks visit `device`."""
+    model, batches = model_and_batches(source, sample, device)
     quantize_(model, configs, calibration=batches, calibration_device=device)
     return {name: t for name, t in model.state_dict().items() if isinstance(t, MXTensor)}
 
@@ -100,11 +105,11 @@ def evaluate(source: Checkpoint, reference: Checkpoint | None, sample: Sample, d
         windows.append(windows_of(sample, tokenizer_of(checkpoint.path), config))
     if [w.tolist() for w in windows[0]] != [w.tolist() for w in windows[-1]]:
         raise ValueError("the reference cuts this text into other tokens; give the model that was quantized")
-    models = [_loaded(checkpoint, device).to(device) for checkpoint in checkpoints]
+    models = [loaded(checkpoint, device).to(device) for checkpoint in checkpoints]
     return scores(windows[0], *(predictions(model, windows[0]) for model in models))
 
 
-def _loaded(checkpoint: Checkpoint, device: torch.device) -> Any:
+def loaded(checkpoint: Checkpoint, device: torch.device) -> Any:
     transformers.logging.disable_progress_bar()
     # Many CPUs are slow in 16 bits.
     return from_pretrained(checkpoint.path, dtype=torch.float32 if device.type == "cpu" else "auto")

@@ -2,14 +2,14 @@
 
 import functools
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ...checkpoint.layouts.layout import Export, Layout
+from ...checkpoint.layouts.layout import Export, Json, Layout, Tensors
 from ...checkpoint.modules import without_ties
 from ...checkpoint.reading import Checkpoint
 from ...numerics.formats import DENSE_DTYPES
@@ -25,16 +25,24 @@ from .names import InModel, arrangement
 from .rewriting import companions_apart_from, model_without_data, rewrite
 
 
-def quantize_checkpoint(
-    source: Checkpoint, out: Path, configs: Configs, layout: Layout, calibrate: Callable[[], dict[str, MXTensor]] = dict
-) -> tuple[int, int]:
-    """Chooses layers as quantize_ does, on a model without data. Gives the weights packed and the bytes written.
+class Packing(NamedTuple):
+    """What a checkpoint would become, found on a model without data."""
 
-    `calibrate` gives packed weights by their names in the model. It is slow, so it is called once all else is in order.
-    """
-    companions = companions_apart_from(source, out)
+    like: dict[str, MXTensor]
+    """What each of the source's tensors that is to be packed will be like."""
+    in_model: dict[str, InModel]
+    arrange: Callable[[Tensors], Tensors]
+    quantization: Json
+
+
+def check_dense(source: Checkpoint) -> None:
     if source.packed:
         raise ValueError(f"{source.path} is already quantized; start from the original, or dequantize it first")
+
+
+def packing_of(source: Checkpoint, configs: Configs, layout: Layout) -> Packing:
+    """Chooses layers as quantize_ does, and raises for what the layout cannot hold. Reads no weights."""
+    check_dense(source)
     model, in_model = model_without_data(source)
     quantize_(model, configs)
     tensors, ties = without_ties(model.state_dict(keep_vars=True), allow_meta=True)
@@ -56,8 +64,18 @@ def quantize_checkpoint(
     # The source may have tensors that the model does not, such as a head for drafting tokens.
     stored = {name: torch.empty(source.shape(name), device="meta") for name in source.names} | plan
     arrange = arrangement(model, layout)
-    quantization = layout.quantization_config(Export(model, tensors, arrange(stored), ties))
+    return Packing(plan, in_model, arrange, layout.quantization_config(Export(model, tensors, arrange(stored), ties)))
 
+
+def quantize_checkpoint(
+    source: Checkpoint, out: Path, configs: Configs, layout: Layout, calibrate: Callable[[], dict[str, MXTensor]] = dict
+) -> tuple[Counter[str], int]:
+    """Gives how many weights were packed in each format, and the bytes written.
+
+    `calibrate` gives packed weights by their names in the model. It is slow, so it is called once all else is in order.
+    """
+    companions = companions_apart_from(source, out)
+    plan, in_model, arrange, quantization = packing_of(source, configs, layout)
     calibrated = functools.cache(calibrate)
 
     sharing = _sharing_a_tensor_scale(plan, in_model)
@@ -77,7 +95,7 @@ def quantize_checkpoint(
 
     config = source.config | {"quantization_config": quantization}
     size = rewrite(source, companions, out, layout, config, lambda n, t: arrange({n: convert(n, t)}), "quantizing")
-    return len(plan), size
+    return Counter(like.format.value for like in plan.values()), size
 
 
 def _checked(name: str, t: torch.Tensor) -> torch.Tensor:

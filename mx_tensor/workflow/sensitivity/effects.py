@@ -4,8 +4,9 @@ The second is estimated to first order, from one backward pass for each batch. A
 output, and its gradient says how much each weight moves it. The rows of a weight count as independent.
 """
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +16,10 @@ from ...calibration.batches import Batch
 from ...calibration.hooks import Target, hooked
 from ...calibration.overrides import overriding
 from ...calibration.trees import tensors_in
+from ...numerics.tiled import tile_rows
 from ...torch_internals import without_autocast
+
+_TILES_AT_ONCE = 8
 
 
 class Effects:
@@ -94,16 +98,24 @@ class Effects:
     @torch.no_grad()
     def _compare(self, target: Target, inputs: list[torch.Tensor], gradient: torch.Tensor | None) -> None:
         weight = target.tensors[0]
-        exact = target.matrix(weight, weight.device)
-        x = torch.cat([exact[:0], *(rows.to(exact) for rows in inputs)])
+        length = weight.shape[target.axis]
+        x = torch.cat([weight.new_empty(0, length).float(), *(rows.to(weight.device).float() for rows in inputs)])
+
+        def tiles(t: torch.Tensor) -> Iterator[torch.Tensor]:
+            """In float32, a whole embedding would take gigabytes."""
+            rows = t.detach().movedim(target.axis, -1).flatten(0, -2)
+            return (tile.float() for tile in rows.split(_TILES_AT_ONCE * tile_rows(length, t.device)))
+
         with without_autocast():
-            self.signal[target] += (x @ exact.t()).square().sum().item()
+            self.signal[target] += sum((x @ exact.t()).square().sum().item() for exact in tiles(weight))
             for variant in self._variants[target]:
-                error = target.matrix(variant.cast(weight).dequantize(), weight.device) - exact
-                self.noise[variant] += (x @ error.t()).square().sum().item()
-                if gradient is not None:
-                    moves = (error * target.matrix(gradient, weight.device)).sum(1)
-                    self._moves[variant] += moves.square().sum().item()
+                rounded = variant.cast(weight).dequantize()
+                slopes = itertools.repeat(None) if gradient is None else tiles(gradient.to_dense())
+                for exact, near, slope in zip(tiles(weight), tiles(rounded), slopes, strict=False):
+                    error = near - exact
+                    self.noise[variant] += (x @ error.t()).square().sum().item()
+                    if slope is not None:
+                        self._moves[variant] += (error * slope).sum(1).square().sum().item()
 
 
 def _plain(t: torch.Tensor) -> torch.Tensor:

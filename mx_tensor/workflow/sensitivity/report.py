@@ -1,6 +1,5 @@
 """What each format costs in each layer: as a table, as a plot, and as a mix for a budget."""
 
-import heapq
 import math
 import os
 from dataclasses import dataclass
@@ -9,8 +8,10 @@ from typing import Any
 
 from ...common.messages import shown
 from ..config import MXInferenceConfig
-from ..patterns import pattern_for
 from ..report import table
+from .budget import mix_for_size
+from .mixes import best_mix, by_patterns, grouped, least_bytes
+from .sizes import DENSE, Footprint, size_in_bytes
 
 _NAMED_IN_PLOT = 8
 
@@ -27,15 +28,6 @@ class LayerSensitivity:
     effect: dict[str, float]
     """The estimated error in the model's output if only this layer is rounded. Those of several layers add up."""
 
-    def _best_step(self, now: str, room: float) -> tuple[float, str, int] | None:
-        """The gain for each byte, the format and the bytes, of the best change that fits."""
-        steps = (
-            (gain / max(cost, 1), fmt, cost)
-            for fmt in self.bytes
-            if (cost := self.bytes[fmt] - self.bytes[now]) <= room and (gain := self.effect[now] - self.effect[fmt]) > 0
-        )
-        return max(steps, default=None)
-
 
 @dataclass(frozen=True, repr=False)
 class SensitivityReport:
@@ -44,42 +36,48 @@ class SensitivityReport:
     layers: tuple[LayerSensitivity, ...]
     measure: str
     """What an effect is: "KL", in nats, if the model gives `logits`, and otherwise "relative squared error"."""
+    # Reports that were pickled without the fields below take these defaults.
+    embeddings: tuple[LayerSensitivity, ...] = ()
+    """The embeddings and output heads, unless a `filter_fn` chose the layers. Only a `size` packs them."""
+    _footprint: Footprint | None = None
 
     @property
     def _formats(self) -> list[str]:
         return list(self.layers[0].bytes)
 
-    def propose(self, bits: float) -> dict[str, MXInferenceConfig]:
-        """Configs by layer name, for `quantize_`, that average at most `bits` a weight, scales included.
+    def propose(
+        self, bits: float | None = None, *, size: float | str | None = None
+    ) -> dict[str, MXInferenceConfig | None]:
+        """Configs by layer name, for `quantize_`: the mix with the least effect that keeps to one of two budgets.
 
-        From the narrowest format, it keeps widening the layer that gains most for its bytes. In a name, each
-        `*`, `?` or `[` is put in brackets, so that it is no wildcard.
+        - `bits`: the average for a weight of `layers`, scales included.
+        - `size`: of the whole model's weight files, in bytes or as "4.5GB". Embeddings and heads are packed too, and
+          a layer gets None if there is room to leave it dense.
+
+        Layers that engines join, such as q, k and v, get one format. In a name, each `*`, `?` or `[` is put in
+        brackets, so that it is no wildcard.
         """
+        if (bits is None) == (size is None):
+            raise TypeError('propose takes one budget: either bits=5.25 or size="4.5GB"')
+        mix = self._mix_for_bits(bits) if size is None else self._mix_for_size(size_in_bytes(size))
+        return by_patterns({name: None if fmt == DENSE else MXInferenceConfig(weight=fmt) for name, fmt in mix.items()})
+
+    def _mix_for_bits(self, bits: Any) -> dict[str, str]:
         if isinstance(bits, bool) or not isinstance(bits, Real) or math.isnan(bits):
             raise TypeError(f"bits must be a number, such as 5.25, not {bits!r}")
-        weights = sum(math.prod(layer.shape) for layer in self.layers)
-        mix = [min(layer.bytes, key=layer.bytes.__getitem__) for layer in self.layers]
-        used = sum(layer.bytes[fmt] for layer, fmt in zip(self.layers, mix, strict=True))
-        room = bits * weights / 8 - used
-        if room < 0:
-            least = math.ceil(8000 * used / weights) / 1000
+        shapes, sizes, effects = (_column(self.layers, field) for field in ("shape", "bytes", "effect"))
+        groups, weights = grouped(shapes, sizes, effects), sum(map(math.prod, shapes.values()))
+        if (budget := float(bits) * weights / 8) < least_bytes(groups):
+            least = math.ceil(8000 * least_bytes(groups) / weights) / 1000
             raise ValueError(f"no mix averages {bits} bits: with their scales, these layers take at least {least}")
-        queue: list[tuple[float, int, str, int]] = []
+        mix = best_mix(groups, budget)
+        return {name: mix[name] for name in shapes}
 
-        def offer(index: int) -> None:
-            if step := self.layers[index]._best_step(mix[index], room):
-                heapq.heappush(queue, (-step[0], -index, *step[1:]))
-
-        for index in range(len(mix)):
-            offer(index)
-        while queue:
-            _, negated, fmt, cost = heapq.heappop(queue)
-            if cost <= room:
-                mix[-negated], room = fmt, room - cost
-            offer(-negated)
-        # A name also covers what lies below it, and the first match counts.
-        ordered = sorted(zip(self.layers, mix, strict=True), key=lambda pair: -pair[0].name.count("."))
-        return {pattern_for(layer.name): MXInferenceConfig(weight=fmt) for layer, fmt in ordered}
+    def _mix_for_size(self, size: int) -> dict[str, str]:
+        if self._footprint is None:
+            raise ValueError("this report does not know the size of its model; call sensitivity again, or give bits")
+        layers = self.embeddings + self.layers
+        return mix_for_size(size, self._footprint, _column(layers, "shape"), _column(layers, "effect"))
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
         """A matplotlib Figure, which is also saved if there is a path."""
@@ -109,13 +107,20 @@ class SensitivityReport:
 
     def __repr__(self) -> str:
         rows = [("layer", *(cell for fmt in self._formats for cell in (fmt, "effect")))]
-        for layer in self.layers:
-            cells = [
-                ("-" if (sqnr := layer.sqnr_db[fmt]) is None else f"{sqnr:.1f} dB", f"{layer.effect[fmt]:.1e}")
-                for fmt in self._formats
-            ]
-            rows.append((shown(layer.name), *(cell for pair in cells for cell in pair)))
+        rows += map(self._row, self.layers)
         totals = (f"{sum(layer.effect[fmt] for layer in self.layers):.1e}" for fmt in self._formats)
         rows.append(("all", *(cell for total in totals for cell in ("", total))))
+        rows += map(self._row, self.embeddings)
         legend = f"dB is the SQNR of the layer's output. An effect is the estimated {self.measure} in the model's."
         return "\n".join([*table(rows, "<" + ">>" * len(self._formats)), legend])
+
+    def _row(self, layer: LayerSensitivity) -> tuple[str, ...]:
+        cells = [
+            ("-" if (sqnr := layer.sqnr_db[fmt]) is None else f"{sqnr:.1f} dB", f"{layer.effect[fmt]:.1e}")
+            for fmt in self._formats
+        ]
+        return shown(layer.name), *(cell for pair in cells for cell in pair)
+
+
+def _column(layers: tuple[LayerSensitivity, ...], field: str) -> dict[str, Any]:
+    return {layer.name: getattr(layer, field) for layer in layers}

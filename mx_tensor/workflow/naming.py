@@ -1,0 +1,50 @@
+"""Patterns that ask for embeddings, heads and routers, which quantize_ converts only by their exact names."""
+
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from ..common.messages import some_of
+from .config import MXInferenceConfig
+from .layers.holders import layers_of
+from .patterns import Matcher, Patterns, pattern_for
+from .selection import EMBEDDINGS_AND_HEADS, ROUTER, Candidate, select
+
+
+def is_embedding_or_head(candidate: Candidate) -> bool:
+    """And is skipped for no other reason."""
+    return candidate.outcome in EMBEDDINGS_AND_HEADS
+
+
+def check_patterns_match(model: nn.Module, patterns: list[str]) -> None:
+    names = [layer.name for layer in layers_of(model)]
+    matcher = Matcher(patterns, names)
+    matched = {pattern for name in names for pattern in matcher.matching(name)}
+    if unused := [repr(pattern) for pattern in patterns if pattern not in matched]:
+        raise ValueError(
+            f"no layer matches {some_of(unused)}; the layers have names such as {', '.join(map(repr, names[:3]))}"
+        )
+
+
+def with_exact_names(model: nn.Module, patterns: Patterns) -> Patterns:
+    """Spells out each such layer that a pattern names by its own last step, as `*.embed_tokens` does and `*` does not."""
+    candidates = select(model, {"*": MXInferenceConfig()}, None)
+    by_name_only = {
+        layer.name for c in candidates if is_embedding_or_head(c) or c.outcome == ROUTER for layer in c.layers
+    }
+    names = [layer.name for candidate in candidates for layer in candidate.layers]
+    matcher = Matcher(patterns, names)
+    decides: dict[str, list[str]] = {pattern: [] for pattern in patterns}
+    for name in names:
+        for pattern in matcher.matching(name)[:1]:
+            decides[pattern].append(name)
+    spelled: Patterns = {}
+    for pattern, config in patterns.items():
+        last = pattern.rpartition(".")[2]
+        its = (name for name in decides[pattern] if name in by_name_only and last.strip("*"))
+        named = [name for name in its if fnmatchcase(name.rpartition(".")[2], last)]
+        # One that is left with no layer would be warned of.
+        rest = [] if named and len(named) == len(decides[pattern]) else [pattern]
+        for each in [*map(pattern_for, named), *rest]:
+            spelled.setdefault(each, config)
+    return spelled
