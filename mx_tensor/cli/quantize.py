@@ -21,6 +21,7 @@ from ..workflow.sensitivity.sizes import DENSE, size_in_bytes
 from .options import add_sample_options, at_least, open_for_conversion, sample_and_device
 
 _CALIBRATION_WINDOWS = 16
+_SETTINGS = ("activation", "rounding", "activation_rounding", "block_size")
 _FORMATS_FOR_SIZE = "mxfp4,nvfp4,mxfp6,mxfp8"
 
 
@@ -39,6 +40,7 @@ def add_quantize(commands: Any) -> argparse.ArgumentParser:
     )
     add("--activation", metavar="FORMAT", help="left out, activations are not cast")
     add("--rounding", help="floor, ceil, rne or rceil; left out, each format's best")
+    add("--activation-rounding", metavar="ROUNDING", help="for activations, in place of --rounding")
     add("--block-size", type=at_least(1), metavar="N", help="16, 32, 64 or 128; left out, 32. nvfp4 always has 16")
     add("--skip", action="append", default=[], metavar="PATTERN", help="layers to leave dense, as '*.mlp'; repeatable")
     add("--size", help="choose the best mix whose weight files fit in this, such as 4.5GB; needs --calibration")
@@ -91,7 +93,7 @@ def _check_options(options: argparse.Namespace, layout: Layout) -> None:
         raise ValueError("--size measures each layer on a sample of text; add --calibration TEXT_FILE")
     if options.formats is not None and options.size is None:
         raise ValueError("--formats are those that --size chooses among; add --size, or use --weight")
-    if options.plan is not None and (options.activation or options.rounding or options.block_size):
+    if options.plan is not None and any(getattr(options, name) for name in _SETTINGS):
         raise ValueError("a plan has each layer's activation, rounding and block_size; set them there")
     if options.calibration is None and (options.windows or options.window_length or options.device):
         raise ValueError("--windows, --window-length and --device are for calibration; add --calibration TEXT_FILE")
@@ -148,6 +150,7 @@ def _by_format(formats: list[str], options: argparse.Namespace) -> dict[str, MXI
             weight=fmt,
             activation=options.activation,
             rounding=None if fmt in spared and not rounds_activation else options.rounding,
+            activation_rounding=options.activation_rounding,
             block_size=None if fmt in spared else options.block_size,  # type: ignore[arg-type]
         )
         for fmt in formats
