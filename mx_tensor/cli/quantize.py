@@ -144,7 +144,8 @@ def _by_format(formats: list[str], options: argparse.Namespace) -> dict[str, MXI
     """--block-size and --rounding are for the formats that have a choice. If none has, the config refuses them."""
     fixed = {fmt for fmt in formats if as_format(fmt).has_tensor_scale}
     spared = fixed if fixed != set(formats) else set()
-    rounds_activation = options.activation is not None and not as_format(options.activation).has_tensor_scale
+    casts = options.activation is not None and not as_format(options.activation).has_tensor_scale
+    rounds_activation = casts and options.activation_rounding is None
     return {
         fmt: MXInferenceConfig(
             weight=fmt,
