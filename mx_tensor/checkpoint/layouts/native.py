@@ -41,6 +41,16 @@ def metadata(tensors: Tensors, ties: dict[str, str] | None = None) -> dict[str, 
     return {NAME: json.dumps(header), "format": "pt"} if table or ties is not None else {}
 
 
+def quantization_config(tensors: Tensors) -> Json:
+    """For a folder's config. The formats are there for people and for catalogues: a reader goes by the metadata."""
+    specs = [t._spec for t in tensors.values() if isinstance(t, MXTensor)]
+    formats = {
+        "weight_formats": sorted({spec.format for spec in specs}),
+        "activation_formats": sorted({spec.activation for spec in specs if spec.activation}),
+    }
+    return QUANTIZATION_CONFIG | {key: names for key, names in formats.items() if names}
+
+
 def version_of(table: dict[str, Json]) -> int:
     return max((Spec(*map(entry.__getitem__, _SETTINGS)).stored_version for entry in table.values()), default=1)
 
@@ -117,4 +127,6 @@ def _checked(name: str, entry: Any, shards: Headers) -> Packed:
     return packed
 
 
-LAYOUT = Layout(NAME, "holds every format", NAME, read, flatten, lambda _: QUANTIZATION_CONFIG, metadata, recognises)
+LAYOUT = Layout(
+    NAME, "holds every format", NAME, read, flatten, lambda e: quantization_config(e.stored), metadata, recognises
+)

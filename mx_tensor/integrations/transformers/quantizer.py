@@ -179,7 +179,7 @@ class MXQuantizer(HfQuantizer):
         tensors = as_in_checkpoint(model, without_declared_ties(model, state)[0])
         # save_pretrained would convert them a second time, and now they are bytes.
         setattr(model, CONVERSIONS, [])
-        model.config.quantization_config = self.quantization_config
+        model.config.quantization_config = native.quantization_config(tensors)
         return flattened(tensors, NATIVE), native.metadata(tensors)
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:

@@ -33,7 +33,7 @@ def save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any
     is_ours = has_packed(model) or any_packed((state or {}).values())
     # A dense model that was built from a packed one's config must not be saved as packed.
     marks = getattr(model, "hf_quantizer", None), getattr(model.config, "quantization_config", None)
-    is_ours |= any(class_from(mark, "mx_tensor") or mark == native.QUANTIZATION_CONFIG for mark in marks)
+    is_ours |= any(class_from(mark, "mx_tensor") or _names_us(mark) for mark in marks)
     with contextlib.ExitStack() as stack:
         if is_ours:
             stack.enter_context(_ready_to_save(model, state))
@@ -44,6 +44,10 @@ def save_pretrained(original: Any, model: Any, *args: Any, **kwargs: Any) -> Any
                 options.setdefault("repo_id", os.path.basename(os.path.abspath(folder)))
             folder = stack.enter_context(_staged(path, None if saves_only_adapters(model) else variant))
         return original(model, folder, **options)
+
+
+def _names_us(mark: object) -> bool:
+    return isinstance(mark, dict) and mark.get("quant_method") == native.NAME
 
 
 @contextlib.contextmanager

@@ -116,3 +116,17 @@ def test_weights_that_were_assigned_are_saved_packed(tmp_path):
     model.save_pretrained(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["quantization_config"]["quant_method"] == "mx_tensor"
     assert_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), source)
+
+
+def test_the_config_names_the_formats_that_are_saved(tmp_path):
+    def saved_config(model):
+        model.save_pretrained(tmp_path)
+        return json.loads((tmp_path / "config.json").read_text()).get("quantization_config")
+
+    quantize_(model := tiny("Llama"), {"*.mlp": MXInferenceConfig(weight="mxfp4")})
+    assert saved_config(model) == {"quant_method": "mx_tensor", "version": 1, "weight_formats": ["mxfp4"]}
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    quantize_(model, {"*.self_attn": MXInferenceConfig(weight="mxfp6", activation="mxfp8")})
+    said = saved_config(model)
+    assert (said["weight_formats"], said["activation_formats"]) == (["mxfp4", "mxfp6_e2m3"], ["mxfp8_e4m3"])
+    assert saved_config(type(model)(transformers.AutoConfig.from_pretrained(tmp_path))) is None
