@@ -24,6 +24,7 @@ from .tensor.slow_paths import on_fallback
 from .training.fake_quantize import fake_quantize
 from .workflow.config import MXInferenceConfig, MXQATConfig, MXTrainingConfig
 from .workflow.dequantize import dequantize_
+from .workflow.printing import ExtraRepr as _ExtraRepr
 from .workflow.quantize import quantize_
 from .workflow.report import DenseReport, LayerReport, QuantizeReport
 from .workflow.sensitivity.measure import sensitivity
@@ -64,7 +65,7 @@ __all__ = [
     "to_mx",
 ]
 
-torch.serialization.add_safe_globals([_rebuild])
+torch.serialization.add_safe_globals([_rebuild, _ExtraRepr])
 _install.install()
 _old_names.keep_alive()
 

@@ -8,6 +8,7 @@ from torch import nn
 from ..tensor.core import MXTensor
 from ..training.switching import is_training, stop_training_where_packed
 from .layers.holders import Holder
+from .printing import update_printing
 
 LISTENERS: dict[str, Callable[[nn.Module], None]] = {}
 """By library, what to call when a model's weights have been packed or unpacked. Each is there once it is imported."""
@@ -45,6 +46,7 @@ def take_requires_grad(holder: Holder, if_unknown: bool = True) -> bool:
 def after_weights_change(model: nn.Module) -> None:
     stop_training_where_packed(model)
     _update_fused_paths(model)
+    update_printing(model)
     for listener in list(LISTENERS.values()):
         listener(model)
 

@@ -34,6 +34,7 @@ HOMES = {
     "MODEL_FOR_CAUSAL_LM_MAPPING_NAMES": "models.auto.modeling_auto",
     "CausalLMOutputWithPast": "modeling_outputs",
     "PreTrainedModel": "modeling_utils",
+    "Conv1D": "pytorch_utils",
     "HfQuantizer": "quantizers",
     "AUTO_QUANTIZATION_CONFIG_MAPPING": "quantizers.auto",
     "register_quantizer": "quantizers",
@@ -47,6 +48,7 @@ WRAPPED = {
     "save": ("PreTrainedModel", "save_pretrained", "self", "save_directory"),
     "footprint": ("PreTrainedModel", "get_memory_footprint", "self", "return_buffers"),
     "dequantize": ("PreTrainedModel", "dequantize", "self", "dtype"),
+    "describe": ("Conv1D", "__repr__", "self"),
     "generate": ("GenerationMixin", "generate", "self"),
     "sample": (
         *("GenerationMixin", "_sample", "self", "input_ids", "logits_processor", "stopping_criteria"),
