@@ -82,7 +82,7 @@ def _quantize(parser: argparse.ArgumentParser, options: argparse.Namespace) -> s
     done = f"Quantized {counts.total()} weights to {formats}{'' if study is None else ', with calibration'}."
     if size is None:
         return f"{done} {options.out} holds {written:,} bytes of tensors."
-    files = sum(file.stat().st_size for file in weight_files(options.out))
+    files = sum(file.stat().st_size for file in weight_files(options.out) if file.suffix == ".safetensors")
     return f"{done} The weight files in {options.out} take {files:,} bytes, {files / size:.1%} of {options.size}."
 
 

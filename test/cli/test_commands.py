@@ -137,7 +137,7 @@ def test_bad_input_ends_in_one_line_and_writes_nothing(tmp_path, capsys, monkeyp
     assert_expected_inline(
         "\n".join(messages),
         """\
-mx-tensor quantize: error: the following arguments are required: --weight (see mx-tensor quantize --help)
+mx-tensor quantize: error: give --weight, --size or --plan (see mx-tensor quantize --help)
 mx-tensor: error: unknown MX format 'fp5'; use one of mxfp8_e4m3 (or mxfp8), mxfp8_e5m2, mxfp6_e2m3 (or mxfp6), mxfp6_e3m2, mxfp4, mxint8, nvfp4
 mx-tensor: error: packed is not empty; give another folder, or --overwrite
 mx-tensor: error: dense holds the source, which would be lost; give another folder

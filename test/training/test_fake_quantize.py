@@ -47,4 +47,7 @@ def test_it_compiles_whole(device):
 def test_errors_name_it():
     with pytest.raises(TypeError) as error:
         fake_quantize(torch.arange(4))
-    assert_expected_inline(str(error.value), """the tensor given to fake_quantize must be torch.float32, bfloat16, float16 or float64, not torch.int64""")
+    assert_expected_inline(
+        str(error.value),
+        """the tensor given to fake_quantize must be torch.float32, bfloat16, float16 or float64, not torch.int64""",
+    )

@@ -136,9 +136,12 @@ def test_an_activation_rounding_without_effect_is_refused():
         with pytest.raises(ValueError) as error:
             MXQATConfig(activation_rounding="rceil", **fields)
         messages.append(str(error.value))
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 activation_rounding has no effect without activation; give a format, or leave it out
-nvfp4 activations have no choice of scale; leave activation_rounding out""")
+nvfp4 activations have no choice of scale; leave activation_rounding out""",
+    )
 
 
 @pytest.mark.parametrize("fmt", ["mxfp4", "nvfp4"])
