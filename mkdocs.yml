@@ -41,6 +41,7 @@ nav:
   - Home: index.md
   - Guides:
       - models.md
+      - command-line.md
       - generation.md
       - migrating.md
       - NVFP4: nvfp4.md

@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 from .. import __version__
 from ..checkpoint.files.paths import expanded
 from ..checkpoint.layouts import NATIVE, layout_named, written_layouts
-from ..checkpoint.reading import Checkpoint
 from ..checkpoint.summary import describe
 from ..common.messages import printable
 from ..integrations.lazy import module_needing_transformers

@@ -3,6 +3,7 @@
 import argparse
 import functools
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -122,7 +123,8 @@ def _configs(options: argparse.Namespace, layout: Layout) -> tuple[Patterns, dic
             bare.append(as_format(fmt).value)
     if bare and options.size is not None:
         raise ValueError(f"--weight {bare[0]} would leave --size nothing to choose; give a pattern, or use --formats")
-    # As with any option, the last one that is given counts.
+    if len(set(bare)) > 1:
+        warnings.warn(f"of the formats without a pattern only the last counts, which is {bare[-1]}", stacklevel=2)
     named += [(layout.packs, fmt) for fmt in bare[-1:]]
     listed = [] if options.size is None else (options.formats or _FORMATS_FOR_SIZE).replace(",", " ").split()
     if options.size is not None and not listed:

@@ -27,7 +27,7 @@ def check_patterns_match(model: nn.Module, patterns: list[str]) -> None:
 
 
 def with_exact_names(model: nn.Module, patterns: Patterns) -> Patterns:
-    """Spells out each such layer that a pattern names by its own last step, as `*.embed_tokens` does and `*` does not."""
+    """Spells out each such layer that a pattern's last step names, as that of `*.embed_tokens` does, but not `*`."""
     candidates = select(model, {"*": MXInferenceConfig()}, None)
     by_name_only = {
         layer.name for c in candidates if is_embedding_or_head(c) or c.outcome == ROUTER for layer in c.layers

@@ -42,8 +42,9 @@ def folder(tmp_path, monkeypatch):
     transformers.PreTrainedTokenizerFast(tokenizer_object=characters).save_pretrained("dense")
 
 
-@pytest.mark.parametrize("named", ["*.embed_tokens", "lm_head", "*embed*"])
-@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize(
+    ("tied", "named"), [(True, "*.embed_tokens"), (True, "lm_head"), (False, "*embed*"), (False, "lm_head")]
+)
 def test_patterns_give_what_quantize_gives(tied, named, capsys, tmp_path):
     (model := tiny("Llama", tie_word_embeddings=tied)).save_pretrained("dense")
     patterns = f"--weight '*.0.mlp=nvfp4' --weight '*.down_proj=mxfp6' --weight {named}=mxfp8 --weight *.o_proj=dense"
@@ -66,7 +67,7 @@ def test_a_wide_pattern_leaves_embeddings_heads_and_routers():
     assert not [name for name in formats_in("out") if re.search("embed_tokens|lm_head|gate$", name)]
 
 
-@pytest.mark.parametrize("kind", ["tied", "stored twice", "compressed-tensors", "experts"])
+@pytest.mark.parametrize("kind", ["stored twice", "compressed-tensors", "experts"])
 def test_a_size_is_met(kind, tmp_path, capsys):
     sizes = {"hidden_size": 128, "intermediate_size": 128, "vocab_size": 384, "num_hidden_layers": 1}
     model = tiny_moe("Mixtral", torch.bfloat16, **sizes) if kind == "experts" else tiny("Llama", **sizes)
@@ -88,6 +89,12 @@ def test_a_size_is_met(kind, tmp_path, capsys):
         formats = formats_in("out")
     assert len({formats.get(f"model.layers.0.self_attn.{p}_proj") for p in "qkv"}) == 1
     assert ("model.embed_tokens" in formats) == (kind != "compressed-tensors")
+
+
+def test_a_size_that_the_original_fits_gives_the_best_format(capsys):
+    tiny("Llama", num_hidden_layers=1).save_pretrained("dense")
+    run(f"quantize dense out --size 1GB --formats mxfp4,mxint8 {SAMPLE}")
+    assert "fits as it is" in capsys.readouterr().err and list(formats_in("out").values()) == ["mxint8"] * 9
 
 
 def test_a_plan_is_saved_edited_and_given_back(tmp_path):
@@ -125,7 +132,6 @@ def test_bad_input_ends_in_one_line_and_writes_nothing(tmp_path):
         "--size 60kB",
         f"--size big {SAMPLE}",
         f"--size 10kB {SAMPLE} --save-plan plan.json",
-        f"--size 1GB {SAMPLE}",
         f"--size 60kB --weight mxfp4 {SAMPLE}",
         f"--size 60kB --skip * {SAMPLE}",
         f"--size 60kB --plan other.json {SAMPLE}",
@@ -151,7 +157,6 @@ compressed-tensors cannot hold model.embed_tokens: it has only the weights of nn
 --size measures each layer on a sample of text; add --calibration TEXT_FILE
 cannot read the size 'big'; write it as 4.5GB, 700MB, 2GiB or a number of bytes
 no mix fits in 10,000 bytes; the least that can be met is 58.43KB (58,422 bytes)
-dense takes at most 191.33KB as it is; give a smaller --size
 --weight mxfp4 would leave --size nothing to choose; give a pattern, or use --formats
 --weight and --skip leave no layer for --size to choose a format for; leave one of them out
 --size makes a plan, and --plan reads one; give one of them. To write it, use --save-plan

@@ -54,7 +54,10 @@ def configs_for_size(
     check_size(size, footprint, shapes)
     dense = footprint.rest + sum(sizes[DENSE] for sizes in footprint.layers.values())
     if size >= dense and not any(given.values()):
-        raise ValueError(f"{source.path} takes at most {size_in_words(dense)} as it is; give a smaller --size")
+        fact = f"the original takes at most {size_in_words(dense)}, so it fits as it is"
+        warnings.warn(f"{fact}; each layer gets its best format", stacklevel=2)
+        packed = {name: {fmt: sizes[fmt] for fmt in choices} for name, sizes in footprint.layers.items()}
+        footprint = Footprint(packed, footprint.rest)
 
     model, batches = model_and_batches(source, sample, device)
     chosen = select(model.to(device), by_patterns(dict.fromkeys(shapes, narrowest)), None)

@@ -99,7 +99,7 @@ def test_the_mix_is_near_the_best_of_all_when_one_layer_is_large():
 
 def test_a_layer_that_was_never_reached_is_treated_as_a_typical_one():
     effects = {name: {"mxfp4": effect} for name, effect in {"low": 1, "unseen": 0, "high": 9}.items()}
-    footprint = Footprint(dict.fromkeys(effects, {"mxfp4": 1, "dense": 4}), 0)
+    footprint = Footprint({name: {"mxfp4": 1, "dense": 4} for name in effects}, 0)
     mix = mix_for_size(9, footprint, dict.fromkeys(effects, (1, 2)), effects)
     assert mix == {"low": "mxfp4", "unseen": "dense", "high": "dense"}
 
