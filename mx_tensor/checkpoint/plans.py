@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import re
 from collections import Counter
 from typing import Any
 
@@ -26,6 +27,8 @@ def save_plan(config: Configs, path: str | os.PathLike[str]) -> None:
     `load_plan` and `mx-tensor quantize --plan` read it. The file is replaced whole, or not at all.
     """
     layers = {pattern: _entry(each) for pattern, each in as_patterns(config).items()}
+    # What follows "*" never counts, and load_plan would take it for a mistake.
+    layers = dict(list(layers.items())[: [*layers, "*"].index("*") + 1])
     with staged_file(path) as staged:
         write_json(staged, {"version": VERSION, "layers": layers})
 
@@ -45,14 +48,16 @@ def load_plan(path: str | os.PathLike[str]) -> dict[str, MXInferenceConfig | Non
     plan = _parsed(path)
     if not isinstance(plan, dict) or "version" not in plan:
         raise ValueError(f"{path} is not a plan, which looks like {_EXAMPLE}")
-    if plan["version"] != VERSION:
-        is_newer = isinstance(plan["version"], int) and plan["version"] > VERSION
-        cure = "upgrade mx_tensor" if is_newer else f'write "version": {VERSION}'
-        raise ValueError(f"{path} has version {plan['version']!r}, and this mx_tensor reads {VERSION}; {cure}")
+    if (version := _tidied(plan["version"])) != VERSION:
+        cure = "upgrade mx_tensor" if isinstance(version, int) and version > VERSION else f'write "version": {VERSION}'
+        raise ValueError(f"{path} has version {version!r}, and this mx_tensor reads {VERSION}; {cure}")
     if unknown := [key for key in plan if key not in ("version", "layers")]:
         raise ValueError(f"{path} has the unknown key {unknown[0]!r}; a plan looks like {_EXAMPLE}")
     if not isinstance(layers := plan.get("layers"), dict) or not layers:
         raise ValueError(f"{path} gives no layers by pattern; a plan looks like {_EXAMPLE}")
+    # As after a tool has sorted the keys.
+    if "*" in list(layers)[:-1]:
+        raise ValueError(f'in {path} the first match counts, so nothing after "*" would; move it to the end')
     configs = {}
     for pattern, entry in layers.items():
         try:
@@ -100,4 +105,11 @@ def _config(entry: Any) -> MXInferenceConfig | None:
         raise ValueError(f'give a format, "{DENSE}", or an object with a "weight", not {json.dumps(entry)}')
     if unknown := [name for name in fields if name not in _FIELDS]:
         raise ValueError(f"unknown field {unknown[0]!r}; use {', '.join(_FIELDS)}")
-    return MXInferenceConfig(**{name: v.strip() if isinstance(v, str) else v for name, v in fields.items()})
+    return MXInferenceConfig(**{name: _tidied(value) for name, value in fields.items()})
+
+
+def _tidied(value: Any) -> Any:
+    """Without spaces around it, and as an int if it is a whole number, even in quotes or with a point."""
+    if whole := re.fullmatch(r"([0-9]{1,9})(\.0*)?", str(value).strip()):
+        return int(whole[1])
+    return value.strip() if isinstance(value, str) else value

@@ -16,7 +16,7 @@ from ..checkpoint.reading import Checkpoint
 from ..integrations.lazy import module_needing_transformers
 from ..numerics.formats import as_format
 from ..workflow.config import MXInferenceConfig
-from ..workflow.naming import check_patterns_match, with_exact_names
+from ..workflow.naming import check_patterns_match, with_exact_names, without_overruled
 from ..workflow.patterns import Patterns
 from ..workflow.sensitivity.sizes import DENSE, size_in_bytes
 from .options import add_sample_options, at_least, open_for_conversion, sample_and_device
@@ -167,6 +167,9 @@ def _for_model(configs: Patterns, source: Checkpoint, options: argparse.Namespac
     module_needing_transformers("packing").check_dense(source)
     model = rewriting.model_without_data(source)[0]
     check_patterns_match(model, [pattern for pattern in configs if pattern not in (*options.skip, layout.packs)])
+    if options.plan is not None:
+        first = {*options.skip, *(text.rpartition("=")[0].strip() for text in options.weight if "=" in text)}
+        configs = without_overruled(model, configs, first)
     return with_exact_names(model, configs)
 
 

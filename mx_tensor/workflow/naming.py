@@ -1,5 +1,6 @@
 """Patterns that ask for embeddings, heads and routers, which quantize_ converts only by their exact names."""
 
+from collections.abc import Collection
 from fnmatch import fnmatchcase
 
 from torch import nn
@@ -24,6 +25,15 @@ def check_patterns_match(model: nn.Module, patterns: list[str]) -> None:
         raise ValueError(
             f"no layer matches {some_of(unused)}; the layers have names such as {', '.join(map(repr, names[:3]))}"
         )
+
+
+def without_overruled(model: nn.Module, patterns: Patterns, first: Collection[str]) -> Patterns:
+    """Without those whose layers are all taken on purpose by the `first`, so that quantize_ does not warn of each."""
+    names = [layer.name for layer in layers_of(model)]
+    matcher = Matcher(patterns, names)
+    matches = [matcher.matching(name) for name in names]
+    left = {pattern for found in matches if found and found[0] not in first for pattern in found}
+    return {pattern: config for pattern, config in patterns.items() if pattern in first or pattern in left}
 
 
 def with_exact_names(model: nn.Module, patterns: Patterns) -> Patterns:

@@ -19,7 +19,7 @@ PLAN = [
 
 def test_version_1_is_read_and_written(tmp_path):
     assert list(load_plan(FIXTURE).items()) == PLAN
-    save_plan(dict(PLAN), tmp_path / "plan.json")
+    save_plan(dict(PLAN) | {"never": None}, tmp_path / "plan.json")
     assert (tmp_path / "plan.json").read_text() == FIXTURE.read_text()
     with pytest.raises(TypeError, match="not MXQATConfig"):
         save_plan(MXQATConfig(), tmp_path / "plan.json")
@@ -29,6 +29,7 @@ def test_version_1_is_read_and_written(tmp_path):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_plan_as_people_edit_and_save_it(encoding, tmp_path):
     text = FIXTURE.read_text().replace('"mxfp8_e4m3"', '"MXFP8 "').replace('"dense"', "null").replace("  ", "\t")
+    text = text.replace(": 16", ": 16.0").replace(": 1,", ': "1",')
     (tmp_path / "plan.json").write_text(f"\n{text}\n\n", encoding=encoding, newline="\r\n")
     assert list(load_plan(tmp_path / "plan.json").items()) == PLAN
 
@@ -39,6 +40,7 @@ def test_messages(tmp_path, monkeypatch):
     texts = [json.dumps({"version": 1, "layers": {"a": entry}}) for entry in entries]
     texts += ['{"version": 1, "layers": {\n"a": "mxfp4"\n"b": "mxfp6"}}', '{"version": 1, "layers": {"a": 1, "a": 2}}']
     texts += ['{"version": 2}', '{"version": "one"}', '{"version": 1, "*": "mxfp4"}', '{"version": 1}', "[]", '"é"']
+    texts += [json.dumps(json.loads(FIXTURE.read_text()), sort_keys=True)]
     lines = []
     for text in texts:
         Path("plan.json").write_text(text, encoding="cp1252")
@@ -60,5 +62,6 @@ plan.json has version 'one', and this mx_tensor reads 1; write "version": 1
 plan.json has the unknown key '*'; a plan looks like {"version": 1, "layers": {"*.down_proj": "mxfp6", "*": "mxfp4"}}
 plan.json gives no layers by pattern; a plan looks like {"version": 1, "layers": {"*.down_proj": "mxfp6", "*": "mxfp4"}}
 plan.json is not a plan, which looks like {"version": 1, "layers": {"*.down_proj": "mxfp6", "*": "mxfp4"}}
-plan.json is not UTF-8 or UTF-16; save the plan as UTF-8""",
+plan.json is not UTF-8 or UTF-16; save the plan as UTF-8
+in plan.json the first match counts, so nothing after "*" would; move it to the end""",
     )

@@ -97,7 +97,7 @@ def test_a_size_that_the_original_fits_gives_the_best_format(capsys):
     assert "fits as it is" in capsys.readouterr().err and list(formats_in("out").values()) == ["mxint8"] * 9
 
 
-def test_a_plan_is_saved_edited_and_given_back(tmp_path):
+def test_a_plan_is_saved_edited_and_given_back(tmp_path, capsys):
     tiny("Llama", vocab_size=384).save_pretrained("dense")
     given = "--weight *.0.*.q_proj=mxint8 --skip *.1.*.o_proj --activation mxfp8 --formats mxfp4,mxfp6"
     run(f"quantize dense first --size 75kB {given} {SAMPLE} --save-plan first/plan.json")
@@ -113,7 +113,9 @@ def test_a_plan_is_saved_edited_and_given_back(tmp_path):
     plan = json.loads((tmp_path / "first/plan.json").read_text())
     plan["layers"]["model.embed_tokens"] = "mxfp8_e5m2"
     (tmp_path / "edited.json").write_text(json.dumps(plan))
+    capsys.readouterr()
     run("quantize dense edited --plan edited.json --weight *.1.mlp.down_proj=nvfp4")
+    assert "warning" not in capsys.readouterr().err
     changed = dict.fromkeys(["model.embed_tokens", "lm_head"], "mxfp8_e5m2")
     assert formats_in("edited") == first | changed | {"model.layers.1.mlp.down_proj": "nvfp4"}
 

@@ -90,7 +90,7 @@ def _with_siblings(model: Any, given: Patterns, narrowest: MXInferenceConfig) ->
     packed = {c.layers[0].name: c.outcome for c in candidates if isinstance(c.outcome, MXInferenceConfig)}
     is_open = {c.layers[0].name for c in _left_open(model, given, narrowest) if c.outcome == narrowest}
     names = (c.layers[0] for c in candidates if c.layers[0].name in is_open or c.layers[0].name in packed)
-    followers = {}
+    followers: dict[str, MXInferenceConfig] = {}
     for group in with_one_format({layer.name: layer.tensor.shape for layer in names}):
         if config := next((packed[name] for name in group if name in packed), None):
             followers |= {name: config for name in group if name in is_open}
