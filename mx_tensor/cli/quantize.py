@@ -49,7 +49,7 @@ def add_quantize(commands: Any) -> argparse.ArgumentParser:
     add("--plan", type=expanded, metavar="FILE", help="take the layers' formats from this JSON file")
     add("--save-plan", type=expanded, metavar="FILE", help="write the layers' formats to this JSON file")
     add(
-        "--calibration", metavar="TEXT_FILE", help="round so as to keep the outputs on this text; loads the whole model"
+        "--calibration", metavar="TEXT_FILE", help="keep the outputs on this text or these JSON records; loads the whole model"
     )
     add_sample_options(quantize, _CALIBRATION_WINDOWS)
     return quantize

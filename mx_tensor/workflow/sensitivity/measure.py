@@ -4,16 +4,15 @@ import json
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import nn
 
-from ...calibration.batches import as_batches
+from ...calibration.calls import check_one_output
 from ...common.messages import shown, some_of
 from ...common.progress import progress
 from ...numerics.formats import Format, FormatLike, as_format
-from ..calibrated import study, target_of
+from ..calibrated import Samples, batches_from, study, target_of
 from ..config import MXInferenceConfig
 from ..layers.holders import block_axis, holders_by_tensor
 from ..naming import is_embedding_or_head
@@ -27,7 +26,7 @@ from .sizes import DENSE, FILE_BYTES, Footprint, bytes_in_file
 
 def sensitivity(
     model: nn.Module,
-    batches: Iterable[Any],
+    batches: Samples,
     formats: Sequence[FormatLike] = ("mxfp4", "mxfp6", "mxfp8"),
     filter_fn: FilterFn | None = None,
 ) -> SensitivityReport:
@@ -36,6 +35,8 @@ def sensitivity(
     A batch is a tensor, a tuple or a dict of the model's inputs. Each takes a forward and a backward pass, where the
     model is. Embeddings and heads are measured too, unless `filter_fn` chooses the layers, as it does in `quantize_`.
     The model does not change.
+
+    `batches` may also be a function that runs the model, as `calibration` may.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"sensitivity takes an nn.Module, not {type(model).__name__}")
@@ -60,12 +61,13 @@ def sensitivity(
 
 
 def measured(
-    model: nn.Module, batches: Any, chosen: list[Candidate], configs: Mapping[str, MXInferenceConfig]
+    model: nn.Module, batches: Samples, chosen: list[Candidate], configs: Mapping[str, MXInferenceConfig]
 ) -> tuple[tuple[LayerSensitivity, ...], str]:
     """With the name of what an effect is. `configs` are by format."""
     narrowest = next(iter(configs.values()))
     variants = {target_of(c, narrowest): [target_of(c, config) for config in configs.values()] for c in chosen}
-    effects, inputs = Effects(model, variants), as_batches(model, batches, "batches")
+    effects, inputs = Effects(model, variants), batches_from([model], batches, "batches")
+    check_one_output(inputs, "batches")
     study(model, variants, lambda: effects.add(progress(inputs, "measuring", "batch")), with_gradients=True)
 
     layers = []
