@@ -15,7 +15,7 @@ from ..checkpoint.files.paths import expanded
 from ..checkpoint.layouts import NATIVE, layout_named, written_layouts
 from ..checkpoint.summary import describe
 from ..common.messages import printable
-from ..integrations.lazy import module_needing_transformers
+from ..integrations.lazy import module_needing_transformers, module_that_rewrites
 from .chat import add_chat
 from .evaluate import add_eval
 from .info import describe_machine
@@ -75,7 +75,7 @@ def _convert(options: argparse.Namespace) -> str:
 
 def _dequantize(options: argparse.Namespace) -> str:
     source = open_for_conversion(options)
-    size = module_needing_transformers("convert").dequantize_checkpoint(source, options.out)
+    size = module_that_rewrites(source, "convert").dequantize_checkpoint(source, options.out)
     return f"Dequantized {len(source.packed)} weights. {options.out} holds {size:,} bytes of tensors."
 
 

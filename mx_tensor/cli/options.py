@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..checkpoint.diffusers_folders import open_path
 from ..checkpoint.files.paths import destination, expanded
 from ..checkpoint.reading import Checkpoint
 from ..common.text import Text
@@ -24,11 +25,11 @@ def at_least(least: int) -> Callable[[str], int]:
 
 def open_checkpoint(source: str, with_companions: bool = False) -> Checkpoint:
     if (path := expanded(source)).exists() or source.endswith(".safetensors"):
-        return Checkpoint(path)
+        return open_path(path)
     check_for_transformers()
     from ..integrations import hub  # Its client comes with transformers.
 
-    return Checkpoint(hub.whole_folder(source) if with_companions else hub.local_folder(source))
+    return open_path(hub.whole_folder(source) if with_companions else hub.local_folder(source))
 
 
 def open_for_conversion(options: argparse.Namespace) -> Checkpoint:

@@ -7,13 +7,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
+
 from ..checkpoint.files.paths import destination, expanded
 from ..checkpoint.files.shards import weight_files
 from ..checkpoint.layouts import layout_named
 from ..checkpoint.layouts.layout import Layout
 from ..checkpoint.plans import load_plan, save_plan
-from ..checkpoint.reading import Checkpoint
-from ..integrations.lazy import module_needing_transformers
+from ..integrations.lazy import module_needing_transformers, module_that_rewrites
 from ..numerics.formats import as_format
 from ..workflow.config import MXInferenceConfig
 from ..workflow.naming import check_patterns_match, with_exact_names, without_overruled
@@ -27,7 +28,7 @@ _FORMATS_FOR_SIZE = "mxfp4,nvfp4,mxfp6,mxfp8"
 
 
 def add_quantize(commands: Any) -> argparse.ArgumentParser:
-    quantize = commands.add_parser("quantize", help="quantize a transformers checkpoint, a tensor at a time")
+    quantize = commands.add_parser("quantize", help="quantize a transformers or diffusers model, a tensor at a time")
     quantize.set_defaults(run=functools.partial(_quantize, quantize))
     add = quantize.add_argument
     add("source", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
@@ -49,7 +50,9 @@ def add_quantize(commands: Any) -> argparse.ArgumentParser:
     add("--plan", type=expanded, metavar="FILE", help="take the layers' formats from this JSON file")
     add("--save-plan", type=expanded, metavar="FILE", help="write the layers' formats to this JSON file")
     add(
-        "--calibration", metavar="TEXT_FILE", help="keep the outputs on this text or these JSON records; loads the whole model"
+        "--calibration",
+        metavar="TEXT_FILE",
+        help="keep the outputs on this text or these JSON records; loads the whole model",
     )
     add_sample_options(quantize, _CALIBRATION_WINDOWS)
     return quantize
@@ -66,8 +69,10 @@ def _quantize(parser: argparse.ArgumentParser, options: argparse.Namespace) -> s
     if options.calibration is not None:
         study = sample_and_device(options, options.calibration, _CALIBRATION_WINDOWS)
     source = open_for_conversion(options)
-    packing = module_needing_transformers("packing")
-    configs = _for_model(configs, source, options, layout)
+    packing = module_that_rewrites(source, "packing")
+    # All that can be refused from the headers comes first, since --size goes on to run the model.
+    model = packing.model_to_quantize(source, options.out, configs, layout, is_calibrated=study is not None)
+    configs = _for_model(configs, model, options, layout)
     if size is not None and study is not None:
         configs = module_needing_transformers("sizing").configs_for_size(source, size, configs, choices, layout, *study)
         # Now, since it took long to find and calibration may yet fail.
@@ -160,13 +165,8 @@ def _by_format(formats: list[str], options: argparse.Namespace) -> dict[str, MXI
     }
 
 
-def _for_model(configs: Patterns, source: Checkpoint, options: argparse.Namespace, layout: Layout) -> Patterns:
-    """All that can be refused from the headers comes first, since --size goes on to run the model."""
-    rewriting = module_needing_transformers("rewriting")
-    rewriting.companions_apart_from(source, options.out)
-    module_needing_transformers("packing").check_dense(source)
-    model = rewriting.model_without_data(source)[0]
-    check_patterns_match(model, [pattern for pattern in configs if pattern not in (*options.skip, layout.packs)])
+def _for_model(configs: Patterns, model: nn.Module, options: argparse.Namespace, layout: Layout) -> Patterns:
+    check_patterns_match(model, [pattern for pattern, config in configs.items() if config and pattern != layout.packs])
     if options.plan is not None:
         first = {*options.skip, *(text.rpartition("=")[0].strip() for text in options.weight if "=" in text)}
         configs = without_overruled(model, configs, first)

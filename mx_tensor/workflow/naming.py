@@ -32,8 +32,9 @@ def without_overruled(model: nn.Module, patterns: Patterns, first: Collection[st
     names = [layer.name for layer in layers_of(model)]
     matcher = Matcher(patterns, names)
     matches = [matcher.matching(name) for name in names]
-    left = {pattern for found in matches if found and found[0] not in first for pattern in found}
-    return {pattern: config for pattern, config in patterns.items() if pattern in first or pattern in left}
+    left = {*first, *(pattern for found in matches if found and found[0] not in first for pattern in found)}
+    overruled = {pattern for found in matches for pattern in found} - left
+    return {pattern: config for pattern, config in patterns.items() if pattern not in overruled}
 
 
 def with_exact_names(model: nn.Module, patterns: Patterns) -> Patterns:

@@ -5,6 +5,7 @@ might otherwise take fp8 elements for the weight, or start a weight that it cann
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from ...numerics.formats import as_format, block_size_for, check_block_size
@@ -41,7 +42,7 @@ def metadata(tensors: Tensors, ties: dict[str, str] | None = None) -> dict[str, 
     return {NAME: json.dumps(header), "format": "pt"} if table or ties is not None else {}
 
 
-def quantization_config(tensors: Tensors) -> Json:
+def quantization_config(tensors: Mapping[str, object]) -> Json:
     """For a folder's config. The formats are there for people and for catalogues: a reader goes by the metadata."""
     specs = [t._spec for t in tensors.values() if isinstance(t, MXTensor)]
     formats = {

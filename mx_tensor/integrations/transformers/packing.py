@@ -35,14 +35,16 @@ class Packing(NamedTuple):
     quantization: Json
 
 
-def check_dense(source: Checkpoint) -> None:
+def model_to_quantize(source: Checkpoint, out: Path, configs: Configs, layout: Layout, is_calibrated: bool) -> Any:
+    """Without data, for the names of its layers. Raises if the source cannot be quantized to `out`."""
+    companions_apart_from(source, out)
     if source.packed:
         raise ValueError(f"{source.path} is already quantized; start from the original, or dequantize it first")
+    return model_without_data(source)[0]
 
 
 def packing_of(source: Checkpoint, configs: Configs, layout: Layout) -> Packing:
     """Chooses layers as quantize_ does, and raises for what the layout cannot hold. Reads no weights."""
-    check_dense(source)
     model, in_model = model_without_data(source)
     quantize_(model, configs)
     tensors, ties = without_ties(model.state_dict(keep_vars=True), allow_meta=True)
