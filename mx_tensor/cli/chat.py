@@ -30,7 +30,7 @@ def _chat(options: argparse.Namespace) -> None:
     if options.prompt is not None and not options.prompt.strip():
         raise ValueError("--prompt is empty; give some text, or leave it out for a conversation")
     device, source = device_of(options), open_checkpoint(options.source)
-    chat = module_needing_transformers("chat")
+    chat = module_needing_transformers("generation.chat")
     conversation = chat.Conversation(source, device, options.system)
     if device.type != "cpu":
         for line in conversation.report.not_done:

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from ...checkpoint.reading import Checkpoint
-from .generation.optimize import optimize_for_generation_
-from .internals import GenerationMixin
-from .language import loaded, tokenizer_of
-from .pretrained import class_and_config
+from ....checkpoint.reading import Checkpoint
+from ..internals import GenerationMixin
+from ..language import loaded, tokenizer_of
+from ..pretrained import class_and_config
+from .optimize import optimize_for_generation_
 
 
 class PromptError(ValueError):
