@@ -5,6 +5,7 @@ might otherwise take fp8 elements for the weight, or start a weight that it cann
 """
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from ...numerics.formats import as_format, block_size_for, check_block_size
@@ -39,6 +40,16 @@ def metadata(tensors: Tensors, ties: dict[str, str] | None = None) -> dict[str, 
     table = {name: _entry(t) for name, t in tensors.items() if isinstance(t, MXTensor)}
     header = {"version": version_of(table), "tensors": table, "ties": ties or {}}
     return {NAME: json.dumps(header), "format": "pt"} if table or ties is not None else {}
+
+
+def quantization_config(tensors: Mapping[str, object]) -> Json:
+    """For a folder's config. The formats are there for people and for catalogues: a reader goes by the metadata."""
+    specs = [t._spec for t in tensors.values() if isinstance(t, MXTensor)]
+    formats = {
+        "weight_formats": sorted({spec.format for spec in specs}),
+        "activation_formats": sorted({spec.activation for spec in specs if spec.activation}),
+    }
+    return QUANTIZATION_CONFIG | {key: names for key, names in formats.items() if names}
 
 
 def version_of(table: dict[str, Json]) -> int:
@@ -117,4 +128,6 @@ def _checked(name: str, entry: Any, shards: Headers) -> Packed:
     return packed
 
 
-LAYOUT = Layout(NAME, "holds every format", NAME, read, flatten, lambda _: QUANTIZATION_CONFIG, metadata, recognises)
+LAYOUT = Layout(
+    NAME, "holds every format", NAME, read, flatten, lambda e: quantization_config(e.stored), metadata, recognises
+)

@@ -58,7 +58,7 @@ def _to_json_string(original: Any, model: Any) -> str:
     if method != native.NAME and not (is_packed and method is None):
         return text
     if is_packed:
-        fields["quantization_config"] = native.QUANTIZATION_CONFIG
+        fields["quantization_config"] = native.quantization_config(dict(model.named_parameters()))
     return json.dumps(fields, indent=2, sort_keys=True) + "\n"
 
 

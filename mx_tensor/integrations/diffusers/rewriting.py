@@ -4,7 +4,7 @@ import functools
 import math
 import re
 import shutil
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -41,23 +41,30 @@ Writer = Callable[[Path], int]
 """Writes a model to a folder, under transformers' names for files. Gives the bytes of its tensors."""
 
 
-def quantize_checkpoint(
-    source: DiffusersFolder, out: Path, configs: Configs, layout: Layout, calibrate: Callable[[], Any] = dict
-) -> tuple[int, int]:
-    """Chooses layers as quantize_ does. Gives the weights packed and the bytes written."""
+def model_to_quantize(
+    source: DiffusersFolder, out: Path, configs: Configs, layout: Layout, is_calibrated: bool
+) -> nn.Module:
+    """Without data, for the names of its layers. Raises for options that diffusers cannot take."""
     if layout is not NATIVE:
         raise ValueError(f"diffusers reads only the layout {NATIVE.name}; leave --layout out")
-    if calibrate is not dict:
+    if is_calibrated:
         raise ValueError("a text cannot calibrate a diffusers model; give quantize_ a calibration that runs it")
+    return _whole(_chosen(source, as_patterns(configs))[0])
+
+
+def quantize_checkpoint(
+    source: DiffusersFolder, out: Path, configs: Configs, layout: Layout, calibrate: Callable[[], Any] = dict
+) -> tuple[Counter[str], int]:
+    """After `model_to_quantize`. Gives how many weights were packed in each format, and the bytes written."""
     models, patterns = _chosen(source, as_patterns(configs))
-    counts = []
+    counts: Counter[str] = Counter()
 
     def write(name: str, own: Patterns, folder: Path) -> int:
         if source.weights[name].stem == DIFFUSERS_STEM:
             count, size = _quantize_model(source.models[name], folder, own)
         else:
             count, size = packing.quantize_checkpoint(source.models[name], folder, own, NATIVE)
-        counts.append(count)
+        counts.update(count)
         return size
 
     writers: dict[str, Writer] = {
@@ -66,7 +73,7 @@ def quantize_checkpoint(
     if not writers:
         raise ValueError(f"no layer of {source.path} is left to quantize")
     size = _write(source, out, writers)
-    return sum(counts), size
+    return counts, size
 
 
 def _chosen(source: DiffusersFolder, patterns: Patterns) -> tuple[dict[str, nn.Module], Patterns]:
@@ -87,9 +94,13 @@ def _chosen(source: DiffusersFolder, patterns: Patterns) -> tuple[dict[str, nn.M
     return models, patterns
 
 
+def _whole(models: dict[str, nn.Module]) -> nn.Module:
+    return models[""] if "" in models else nn.ModuleDict(models)
+
+
 def _by_component(models: dict[str, nn.Module], patterns: Patterns) -> dict[str, Patterns]:
     """For each model that has layers to pack, their configs. Patterns see a pipeline's layers as "unet.mid_block"."""
-    whole = models[""] if "" in models else nn.ModuleDict(models)
+    whole = _whole(models)
     found: dict[str, Patterns] = defaultdict(dict)
     for candidate in select(whole, patterns, None):
         if isinstance(candidate.outcome, MXInferenceConfig):
@@ -123,7 +134,7 @@ def _diffusers_model(source: Checkpoint) -> tuple[nn.Module, dict[str, str]]:
     return model, stored
 
 
-def _quantize_model(source: Checkpoint, folder: Path, patterns: Patterns) -> tuple[int, int]:
+def _quantize_model(source: Checkpoint, folder: Path, patterns: Patterns) -> tuple[Counter[str], int]:
     model, stored = _diffusers_model(source)
     plan, in_model = Plan.of(model, patterns), {theirs: name for name, theirs in stored.items()}
 
@@ -137,8 +148,9 @@ def _quantize_model(source: Checkpoint, folder: Path, patterns: Patterns) -> tup
         scale = shared_scale(plan.groups[name].names) if name in plan.groups else None
         return {name: cast_weight(packing._checked(name, t), *plan.weights[name], scale)}
 
-    config = source.config | {"quantization_config": native.QUANTIZATION_CONFIG}
-    return len(plan.weights), _rewrite_model(source, config, pack, "quantizing", folder)
+    like = {name: cast_weight(model.get_parameter(name), *how) for name, how in plan.weights.items()}
+    config = source.config | {"quantization_config": native.quantization_config(like)}
+    return Counter(t.format.value for t in like.values()), _rewrite_model(source, config, pack, "quantizing", folder)
 
 
 def dequantize_checkpoint(source: DiffusersFolder, out: Path) -> int:

@@ -4,8 +4,9 @@ The second is estimated to first order, from one backward pass for each batch. A
 output, and its gradient says how much each weight moves it. The rows of a weight count as independent.
 """
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,9 +14,12 @@ from torch import nn
 
 from ...calibration.batches import Batch
 from ...calibration.hooks import Target, hooked
+from ...calibration.outputs import outputs_of
 from ...calibration.overrides import overriding
-from ...calibration.trees import tensors_in
+from ...numerics.tiled import tile_rows
 from ...torch_internals import without_autocast
+
+_TILES_AT_ONCE = 8
 
 
 class Effects:
@@ -67,18 +71,15 @@ class Effects:
             self._compare(target, rows, None)
 
     def _probe(self, output: Any, batch: Batch, seed: int) -> torch.Tensor:
-        logits = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-        self.is_kl = isinstance(logits, torch.Tensor) and logits.ndim > 1 and logits.shape[-1] > 1
-        found = [t for t in tensors_in(output if logits is None else logits) if t.requires_grad]
+        outputs, self.is_kl = outputs_of(output, batch)
+        found = [rows for rows in outputs if rows.requires_grad]
         if not found:
             raise ValueError(
                 "no output of this model has a gradient to its weights; pass the part of it that gives scores, "
                 "before any argmax, detach or no_grad"
             )
-        # A scalar is probably a loss, and says less.
-        found = [t for t in found if t.ndim] or [t[None] for t in found]
         generator = torch.Generator(found[0].device).manual_seed(seed)
-        return torch.stack([self._probe_rows(batch.real_rows(t, "decoder").float(), generator) for t in found]).sum()
+        return torch.stack([self._probe_rows(rows.float(), generator) for rows in found]).sum()
 
     def _probe_rows(self, rows: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
         if not rows.isfinite().all():
@@ -94,16 +95,24 @@ class Effects:
     @torch.no_grad()
     def _compare(self, target: Target, inputs: list[torch.Tensor], gradient: torch.Tensor | None) -> None:
         weight = target.tensors[0]
-        exact = target.matrix(weight, weight.device)
-        x = torch.cat([exact[:0], *(rows.to(exact) for rows in inputs)])
+        length = weight.shape[target.axis]
+        x = torch.cat([weight.new_empty(0, length).float(), *(rows.to(weight.device).float() for rows in inputs)])
+
+        def tiles(t: torch.Tensor) -> Iterator[torch.Tensor]:
+            """In float32, a whole embedding would take gigabytes."""
+            rows = t.detach().movedim(target.axis, -1).flatten(0, -2)
+            return (tile.float() for tile in rows.split(_TILES_AT_ONCE * tile_rows(length, t.device)))
+
         with without_autocast():
-            self.signal[target] += (x @ exact.t()).square().sum().item()
+            self.signal[target] += sum((x @ exact.t()).square().sum().item() for exact in tiles(weight))
             for variant in self._variants[target]:
-                error = target.matrix(variant.cast(weight).dequantize(), weight.device) - exact
-                self.noise[variant] += (x @ error.t()).square().sum().item()
-                if gradient is not None:
-                    moves = (error * target.matrix(gradient, weight.device)).sum(1)
-                    self._moves[variant] += moves.square().sum().item()
+                rounded = variant.cast(weight).dequantize()
+                slopes = itertools.repeat(None) if gradient is None else tiles(gradient.to_dense())
+                for exact, near, slope in zip(tiles(weight), tiles(rounded), slopes, strict=False):
+                    error = near - exact
+                    self.noise[variant] += (x @ error.t()).square().sum().item()
+                    if slope is not None:
+                        self._moves[variant] += (error * slope).sum(1).square().sum().item()
 
 
 def _plain(t: torch.Tensor) -> torch.Tensor:
