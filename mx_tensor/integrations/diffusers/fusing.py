@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ...tensor.core import MXTensor
+from ...workflow.originals import after_weights_change
 from ..methods import any_packed, has_packed, wrap_family, wrapped
 
 _PARTS = {
@@ -29,6 +30,7 @@ def _fuse_projections(original: Any, attention: nn.Module, *args: Any, **kwargs:
     for name, layer in attention.named_children():
         if name in _PARTS and layer not in before:
             _pack(layer, name, [attention.get_submodule(part).weight for part in _PARTS[name]])
+    after_weights_change(attention)
     return result
 
 

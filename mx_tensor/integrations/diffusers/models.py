@@ -10,7 +10,7 @@ from torch import nn
 
 from ...checkpoint.layouts import native
 from ...training.mixins import class_from
-from ...workflow.originals import LISTENERS
+from ...workflow.originals import LISTENERS, after_weights_change
 from .. import methods
 from ..on_load import QuantizationConfig
 
@@ -43,9 +43,13 @@ def _from_pretrained(original: Any, *args: Any, **options: Any) -> Any:
     builds_dense = not options.get("low_cpu_mem_usage", True) or importlib.util.find_spec("accelerate") is None
     token = _BUILDS_DENSE.set(builds_dense)
     try:
-        return original(*args, **options)
+        result = original(*args, **options)
     finally:
         _BUILDS_DENSE.reset(token)
+    model = result[0] if isinstance(result, tuple) else result
+    if methods.has_packed(model) and not hasattr(model, "hf_quantizer"):
+        after_weights_change(model)
+    return result
 
 
 def _to_json_string(original: Any, model: Any) -> str:

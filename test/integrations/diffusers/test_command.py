@@ -89,6 +89,24 @@ def test_a_pipelines_folder(capsys):
         assert_same(getattr(plain, name), getattr(want, name))
 
 
+def test_formats_by_component(capsys):
+    tiny_pipeline().save_pretrained("p")
+    run("quantize p out --weight text_encoder=dense --weight text_encoder_2=mxfp8 --weight vae=mxfp6 --weight mxfp4")
+    assert "warning" not in capsys.readouterr().err
+    found = {
+        file.parent.name: config_in(file.parent).get("quantization_config", {}).get("weight_formats")
+        for file in Path("out").glob("*/config.json")
+    }
+    assert found == {
+        "text_encoder": None,
+        "text_encoder_2": ["mxfp8_e4m3"],
+        "vae": ["mxfp6_e2m3"],
+        "transformer": ["mxfp4"],
+    }
+    with pytest.raises(SystemExit, match="no layer matches 'proj_out'"):
+        run("quantize p other --weight proj_out=mxfp8")
+
+
 def raw(file):
     with safe_open(file, "pt") as opened:
         return [opened.get_tensor(name) for name in list(opened.keys())]

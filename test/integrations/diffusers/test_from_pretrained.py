@@ -85,10 +85,12 @@ def test_from_a_single_file(tmp_path):
 def test_a_packed_folder_loads_whether_or_not_its_config_names_us(is_named, options, tmp_path):
     quantize_(model := tiny("Flux"), MIXED)
     model.save_pretrained(tmp_path)
-    del (config := config_in(tmp_path))["quantization_config"]
+    named = (config := config_in(tmp_path)).pop("quantization_config")
+    assert (named["weight_formats"], named["activation_formats"]) == (["mxfp4", "nvfp4"], ["mxfp8_e4m3"])
     if not is_named:
         (tmp_path / "config.json").write_text(json.dumps(config))
-    assert_same(type(model).from_pretrained(tmp_path, **options), model)
+    assert_same(loaded := type(model).from_pretrained(tmp_path, **options), model)
+    assert "weight=nvfp4" in repr(loaded.proj_out)
 
 
 def test_a_model_that_is_no_longer_packed_is_saved_as_dense(tmp_path):
