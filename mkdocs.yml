@@ -41,6 +41,7 @@ nav:
   - Home: index.md
   - Guides:
       - models.md
+      - command-line.md
       - generation.md
       - migrating.md
       - NVFP4: nvfp4.md
@@ -49,6 +50,7 @@ nav:
       - gguf.md
       - layouts.md
       - transformers.md
+      - diffusers.md
       - other-libraries.md
       - experts.md
       - fine-tuning.md

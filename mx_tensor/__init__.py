@@ -7,6 +7,7 @@ import torch
 from . import old_names as _old_names
 from .backends.routing import Route
 from .checkpoint.modules import load, save
+from .checkpoint.plans import load_plan, save_plan
 from .distributed.configure import configure_fsdp_
 from .integrations import install as _install
 from .integrations import lazy as _lazy
@@ -24,6 +25,7 @@ from .training.fake_quantize import fake_quantize
 from .workflow.comparison import Comparison, compare
 from .workflow.config import MXInferenceConfig, MXQATConfig, MXTrainingConfig
 from .workflow.dequantize import dequantize_
+from .workflow.printing import ExtraRepr as _ExtraRepr
 from .workflow.quantize import quantize_
 from .workflow.report import DenseReport, LayerReport, QuantizeReport
 from .workflow.sensitivity.measure import sensitivity
@@ -55,16 +57,18 @@ __all__ = [
     "from_pretrained",
     "has_nan",
     "load",
+    "load_plan",
     "on_fallback",
     "optimize_for_generation_",
     "quantize_",
     "raise_if_nan",
     "save",
+    "save_plan",
     "sensitivity",
     "to_mx",
 ]
 
-torch.serialization.add_safe_globals([_rebuild])
+torch.serialization.add_safe_globals([_rebuild, _ExtraRepr])
 _install.install()
 _old_names.keep_alive()
 
@@ -72,5 +76,5 @@ _old_names.keep_alive()
 def __getattr__(name: str) -> Any:
     # Not in __all__, so that `from mx_tensor import *` does not need transformers.
     if name == "MXQuantizationConfig":
-        return _lazy.module_needing_transformers("quantizer").MXQuantizationConfig
+        return _lazy.quantization_config_class()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -108,13 +108,18 @@ def _as_batch(window: torch.Tensor, config: Any) -> dict[str, torch.Tensor]:
     return {"input_ids": window, "decoder_input_ids": shifted}
 
 
-def calibrated_state(source: Checkpoint, configs: Configs, sample: Sample, device: torch.device) -> dict[str, MXTensor]:
-    """The packed weights, by their names in the model. It stays on the CPU, and its blocks visit `device`."""
+def model_and_batches(source: Checkpoint, sample: Sample, device: torch.device) -> tuple[Any, list[Any]]:
+    """The model is on the CPU, in the dtype that suits `device`."""
     model_class, config = class_and_config(source)
     if model_class.main_input_name != "input_ids":
         raise ValueError(f"{model_class.__name__} does not read text; call quantize_ with batches of its inputs")
     batches = [_as_batch(window, config) for window in windows_of(sample, tokenizer_of(source.path), config)]
-    model = _loaded(source, device)
+    return loaded(source, device), batches
+
+
+def calibrated_state(source: Checkpoint, configs: Configs, sample: Sample, device: torch.device) -> dict[str, MXTensor]:
+    """The packed weights, by their names in the model. It stays on the CPU, and its blocks visit `device`."""
+    model, batches = model_and_batches(source, sample, device)
     quantize_(model, configs, calibration=batches, calibration_device=device)
     return {name: t for name, t in model.state_dict().items() if isinstance(t, MXTensor)}
 
@@ -137,13 +142,13 @@ def evaluate(
         raise ValueError("only one of the two is a causal language model; give the model that was quantized")
     if [w.tolist() for w in windows[0]] != [w.tolist() for w in windows[-1]]:
         raise ValueError("the reference cuts this text into other tokens; give the model that was quantized")
-    models = [_loaded(checkpoint, device).to(device) for checkpoint in checkpoints]
+    models = [loaded(checkpoint, device).to(device) for checkpoint in checkpoints]
     if not are_causal[0]:
         return compare(models[0], models[1], [_as_batch(window, config) for window in windows[0]])
     return scores(windows[0], *(predictions(model, windows[0]) for model in models))
 
 
-def _loaded(checkpoint: Checkpoint, device: torch.device) -> Any:
+def loaded(checkpoint: Checkpoint, device: torch.device) -> Any:
     transformers.logging.disable_progress_bar()
     # Many CPUs are slow in 16 bits.
     return from_pretrained(checkpoint.path, dtype=torch.float32 if device.type == "cpu" else "auto")
