@@ -3,14 +3,12 @@
 The two take turns, and each figure is the ratio of their best times. Set MX_TENSOR_CPU=avx2 to time that alone.
 """
 
-import argparse
 import copy
 import functools
-import time
-from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
+from timing import best_seconds, chosen_parts
 
 from mx_tensor import Format, MXInferenceConfig, explain_route, quantize_, to_mx
 
@@ -18,15 +16,6 @@ WIDTH = 4096
 TOKENS = (1, 2, 4, 8, 9, 16, 64, 256, 1024)
 BYTES_IN_ROTATION = 150_000_000
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def best_seconds(works: Sequence[Callable[[], object]], rounds: int) -> list[float]:
-    def seconds(work: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
-
-    return [min(each) for each in zip(*([seconds(work) for work in works] for _ in range(rounds)), strict=True)]
 
 
 def in_turn(x: torch.Tensor, weights: list[torch.Tensor]) -> None:
@@ -48,7 +37,7 @@ def layers() -> None:
             x, used = torch.randn(m, WIDTH), [each[: None if m <= 16 else 1] for each in copies.values()]
             times = best_seconds([functools.partial(in_turn, x, each) for each in used], 7 if m <= 256 else 3)
             theirs, *ours = (seconds / len(each) for seconds, each in zip(times, used, strict=True))
-            print(f"| {threads} | {m} | {theirs * 1e3:.2f} |", *(f"{theirs / each:.1f} |" for each in ours), flush=True)
+            print(f"| {threads} | {m} | {theirs * 1e3:.2f} |", *(f"{theirs / each:.2f} |" for each in ours), flush=True)
 
 
 def casts() -> None:
@@ -76,14 +65,9 @@ def generation() -> None:
         print(f"| {threads} |", *(f"{count / seconds:.1f} |" for seconds in times), flush=True)
 
 
-PARTS = {part.__name__: part for part in (layers, casts, generation)}
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
-    if unknown := set(parts := parser.parse_args().parts or PARTS) - PARTS.keys():
-        parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
+    parts = chosen_parts(__doc__, layers, casts, generation)
     torch.set_grad_enabled(False)
     print(f"torch {torch.__version__}")
     for part in parts:
-        PARTS[part]()
+        part()

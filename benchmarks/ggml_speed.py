@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from cpu_speed import WIDTH, best_seconds, in_turn
+from cpu_speed import WIDTH, in_turn
+from timing import best_seconds
 
 from mx_tensor import MXTensor, as_bytes, to_mx
 

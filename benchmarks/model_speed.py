@@ -3,7 +3,6 @@
 Where two models are compared, they take turns, and each figure is the best of several.
 """
 
-import argparse
 import functools
 import gc
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 import transformers
 from shaped_models import build
-from timing import best_seconds, randn, require_gpu, seconds
+from timing import best_seconds, chosen_parts, randn, require_gpu, seconds
 
 from mx_tensor import MXInferenceConfig, MXTrainingConfig, optimize_for_generation_
 
@@ -110,15 +109,10 @@ def training() -> None:
             show(f"a step through 8 layers, {work}, {tokens} tokens", "ms", *(1e3 * each for each in times))
 
 
-PARTS = {part.__name__: part for part in (optimized, eager, static, training)}
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=", ".join(PARTS))
-    if unknown := set(parts := parser.parse_args().parts or PARTS) - PARTS.keys():
-        parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(PARTS)}")
+    parts = chosen_parts(__doc__, optimized, eager, static, training)
     require_gpu()
     print(f"transformers {transformers.__version__}")
     for part in parts:
-        PARTS[part]()
+        part()
         free_memory()

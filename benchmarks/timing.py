@@ -1,5 +1,6 @@
 """How the GPU benchmarks time a call: on the wall clock, or by CUDA-graph replay with every kernel counted."""
 
+import argparse
 import copy
 import functools
 import statistics
@@ -15,6 +16,15 @@ from mx_tensor import MXInferenceConfig, quantize_
 SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)]  # weight (N, K)
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
+
+
+def chosen_parts(description: str, *parts: Callable[[], None]) -> list[Callable[[], None]]:
+    """Those that the command line names, or else all."""
+    by_name, parser = {part.__name__: part for part in parts}, argparse.ArgumentParser(description=description)
+    parser.add_argument("parts", nargs="*", help=", ".join(by_name))
+    if unknown := set(names := parser.parse_args().parts or by_name) - by_name.keys():
+        parser.error(f"there is no part {unknown.pop()!r}; choose from {', '.join(by_name)}")
+    return [by_name[name] for name in names]
 
 
 def require_gpu() -> None:
