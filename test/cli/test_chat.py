@@ -25,10 +25,10 @@ def saved(tmp_path, monkeypatch):
     words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "?"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
 
-    def save(template=TEMPLATE, end=None, **changes):
+    def save(template=TEMPLATE, end=None, activation=None, **changes):
         torch.manual_seed(0)
         model = tiny("Llama", initializer_range=0.2, eos_token_id=None, **changes).float()
-        mx_tensor.quantize_(model, mx_tensor.MXInferenceConfig(weight="mxfp4"))
+        mx_tensor.quantize_(model, mx_tensor.MXInferenceConfig(weight="mxfp4", activation=activation))
         model.save_pretrained("model")
         fields = {"tokenizer_object": words, "chat_template": template, "eos_token": end}
         transformers.PreTrainedTokenizerFast(**fields).save_pretrained("model")
@@ -47,7 +47,7 @@ def saved(tmp_path, monkeypatch):
 
 def chat(capsys, *options):
     capsys.readouterr()
-    main(["chat", "model", "--device", "cpu", "--max-new-tokens", "5", *options])
+    main(["chat", "model", "--device", "cpu", "--keep-packed", "--max-new-tokens", "5", *options])
     out, err = capsys.readouterr()
     return out.splitlines(), re.sub(r"\d+\.\d+", "N", err)
 
@@ -68,6 +68,14 @@ def test_an_answer_is_streamed_and_ends_with_the_tokenizers_end(saved, capsys, m
     monkeypatch.setattr("mx_tensor.cli.chat.write", pieces.append)
     assert chat(capsys, "--prompt", "w1")[1] == "[4 tokens, the first after N s, then N tokens/s]\n"
     assert [piece.strip() for piece in pieces if piece.strip()] == words[:3]
+
+
+@pytest.mark.parametrize("activation", [None, "mxfp4"])
+def test_a_cpu_unpacks_a_small_model_unless_that_changes_its_answers(activation, saved, capsys):
+    continued = saved(activation=activation)
+    main(["chat", "model", "--device", "cpu", "--prompt", "w1", "--max-new-tokens", "4"])
+    out, err = capsys.readouterr()
+    assert out == continued("user w1 assistant", 4) + "\n" and ("unpacked" in err) == (activation is None)
 
 
 def test_old_turns_make_room(saved, capsys, monkeypatch):
