@@ -46,7 +46,7 @@ with tempfile.TemporaryDirectory() as scratch:
 # 2. The plan is JSON. To overrule a choice, edit it, and quantize again with --plan in place of --size.
 plan = mx_tensor.load_plan(plan_file)
 counts = Counter("dense" if config is None else config.weight for config in plan.values())
-print(f"\n{plan_file} has", ", ".join(f"{count} layers in {fmt}" for fmt, count in counts.most_common()))
+print(f"\nLayers in {plan_file}:", ", ".join(f"{count} {fmt}" for fmt, count in counts.most_common()))
 
 # 3. The folder loads packed, and a model shows its formats when it is printed.
 model = mx_tensor.from_pretrained(options.out)

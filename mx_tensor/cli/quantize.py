@@ -75,13 +75,15 @@ def _quantize(parser: argparse.ArgumentParser, options: argparse.Namespace) -> s
     configs = _for_model(configs, model, options, layout)
     if size is not None and study is not None:
         configs = module_needing_transformers("sizing").configs_for_size(source, size, configs, choices, layout, *study)
-        # Now, since it took long to find and calibration may yet fail.
+    # One that took long to find is saved before calibration can fail; but not into OUT, which must appear whole.
+    is_in_out = options.save_plan is not None and destination(options.out) in destination(options.save_plan).parents
+    if is_saved_first := size is not None and not is_in_out:
         _save_plan(configs, options)
     calibrate: Callable[[], Any] = dict
     if study is not None:
         calibrate = functools.partial(module_needing_transformers("language").calibrated_state, source, configs, *study)
     counts, written = packing.quantize_checkpoint(source, options.out, configs, layout, calibrate)
-    if size is None:
+    if not is_saved_first:
         _save_plan(configs, options)
 
     formats = ", ".join(f"{fmt} ({count})" if len(counts) > 1 else fmt for fmt, count in counts.most_common())

@@ -101,6 +101,7 @@ def test_a_plan_is_saved_edited_and_given_back(tmp_path, capsys):
     tiny("Llama", vocab_size=384).save_pretrained("dense")
     given = "--weight *.0.*.q_proj=mxint8 --skip *.1.*.o_proj --activation mxfp8 --formats mxfp4,mxfp6"
     run(f"quantize dense first --size 75kB {given} {SAMPLE} --save-plan first/plan.json")
+    assert "plan.json" not in capsys.readouterr().err
     first = formats_in("first")
     assert size_of(tmp_path / "first") <= 75_000 and "model.layers.1.self_attn.o_proj" not in first
     assert [name for name, fmt in first.items() if fmt not in ("mxfp4", "mxfp6_e2m3")] == [

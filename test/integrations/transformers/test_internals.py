@@ -33,7 +33,7 @@ def test_each_wrapped_method_is_there_and_still_called(key):
     optimize_for_generation_(tiny("Llama"))
     original = getattr(owner, name).__wrapped__
     assert list(inspect.signature(original).parameters)[: len(parameters)] == parameters
-    if name.startswith("_"):
+    if name.startswith("_") and not name.endswith("__"):
         assert re.search(rf'(cls|self)\.{name}\(|: "{name}",', inspect.getsource(inspect.getmodule(owner)))
 
 
