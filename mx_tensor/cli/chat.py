@@ -23,7 +23,6 @@ def add_chat(commands: Any) -> None:
     chat.add_argument(
         "--max-new-tokens", type=at_least(1), default=_MOST_TOKENS, metavar="N", help=f"left out, {_MOST_TOKENS}"
     )
-    chat.add_argument("--keep-packed", action="store_true", help="on a CPU, do not unpack a small model for speed")
     chat.add_argument("--device", help="where to run the model; left out, a GPU if there is one")
 
 
@@ -32,9 +31,7 @@ def _chat(options: argparse.Namespace) -> None:
         raise ValueError("--prompt is empty; give some text, or leave it out for a conversation")
     device, source = device_of(options), open_checkpoint(options.source)
     chat = module_needing_transformers("generation.chat")
-    conversation = chat.Conversation(source, device, options.system, options.keep_packed)
-    if conversation.is_unpacked:
-        print("[unpacked in memory, which is faster on a CPU; --keep-packed saves that memory]", file=sys.stderr)
+    conversation = chat.Conversation(source, device, options.system)
     if device.type != "cpu":
         for line in conversation.report.not_done:
             warnings.warn(line, stacklevel=1)

@@ -15,7 +15,7 @@ from ..checkpoint.files.paths import expanded
 from ..checkpoint.layouts import NATIVE, layout_named, written_layouts
 from ..checkpoint.summary import describe
 from ..common.messages import printable
-from ..integrations.lazy import module_needing_transformers, module_that_rewrites
+from ..integrations.lazy import GGUF, convert_to_gguf, default_layout, module_needing_transformers, module_that_rewrites
 from .chat import add_chat
 from .evaluate import add_eval
 from .info import describe_machine
@@ -42,14 +42,11 @@ def _parser() -> argparse.ArgumentParser:
     convert = commands.add_parser("convert", help="write a packed checkpoint in another layout, without rounding again")
     convert.set_defaults(run=_convert)
     convert.add_argument("source", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
-    for command in (quantize, convert):
-        command.add_argument(
-            "--layout",
-            choices=[layout.name for layout in written_layouts()],
-            default=NATIVE.name,
-            help="; ".join(f"{layout.name} {layout.help}" for layout in written_layouts())
-            + f". Left out, {NATIVE.name}",
-        )
+    helps = {layout.name: layout.help for layout in written_layouts()}
+    for command, layouts in ((quantize, helps), (convert, helps | {GGUF: "is one file, for llama.cpp"})):
+        described = "; ".join(f"{name} {text}" for name, text in layouts.items())
+        default = NATIVE.name if command is quantize else None
+        command.add_argument("--layout", choices=layouts, default=default, help=f"{described}. Left out, {NATIVE.name}")
 
     dequantize = commands.add_parser("dequantize", help="write a checkpoint's values as plain tensors")
     dequantize.set_defaults(run=_dequantize)
@@ -67,10 +64,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _convert(options: argparse.Namespace) -> str:
-    source, layout = open_for_conversion(options), layout_named(options.layout)
-    size = module_needing_transformers("convert").convert_checkpoint(source, options.out, layout)
-    done = f"Converted {len(source.packed)} weights from {source.layout.name} to {layout.name}"
-    return f"{done}. {options.out} holds {size:,} bytes of tensors."
+    name = options.layout or default_layout(options.out, NATIVE.name)
+    if name == GGUF and options.out.is_file() and not options.overwrite:
+        raise FileExistsError(f"{options.out} exists; give another name, or --overwrite")
+    source = open_for_conversion(options)
+    if name == GGUF:
+        size = convert_to_gguf(source, options.out)
+    else:
+        size = module_needing_transformers("convert").convert_checkpoint(source, options.out, layout_named(name))
+    done = f"Converted {len(source.packed)} weights from {source.layout.name} to {name}"
+    return f"{done}. {options.out} holds {size:,} bytes{'' if name == GGUF else ' of tensors'}."
 
 
 def _dequantize(options: argparse.Namespace) -> str:

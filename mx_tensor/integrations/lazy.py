@@ -57,14 +57,17 @@ def export(
     "gguf" (for llama.cpp) writes one file, whose name ends in .gguf, and is the default for such a name. It holds the
     tokenizer too: that of the model's `name_or_path`, or `tokenizer`, which is an object, a folder or a name.
     """
-    if layout is None:
-        layout = GGUF if os.fspath(folder).lower().endswith(".gguf") else "compressed-tensors"
+    layout = default_layout(folder, "compressed-tensors") if layout is None else layout
     if layout == GGUF:
         _gguf_sources().export(model, folder, tokenizer)
     elif tokenizer is not None:
         raise ValueError(f"only the layout gguf holds a tokenizer; for {layout}, call its save_pretrained afterwards")
     else:
         module_needing_transformers("exporting").export(model, folder, layout_named(layout))
+
+
+def default_layout(path: str | os.PathLike[str], otherwise: str) -> str:
+    return GGUF if os.fspath(path).lower().endswith(".gguf") else otherwise
 
 
 def convert_to_gguf(source: Checkpoint, path: str | os.PathLike[str], tokenizer: Any = None) -> int:

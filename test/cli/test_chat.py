@@ -47,7 +47,7 @@ def saved(tmp_path, monkeypatch):
 
 def chat(capsys, *options):
     capsys.readouterr()
-    main(["chat", "model", "--device", "cpu", "--keep-packed", "--max-new-tokens", "5", *options])
+    main(["chat", "model", "--device", "cpu", "--max-new-tokens", "5", *options])
     out, err = capsys.readouterr()
     return out.splitlines(), re.sub(r"\d+\.\d+", "N", err)
 
@@ -68,14 +68,6 @@ def test_an_answer_is_streamed_and_ends_with_the_tokenizers_end(saved, capsys, m
     monkeypatch.setattr("mx_tensor.cli.chat.write", pieces.append)
     assert chat(capsys, "--prompt", "w1")[1] == "[4 tokens, the first after N s, then N tokens/s]\n"
     assert [piece.strip() for piece in pieces if piece.strip()] == words[:3]
-
-
-@pytest.mark.parametrize("activation", [None, "mxfp4"])
-def test_a_cpu_unpacks_a_small_model_unless_that_changes_its_answers(activation, saved, capsys):
-    continued = saved(activation=activation)
-    main(["chat", "model", "--device", "cpu", "--prompt", "w1", "--max-new-tokens", "4"])
-    out, err = capsys.readouterr()
-    assert out == continued("user w1 assistant", 4) + "\n" and ("unpacked" in err) == (activation is None)
 
 
 def test_old_turns_make_room(saved, capsys, monkeypatch):

@@ -10,7 +10,7 @@ import torch
 
 from ...torch_internals import native_library_path
 
-INTERFACE_VERSION = 1
+INTERFACE_VERSION = 2
 INSTRUCTION_SETS = ("avx512", "avx2", "neon")
 """The best first, in the order of the enum in mx.h."""
 SETTING = "MX_TENSOR_CPU"

@@ -21,9 +21,12 @@ def tables(fmt: Format, dtype: torch.dtype) -> torch.Tensor:
     fp4_values = steps[:, None] * elements[:16]
     if not fmt.has_tensor_scale:
         fp4_values = fp4_values.clamp(-limit, limit).to(dtype).float()
+    narrow = fp4_values.bfloat16()
+    fp4_bytes = narrow.masked_fill_(narrow != fp4_values, torch.nan).view(torch.uint8).view(256, 16, 2).mT.flatten()
     # An int8's code -128 is beyond the largest.
     may_saturate = steps.double() * 2.0 ** (fmt.emax + 1) > limit
     unit = 2.0**-fmt.mantissa_bits if fmt.is_integer else 2.0 ** (14 + fmt.emin)
     factors = (steps * unit).masked_fill_(may_saturate, torch.nan)
     rest = scales.new_tensor([limit, headroom])
-    return torch.cat([fp4_values.flatten(), factors, F.pad(elements, (0, 256 - len(elements))), scales, rest])
+    fields = fp4_values.flatten(), fp4_bytes, factors, F.pad(elements, (0, 256 - len(elements))), scales, rest
+    return torch.cat([field.view(torch.uint8) for field in fields])

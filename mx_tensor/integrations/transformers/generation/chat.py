@@ -10,13 +10,10 @@ import torch
 import transformers
 
 from ....checkpoint.reading import Checkpoint
-from ....workflow.dequantize import dequantize_
 from ..internals import GenerationMixin
 from ..language import loaded, tokenizer_of
 from ..pretrained import class_and_config
 from .optimize import optimize_for_generation_
-
-_MOST_UNPACKED_BYTES = 2**31
 
 
 class PromptError(ValueError):
@@ -48,17 +45,10 @@ class _Stream(transformers.TextStreamer):
         self._write(text)
 
 
-def _can_unpack(source: Checkpoint, model: Any) -> bool:
-    """Plain weights would not cast their activations, and so would give other answers."""
-    if not source.packed or any(packed.spec.activation for packed in source.packed.values()):
-        return False
-    return sum(p.numel() * p.dtype.itemsize for p in model.parameters()) <= _MOST_UNPACKED_BYTES
-
-
 class Conversation:
     """A model whose tokenizer has no chat template continues each text on its own."""
 
-    def __init__(self, source: Checkpoint, device: torch.device, system: str | None, keep_packed: bool) -> None:
+    def __init__(self, source: Checkpoint, device: torch.device, system: str | None) -> None:
         model_class, config = class_and_config(source)
         generates = issubclass(model_class, GenerationMixin) and model_class.main_input_name == "input_ids"
         if not generates or getattr(config, "is_encoder_decoder", False):
@@ -72,10 +62,6 @@ class Conversation:
         self._turns: list[dict[str, str]] = []
         self._positions = getattr(config.get_text_config(), "max_position_embeddings", None) or math.inf
         self._model = loaded(source, device).to(device)
-        self.is_unpacked = device.type == "cpu" and not keep_packed and _can_unpack(source, self._model)
-        """A CPU would decode every weight for every token, which takes several times as long as the matmuls."""
-        if self.is_unpacked:
-            dequantize_(self._model)
         self.report = optimize_for_generation_(self._model, False)
         if self.report.done:
             # So that compiling the kernels and capturing the graph are not timed as part of an answer.

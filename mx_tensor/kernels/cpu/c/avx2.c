@@ -52,23 +52,32 @@ INLINE float total(Sum sum) {
   return (four[0] + four[1]) + (four[2] + four[3]);
 }
 
-// The permutation reads three bits, the magnitude's. An xor with the whole code at the top then gives the sign, and
-// spoils three bits of the exponent. So the table is spoilt in the same way beforehand.
-INLINE __m256 look_up_eight(const uint8_t *codes, __m256 spoilt) {
-  int32_t word;
-  memcpy(&word, codes, 4);
-  __m256i each = _mm256_srlv_epi32(_mm256_set1_epi32(word), _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
-  return _mm256_xor_ps(_mm256_permutevar8x32_ps(spoilt, each), _mm256_castsi256_ps(_mm256_slli_epi32(each, 28)));
+// Looks up the two bytes of each code's bfloat16. A pair of Vectors shares all but the last steps.
+INLINE Vector look_up_fp4(const Tables *tables, const uint8_t *codes, uint8_t scale, int span, int place) {
+  const __m128i *table = (const __m128i *)tables->fp4_bytes[scale];
+  __m256i bytes = span == 2 ? _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)codes))
+                            : _mm256_set1_epi64x(eight_bytes(codes));
+  __m256i nibbles =
+      _mm256_and_si256(_mm256_srlv_epi32(bytes, _mm256_setr_epi32(0, 0, 0, 0, 4, 4, 4, 4)), _mm256_set1_epi8(15));
+  __m256i low = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)), nibbles);
+  __m256i high = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table + 1)), nibbles);
+  __m256i pairs = place ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high);
+  return (Vector){_mm256_castsi256_ps(_mm256_slli_epi32(pairs, 16)),
+                  _mm256_castsi256_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(-0x10000)))};
 }
 
-INLINE Vector look_up_fp4(const uint8_t *codes, const float *values) {
-  __m256i magnitudes = _mm256_slli_epi32(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), 28);
-  __m256 spoilt = _mm256_xor_ps(_mm256_loadu_ps(values), _mm256_castsi256_ps(magnitudes));
-  return (Vector){look_up_eight(codes, spoilt), look_up_eight(codes + 4, spoilt)};
+// That is 0, 4, 8, 12, 1, 5, 9, 13, and then each of those plus 2.
+INLINE Vector to_lookup_order(Vector v) {
+  __m256i evens_first = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
+  __m256 a = _mm256_permutevar8x32_ps(v.low, evens_first), b = _mm256_permutevar8x32_ps(v.high, evens_first);
+  return (Vector){_mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xDD)};
 }
 
-INLINE Vector to_lookup_order(Vector v) { return v; }
-INLINE Vector from_lookup_order(Vector v) { return v; }
+INLINE Vector from_lookup_order(Vector v) {
+  __m256i in_turn = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+  return (Vector){_mm256_permutevar8x32_ps(_mm256_unpacklo_ps(v.low, v.high), in_turn),
+                  _mm256_permutevar8x32_ps(_mm256_unpackhi_ps(v.low, v.high), in_turn)};
+}
 
 INLINE __m256 eight_integers(const uint8_t *codes) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)codes)));

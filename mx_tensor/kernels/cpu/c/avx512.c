@@ -25,9 +25,11 @@ INLINE Sum add_products(Sum sum, Vector a, Vector b) { return _mm512_fmadd_ps(a,
 INLINE float total(Sum sum) { return _mm512_reduce_add_ps(sum); }
 
 // The codes' two words take turns in the lanes, since one read then serves them all.
-INLINE Vector look_up_fp4(const uint8_t *codes, const float *values) {
+INLINE Vector look_up_fp4(const Tables *tables, const uint8_t *codes, uint8_t scale, int span, int place) {
+  (void)span;
   __m512i shifts = _mm512_setr_epi32(0, 0, 4, 4, 8, 8, 12, 12, 16, 16, 20, 20, 24, 24, 28, 28);
-  return _mm512_permutexvar_ps(_mm512_srlv_epi32(_mm512_set1_epi64(eight_bytes(codes)), shifts), load(values));
+  return _mm512_permutexvar_ps(_mm512_srlv_epi32(_mm512_set1_epi64(eight_bytes(codes + 8 * place)), shifts),
+                               load(tables->fp4_values[scale]));
 }
 
 INLINE Vector to_lookup_order(Vector v) {

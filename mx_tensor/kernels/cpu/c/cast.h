@@ -102,7 +102,7 @@ static TARGET void decode_with_tensor_scale(const Job *job, int64_t row, int64_t
   const uint8_t *codes = job->data + row * job->plan.data_stride, *scales = job->scale + row * job->plan.scale_stride;
   const Tables *tables = job->tables;
   for (int64_t i = 0, at = first / 16; i < count; i += 16, at++) {
-    Vector elements = from_decoded_order(E2M1, decode(E2M1, tables, codes + at * 8, E4M3_ONE, 0));
+    Vector elements = from_decoded_order(E2M1, decode(E2M1, tables, codes + at * 8, E4M3_ONE, 1, 0, 0));
     elements = multiply(elements, splat(tables->headroom));
     store(out + i, multiply(elements, splat(under(tables->scales[scales[at]], job->tensor_scale[row]))));
   }

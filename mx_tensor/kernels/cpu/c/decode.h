@@ -31,11 +31,15 @@ INLINE Vector from_decoded_order(int64_t element, Vector v) { return element == 
 #endif
 
 // Fast, not complete: each value is that of `dequantize`, or else Inf or NaN.
-INLINE Vector decode(int element, const Tables *tables, const uint8_t *codes, uint8_t scale, int to_float16) {
+// It gives the Vector at `place`, of the `span` with one scale that begin at `codes`.
+INLINE Vector decode(int element, const Tables *tables, const uint8_t *codes, uint8_t scale, int span, int place,
+                     int to_float16) {
 #ifdef LOOKS_UP_FP4
-  if (element == E2M1) return look_up_fp4(codes, tables->fp4_values[scale]);
+  if (element == E2M1) return look_up_fp4(tables, codes, scale, span, place);
+#else
+  (void)span;
 #endif
-  Vector values = multiply(unscaled(element, codes), splat(tables->factors[scale]));
+  Vector values = multiply(unscaled(element, codes + place * 2 * bits_of(element)), splat(tables->factors[scale]));
   return to_float16 ? through_float16(values) : values;
 }
 
@@ -70,7 +74,7 @@ INLINE int decode_quickly(int element, const Job *job, int64_t row, int64_t firs
   int shift = block_shift(&job->plan), to_float16 = rounds_to_float16(job);
   Sum check = empty_sum();
   for (int64_t i = 0, at = first / 16; i < count; i += 16, at++) {
-    Vector values = decode(element, tables, codes + at * 2 * bits_of(element), scales[at >> shift], to_float16);
+    Vector values = decode(element, tables, codes + at * 2 * bits_of(element), scales[at >> shift], 1, 0, to_float16);
     check = add_products(check, values, splat(0));
     store(out + i, from_decoded_order(element, values));
   }

@@ -44,18 +44,18 @@ INLINE void sum_rows(int element, int tokens, int span, const Job *job, int64_t 
       for (int t = 0; t < tokens; t++) running[r][t] = empty_sum();
     }
     // The processor's own prefetching starts anew with each row. A tile's rows adjoin, so one stream covers the next.
-    uintptr_t next_codes = (uintptr_t)codes[0] + (uintptr_t)(2 * rows * plan->data_stride);
-    uintptr_t next_scales = (uintptr_t)scales[0] + (uintptr_t)(2 * rows * plan->scale_stride);
+    uintptr_t next_codes = (uintptr_t)codes[0] + (uintptr_t)(rows * plan->data_stride);
+    uintptr_t next_scales = (uintptr_t)scales[0] + (uintptr_t)(rows * plan->scale_stride);
     for (int64_t v = 0; v < vectors; v += span) {
       for (int byte = 0; byte < span * rows * bytes; byte += 64)
-        __builtin_prefetch((const void *)(next_codes + (uintptr_t)(v * rows * bytes + byte)), 0, 2);
-      __builtin_prefetch((const void *)(next_scales + (uintptr_t)((v >> shift) * rows)), 0, 2);
+        __builtin_prefetch((const void *)(next_codes + (uintptr_t)(v * rows * bytes + byte)));
+      __builtin_prefetch((const void *)(next_scales + (uintptr_t)((v >> shift) * rows)));
 #pragma GCC unroll 4
       for (int r = 0; r < rows; r++) {
         uint8_t scale = scales[r][v >> shift];
 #pragma GCC unroll 2
         for (int s = 0; s < span; s++) {
-          Vector values = decode(element, tables, codes[r] + (v + s) * bytes, scale, to_float16);
+          Vector values = decode(element, tables, codes[r] + v * bytes, scale, span, s, to_float16);
 #pragma GCC unroll 8
           for (int t = 0; t < tokens; t++)
             running[r][t] = add_products(running[r][t], values, load(inputs_at(job, tokens, v + s, t)));

@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 // Raise it with any change to this interface, so that a stale build is refused.
-enum { INTERFACE_VERSION = 1 };
+enum { INTERFACE_VERSION = 2 };
 
 enum operation { LINEAR, QUANTIZE, DEQUANTIZE };
 enum instruction_set { AVX512, AVX2, NEON };
@@ -23,12 +23,13 @@ typedef struct {
 
 // For one format and dtype. They are made from the specification in numerics/, by tables.py.
 typedef struct {
-  float fp4_values[256][16];  // By scale and code.
-  float factors[256];         // By scale: what a float16 from `halves` is multiplied by, or NaN if that might saturate.
+  float fp4_values[256][16];      // By scale and code.
+  uint8_t fp4_bytes[256][2][16];  // The low and the high bytes of those as bfloat16, or of NaN if that cannot hold one.
+  float factors[256];  // By scale: what a float16 from `halves` is multiplied by, or NaN if that might saturate.
   float elements[256];
   float scales[256];
   float limit;     // The largest finite value of the dtype.
-  float headroom;  // NVFP4's two tables above are this many times too small, so that no sum overflows early.
+  float headroom;  // NVFP4's values and factors are this many times too small, so that no sum overflows early.
 } Tables;
 
 // libgomp's GOMP_parallel. Torch's own threads then do the work, where a second pool would spin against them.

@@ -27,6 +27,7 @@ from tiny_models import tiny as tiny_other
 
 from mx_tensor import MXInferenceConfig, MXTensor, export, from_pretrained, save, to_mx
 from mx_tensor.checkpoint.reading import Checkpoint
+from mx_tensor.cli import main
 from mx_tensor.integrations.lazy import convert_to_gguf
 
 FP4, INT8, NVFP4 = (MXInferenceConfig(weight=name) for name in ("mxfp4", "mxint8", "nvfp4"))
@@ -165,6 +166,10 @@ def test_a_checkpoint_gives_the_same_file_as_its_model(family, how, tmp_path, fi
     folder = saved(model, tmp_path / "packed", how)
     export(model, file)
     size = convert_to_gguf(Checkpoint(folder), other := tmp_path / "other.gguf")
+    with pytest.raises(SystemExit, match="exists; give another name"):
+        main(command := ["convert", str(folder), str(other)])
+    other.write_bytes(b"")
+    main([*command, "--overwrite"])
     assert size == other.stat().st_size and fields_of(other) == fields_of(file)
     got, want = tensors_of(other), tensors_of(file)
     assert got.keys() == want.keys()
