@@ -1,6 +1,9 @@
 """The `Tables` of mx.h, made from the specification, so that the C knows little of any format."""
 
+import contextlib
 import functools
+import sys
+from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +15,21 @@ _CPU = torch.device("cpu")
 _HEADROOM = 2.0**12
 
 
+@contextlib.contextmanager
+def _with_subnormals() -> Iterator[None]:
+    """A table outlasts `torch.set_flush_denormal`. It is too small for torch to use another thread."""
+    is_flushing = sys.float_info.min / 2 == 0
+    if is_flushing:
+        torch.set_flush_denormal(False)
+    try:
+        yield
+    finally:
+        if is_flushing:
+            torch.set_flush_denormal(True)
+
+
 @functools.cache
+@_with_subnormals()
 def tables(fmt: Format, dtype: torch.dtype) -> torch.Tensor:
     elements, limit = element_values(fmt, _CPU), torch.finfo(dtype).max
     scales = fmt.scale_type.values(torch.arange(256, device=_CPU))

@@ -16,7 +16,7 @@ from mx_tensor import Format, Rounding, explain_route, to_mx
 from mx_tensor.backends import linear
 from mx_tensor.backends.common.hardware import hardware_of
 from mx_tensor.cli.info import describe_hardware
-from mx_tensor.kernels.cpu import calls, library
+from mx_tensor.kernels.cpu import calls, library, tables
 from mx_tensor.numerics import tiled
 from mx_tensor.torch_internals import grouped_mm
 
@@ -41,6 +41,27 @@ def test_the_bits_do_not_depend_on_the_number_of_threads(fmt, m, threads):
         results.append(F.linear(x, weight))
     oracle.assert_matmul(results[0], x.double() @ weight.dequantize(torch.float64).T)
     assert all(torch.equal(results[0], other) for other in results[1:])
+
+
+def test_flushing_subnormals_changes_no_bit(threads):
+    def results():
+        tables.tables.cache_clear()
+        calls._kernel.cache_clear()
+        linear.forget_routes()
+        return F.linear(x, weight), to_mx(extremes, "mxint8").dequantize()
+
+    threads(2)
+    x, weight = torch.randn(9, 64) * 2.0**-130, to_mx(torch.randn(500, 64), "mxfp4")
+    extremes = torch.tensor([[2.0**127], [2.0**-130], [0.0]])
+    want = results()
+    try:
+        if not torch.set_flush_denormal(True):
+            pytest.skip("this CPU cannot flush")
+        got = results()
+        assert not x.mul(0.5).view(torch.int32).bitwise_and(0x7FFFFFFF).any(), "the caller's mode is left as it was"
+    finally:
+        torch.set_flush_denormal(False)
+    assert all(map(torch.equal, got, want)) and torch.equal(got[1], extremes)
 
 
 @pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="counts threads in /proc")

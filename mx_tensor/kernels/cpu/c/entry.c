@@ -42,9 +42,32 @@ typedef struct {
   _Atomic int64_t next;
 } Queue;
 
+// A thread's floating-point mode, and its bits that flush subnormals to zero.
+#if defined(__x86_64__)
+enum { FLUSHING = 1 << 15 | 1 << 6 };
+static uint64_t get_mode(void) { return __builtin_ia32_stmxcsr(); }
+static void set_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((unsigned)mode); }
+#elif defined(__aarch64__)
+enum { FLUSHING = 1 << 24 };
+static uint64_t get_mode(void) {
+  uint64_t mode;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+static void set_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+enum { FLUSHING = 0 };
+static uint64_t get_mode(void) { return 0; }
+static void set_mode(uint64_t mode) { (void)mode; }
+#endif
+
 static void work_through(void *argument) {
   Queue *queue = argument;
+  // `torch.set_flush_denormal` reaches only some of the threads, so a result would depend on which took its task.
+  uint64_t mode = get_mode(), flushing = mode & FLUSHING;
+  if (flushing) set_mode(mode ^ flushing);
   for (int64_t index; (index = atomic_fetch_add(&queue->next, 1)) < queue->count;) queue->task(queue->job, index);
+  if (flushing) set_mode(mode);
 }
 
 void mx_for_each(const Job *job, Task *task, int64_t count) {
