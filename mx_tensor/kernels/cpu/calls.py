@@ -12,6 +12,7 @@ from ...numerics.parts import Parts, block_size_of, empty_parts, stored_lengths
 from ...numerics.rounding import Rounding
 from ...numerics.settings import Matmul
 from ...numerics.tiled import row_tiles
+from ...torch_internals import has_values
 from ..common.arguments import PackedCall
 from . import library
 from .tables import tables
@@ -28,9 +29,16 @@ def _checked(t: torch.Tensor | None, name: str, dtype: torch.dtype, shape: tuple
     if t is None or t.dtype is not dtype or t.shape != shape or not t.is_cpu:
         found = None if t is None else f"{t.dtype} of shape {tuple(t.shape)} on {t.device}"
         raise RuntimeError(f"{name} must be {dtype} of shape {shape} on the CPU, not {found}")
-    if not t.untyped_storage().nbytes():
+    if not (stored := t.untyped_storage().nbytes()):
         raise RuntimeError(f"{name} has no memory, as after FSDP2 has freed it; call the module that was sharded")
-    return t.resolve_neg().contiguous() if t.is_neg() or not t.is_contiguous() else t
+    if not has_values(t):
+        # Autograd's unstored zero claims a storage, at address 0.
+        return torch.zeros(shape, dtype=dtype, device="cpu")
+    if t.is_neg() or not t.is_contiguous():
+        return t.resolve_neg().contiguous()
+    if stored < (needed := t.storage_offset() * dtype.itemsize + t.nbytes):
+        raise RuntimeError(f"{name} needs {needed} bytes, but its storage was resized to {stored}; load it again")
+    return t
 
 
 class Kernel:

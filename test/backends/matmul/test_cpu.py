@@ -96,6 +96,11 @@ def test_any_strides_and_batch_shapes():
         oracle.assert_matmul(F.linear(x, weight, bias), x.double() @ weight.dequantize(torch.float64).T + bias)
 
 
+def test_a_zero_that_is_not_stored():
+    weight, bias = to_mx(torch.randn(4, 64), "mxfp4"), torch.randn(4)
+    assert torch.equal(F.linear(torch._efficientzerotensor(3, 64), weight, bias), bias.expand(3, 4))
+
+
 def test_each_expert_takes_the_kernel():
     stack, x = as_activations(to_mx(torch.randn(3, 20, 70), "mxfp4"), None, "cpu"), torch.randn(14, 70)
     values = stack.dequantize(torch.float64)
@@ -115,7 +120,8 @@ def test_the_cast_of_every_pattern_is_that_of_plain_torch(dtype):
 def test_operands_that_do_not_fit_never_reach_the_kernel(monkeypatch):
     """As a graph that calls the op itself could give them."""
     data, scale, tensor_scale = to_mx(torch.randn(8, 64), "nvfp4")._parts
-    x, freed, messages = torch.ones(2, 64), data.clone(), []
+    x, freed, shrunk, messages = torch.ones(2, 64), data.clone(), data.repeat(2, 1)[8:], []
+    shrunk.untyped_storage().resize_(500)
     freed.untyped_storage().resize_(0)
     monkeypatch.setattr(library, "run", lambda *_: pytest.fail("an address was passed"))
     for *operands, floats in [
@@ -126,6 +132,7 @@ def test_operands_that_do_not_fit_never_reach_the_kernel(monkeypatch):
         (x, data, scale, torch.ones(8).half(), tensor_scale),
         (x, data, scale, None, None),
         (x, freed, scale, None, tensor_scale),
+        (x, shrunk, scale, None, tensor_scale),
     ]:
         with pytest.raises(RuntimeError) as error:
             torch.ops.mx_tensor.linear(*operands, "nvfp4", 16, None, "rne", "auto", floats)
@@ -139,7 +146,8 @@ the scales must be torch.uint8 of shape (8, 4) on the CPU, not torch.float32 of 
 the bias must be torch.float32 of shape (8,) on the CPU, not torch.float32 of shape (7,) on cpu
 the bias must be torch.float32 of shape (8,) on the CPU, not torch.float16 of shape (8,) on cpu
 the tensor scale must be torch.float32 of shape (8, 1) on the CPU, not None
-qdata has no memory, as after FSDP2 has freed it; call the module that was sharded""",
+qdata has no memory, as after FSDP2 has freed it; call the module that was sharded
+qdata needs 512 bytes, but its storage was resized to 500; load it again""",
     )
 
 
