@@ -122,5 +122,8 @@ def quantize(
 def dequantize(parts: Parts, fmt: Format, length: int, dtype: torch.dtype) -> torch.Tensor:
     """The first `length` values of each row of a packed matrix."""
     out = parts.data.new_empty((rows := parts.data.shape[0], length), dtype=dtype)
-    _kernel(_DEQUANTIZE, rows, (rows, length), dtype, fmt, block_size_of(parts, fmt)).run(out, parts)
+    data_length, blocks = stored_lengths(length, fmt, block_size := block_size_of(parts, fmt))
+    if blocks < parts.scale.shape[1]:
+        parts = Parts(parts.data[:, :data_length], parts.scale[:, :blocks], parts.tensor_scale)
+    _kernel(_DEQUANTIZE, rows, (rows, length), dtype, fmt, block_size).run(out, parts)
     return out

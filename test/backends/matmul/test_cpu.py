@@ -117,6 +117,12 @@ def test_the_cast_of_every_pattern_is_that_of_plain_torch(dtype):
         assert all(map(torch.equal, calls.quantize(x, *settings, own), tiled.quantize(x, *settings, None, own)))
 
 
+@pytest.mark.parametrize("fmt", [Format.mxfp6_e2m3, Format.nvfp4])
+def test_dequantize_may_leave_whole_blocks_out(fmt):
+    weight = to_mx(torch.randn(4, 128), fmt)
+    assert_identical(calls.dequantize(weight._parts, fmt, 40, torch.float32), weight.dequantize()[:, :40])
+
+
 def test_operands_that_do_not_fit_never_reach_the_kernel(monkeypatch):
     """As a graph that calls the op itself could give them."""
     data, scale, tensor_scale = to_mx(torch.randn(8, 64), "nvfp4")._parts
