@@ -11,9 +11,12 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 USE = """
-import torch, mx_tensor
+import sys, torch, mx_tensor
 x, weight = torch.ones(1, 64), mx_tensor.to_mx(torch.ones(2, 64), "mxfp4")
 print(mx_tensor.__file__, torch.nn.functional.linear(x, weight).tolist(), mx_tensor.explain_route(x, weight), sep="\\n")
+assert sys.float_info.min / 2 > 0, "loading the kernels has made the process flush subnormals"
+nan = mx_tensor.to_mx(torch.full((2, 64), torch.nan), "mxfp4")
+assert nan.dequantize().isnan().all() and torch.nn.functional.linear(x, nan).isnan().all()
 """
 
 
@@ -29,9 +32,8 @@ def test_a_wheel_runs_with_or_without_a_compiler(compiler, route, tmp_path):
     shutil.copytree(ROOT / "mx_tensor", source / "mx_tensor", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, source)
-    subprocess.run(
-        [sys.executable, "-m", "build", "--no-isolation", source], env=os.environ | {"CC": compiler}, check=True
-    )
+    settings = {"CC": compiler, "CFLAGS": "-Ofast -ffast-math"}
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], env=os.environ | settings, check=True)
     [wheel] = source.glob("dist/*-py3-none-*.whl")
     zipfile.ZipFile(wheel).extractall(site)
     # Without the site module, an editable install cannot supply what the wheel lacks.
