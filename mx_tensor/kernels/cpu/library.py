@@ -14,7 +14,8 @@ INTERFACE_VERSION = 2
 INSTRUCTION_SETS = ("avx512", "avx2", "neon")
 """The best first, in the order of the enum in mx.h."""
 SETTING = "MX_TENSOR_CPU"
-_REINSTALL = "install mx_tensor again with gcc or clang present"
+# Without these, pip keeps what is installed, or takes the wheel that it built before.
+_REINSTALL = "with gcc or clang present, repeat the pip install with --force-reinstall --no-deps --no-cache-dir"
 
 
 class Plan(ctypes.Structure):

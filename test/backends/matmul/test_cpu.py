@@ -190,7 +190,8 @@ def test_without_the_kernels_plain_torch_serves_and_says_why(monkeypatch, reload
         """\
 torch: MX_TENSOR_CPU turns the CPU kernels off
 torch: this CPU has no OTHER, which MX_TENSOR_CPU asks for
-torch: the CPU kernels were built from another version; install mx_tensor again with gcc or clang present""",
+torch: the CPU kernels were built from another version; \
+with gcc or clang present, repeat the pip install with --force-reinstall --no-deps --no-cache-dir""",
     )
     monkeypatch.setenv(library.SETTING, "sse")
     reload()
