@@ -7,7 +7,7 @@ from setuptools.command.bdist_wheel import bdist_wheel
 
 SOURCES = Path("mx_tensor/kernels/cpu/c")
 # These follow the user's CFLAGS. Fast math loses NaN, and once linked in it flushes subnormals in the whole process.
-EXACT = ["-O3", "-fno-fast-math"]
+EXACT = ["-O3", "-fno-fast-math", "-fno-unsafe-math-optimizations"]
 
 
 class WheelForAnyPython(bdist_wheel):

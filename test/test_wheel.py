@@ -32,7 +32,7 @@ def test_a_wheel_runs_with_or_without_a_compiler(compiler, route, tmp_path):
     shutil.copytree(ROOT / "mx_tensor", source / "mx_tensor", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, source)
-    settings = {"CC": compiler, "CFLAGS": "-Ofast -ffast-math"}
+    settings = {"CC": compiler, "CFLAGS": "-Ofast -ffast-math -funsafe-math-optimizations"}
     subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], env=os.environ | settings, check=True)
     [wheel] = source.glob("dist/*-py3-none-*.whl")
     zipfile.ZipFile(wheel).extractall(site)
