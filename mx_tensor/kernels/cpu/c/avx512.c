@@ -18,7 +18,12 @@ INLINE Vector splat(float value) { return _mm512_set1_ps(value); }
 INLINE Vector multiply(Vector a, Vector b) { return _mm512_mul_ps(a, b); }
 INLINE Vector multiply_add(Vector a, Vector b, Vector c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Vector load_halves(const void *values) { return _mm512_cvtph_ps(_mm256_loadu_si256(values)); }
+
+// Without optimization, gcc 12's intrinsic is a macro that passes -1 for its mask.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wsign-conversion"
 INLINE void store_halves(void *values, Vector v) { _mm256_storeu_si256(values, _mm512_cvtps_ph(v, 0)); }
+#pragma GCC diagnostic pop
 
 INLINE Sum empty_sum(void) { return _mm512_setzero_ps(); }
 INLINE Sum add_products(Sum sum, Vector a, Vector b) { return _mm512_fmadd_ps(a, b, sum); }

@@ -23,7 +23,7 @@ int mx_supports(int instruction_set) {
 int mx_run(const Plan *plan, const Tables *tables, void *dense, void *data, void *scale, const void *tensor_scale,
            const void *bias, void *out, Parallel *parallel, int threads) {
   double work = (double)plan->rows * (double)plan->length * (double)(plan->operation == LINEAR ? plan->tokens : 1);
-  if (!parallel || work < LEAST_WORK_FOR_THREADS) threads = 1;
+  if (!parallel || work < (double)LEAST_WORK_FOR_THREADS) threads = 1;
   Job job = {*plan, tables, dense, data, scale, tensor_scale, bias, out, parallel, threads, 0, 0};
 #if defined(__x86_64__)
   return plan->instruction_set == AVX512 ? mx_run_avx512(&job) : mx_run_avx2(&job);
