@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 
 from .. import __version__
 from ..checkpoint.files.paths import expanded
-from ..checkpoint.layouts import NATIVE, layout_named, written_layouts
+from ..checkpoint.layouts import GGUF, NATIVE, layout_named, written_layouts
 from ..checkpoint.summary import describe
 from ..common.messages import printable
-from ..integrations.lazy import GGUF, convert_to_gguf, default_layout, module_needing_transformers, module_that_rewrites
+from ..integrations.lazy import convert_to_gguf, default_layout, module_needing_transformers, module_that_rewrites
 from .chat import add_chat
 from .evaluate import add_eval
 from .info import describe_machine

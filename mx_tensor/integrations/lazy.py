@@ -9,13 +9,10 @@ from typing import Any
 from torch import nn
 
 from ..checkpoint.diffusers_folders import DiffusersFolder
-from ..checkpoint.layouts import layout_named, native
+from ..checkpoint.layouts import GGUF, layout_named, native
 from ..checkpoint.reading import Checkpoint
 from .generation_report import GenerationReport
 from .on_load import QuantizationConfig
-
-GGUF = "gguf"
-"""A layout that is one file and is not safetensors, so it has no row in the table of layouts."""
 
 
 def check_for_transformers() -> None:

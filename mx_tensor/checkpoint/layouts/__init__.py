@@ -13,6 +13,8 @@ LAYOUTS = [
     torchao.LAYOUT,
     deepseek.LAYOUT,
 ]
+GGUF = "gguf"
+"""A layout that is one file and is not safetensors, so it has no row in the table of layouts."""
 
 
 def written_layouts() -> list[Layout]:
@@ -20,12 +22,12 @@ def written_layouts() -> list[Layout]:
 
 
 def layout_named(name: str) -> Layout:
-    """To write in."""
+    """To write in. Callers have dealt with GGUF already."""
     by_name = {layout.name: layout for layout in written_layouts()}
     if name not in by_name:
         is_read = any(layout.name == name for layout in LAYOUTS)
         problem = f"the layout {name} is only read" if is_read else f"unknown layout {name!r}"
-        raise ValueError(f"{problem}; use one of {', '.join(by_name)}")
+        raise ValueError(f"{problem}; use one of {', '.join([*by_name, GGUF])}")
     return by_name[name]
 
 

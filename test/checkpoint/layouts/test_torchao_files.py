@@ -179,5 +179,5 @@ def test_it_is_not_written(tmp_path):
     with pytest.raises(ValueError) as error:
         mx_tensor.export(tiny("Llama"), tmp_path, layout="torchao")
     assert_expected_inline(
-        str(error.value), """the layout torchao is only read; use one of mx_tensor, compressed-tensors, gpt-oss"""
+        str(error.value), """the layout torchao is only read; use one of mx_tensor, compressed-tensors, gpt-oss, gguf"""
     )

@@ -372,6 +372,8 @@ def test_other_mistakes_are_refused(refusal, tmp_path, monkeypatch):
     model = tiny()
     messages = [refusal(model, tmp_path / "model.safetensors"), refusal(model, layout="mx_tensor")]
     messages.append(refusal(torch.nn.Linear(32, 32)))
+    with pytest.raises(ValueError, match=r"unknown layout 'ggml'; use one of .*, gguf$"):
+        export(model, tmp_path / "out", "ggml")
     monkeypatch.setitem(sys.modules, "gguf", None)
     assert_expected_inline(
         "\n".join([*messages, refusal(model)]),
