@@ -46,7 +46,8 @@ def _parser() -> argparse.ArgumentParser:
     for command, layouts in ((quantize, helps), (convert, helps | {GGUF: "is one file, for llama.cpp"})):
         described = "; ".join(f"{name} {text}" for name, text in layouts.items())
         default = NATIVE.name if command is quantize else None
-        command.add_argument("--layout", choices=layouts, default=default, help=f"{described}. Left out, {NATIVE.name}")
+        left_out = default or f"{GGUF} if OUT ends in .gguf, and otherwise {NATIVE.name}"
+        command.add_argument("--layout", choices=layouts, default=default, help=f"{described}. Left out, {left_out}")
 
     dequantize = commands.add_parser("dequantize", help="write a checkpoint's values as plain tensors")
     dequantize.set_defaults(run=_dequantize)
@@ -55,7 +56,8 @@ def _parser() -> argparse.ArgumentParser:
     for command in (dequantize, inspect):
         command.add_argument("source", metavar="CHECKPOINT", help="a safetensors file, a folder, or a name on the Hub")
     for command in (quantize, convert, dequantize):
-        command.add_argument("out", metavar="OUT", type=expanded, help="the folder to write")
+        out = "the folder to write" + ", or the file if it ends in .gguf" * (command is convert)
+        command.add_argument("out", metavar="OUT", type=expanded, help=out)
         command.add_argument("--overwrite", action="store_true", help="replace the checkpoint that OUT holds")
 
     info = commands.add_parser("info", help="show versions, the devices, and the route that each format takes there")
@@ -67,10 +69,11 @@ def _convert(options: argparse.Namespace) -> str:
     name = options.layout or default_layout(options.out, NATIVE.name)
     if name == GGUF and options.out.is_file() and not options.overwrite:
         raise FileExistsError(f"{options.out} exists; give another name, or --overwrite")
-    source = open_for_conversion(options)
     if name == GGUF:
+        source = open_checkpoint(options.source, with_companions=True)
         size = convert_to_gguf(source, options.out)
     else:
+        source = open_for_conversion(options)
         size = module_needing_transformers("convert").convert_checkpoint(source, options.out, layout_named(name))
     done = f"Converted {len(source.packed)} weights from {source.layout.name} to {name}"
     return f"{done}. {options.out} holds {size:,} bytes{'' if name == GGUF else ' of tensors'}."

@@ -1,6 +1,7 @@
 """The options that several commands take, and what they name."""
 
 import argparse
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -33,8 +34,15 @@ def open_checkpoint(source: str, with_companions: bool = False) -> Checkpoint:
 
 
 def open_for_conversion(options: argparse.Namespace) -> Checkpoint:
+    """For a command that writes a folder."""
     if (out := destination(options.out)).is_dir() and any(out.iterdir()) and not options.overwrite:
         raise FileExistsError(f"{options.out} is not empty; give another folder, or --overwrite")
+    if options.out.suffix.lower() == ".gguf":
+        warnings.warn(
+            f"{options.out} will be a folder of safetensors, which llama.cpp cannot read; for a GGUF file, quantize to "
+            "a folder, and then run mx-tensor convert FOLDER NAME.gguf",
+            stacklevel=2,
+        )
     return open_checkpoint(options.source, with_companions=True)
 
 

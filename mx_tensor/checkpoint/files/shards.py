@@ -98,6 +98,11 @@ class Shards(Headers):
                     length = int.from_bytes(opened.read(8), "little")
                     header = json.loads(opened.read(length))
             except SafetensorError as error:
+                if opened.read(4) == b"GGUF":
+                    raise ValueError(
+                        f"{file} is a GGUF file, which mx_tensor writes but does not read; give the folder that it "
+                        "was made from, or open it with llama.cpp"
+                    ) from None
                 raise ValueError(
                     f"{file} is cut short or is not safetensors ({error}); fetch or save it again"
                 ) from None

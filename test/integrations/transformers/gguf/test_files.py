@@ -176,6 +176,24 @@ def test_a_checkpoint_gives_the_same_file_as_its_model(family, how, tmp_path, fi
     assert all(kind == want[name][0] and torch.equal(values, want[name][1]) for name, (kind, values) in got.items())
 
 
+def test_the_commands_tell_a_gguf_file_from_a_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    saved(tiny(), tmp_path / "packed")
+    with pytest.raises(SystemExit):
+        main(["convert", "--help"])
+    assert "the file if it ends in .gguf" in " ".join(capsys.readouterr().out.split())
+    main(["convert", "packed", "model.gguf"])
+    main(["dequantize", "packed", "dense"])
+    assert "llama.cpp" not in capsys.readouterr().err
+    main(["quantize", "dense", "folder.gguf", "--weight", "mxfp4"])
+    assert "folder.gguf will be a folder of safetensors" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="the gguf layout is one file"):
+        main(["convert", "packed", "folder.gguf"])
+    for command in ("inspect model.gguf", "chat model.gguf", "convert model.gguf back"):
+        with pytest.raises(SystemExit, match="is a GGUF file, which mx_tensor writes but does not read"):
+            main(command.split())
+
+
 def edit_tensors(folder, change):
     tensors = load_file(path := folder / "model.safetensors")
     metadata = Checkpoint(folder).shards.metadata[path]
