@@ -1,10 +1,12 @@
 """mx-tensor quantize."""
 
 import argparse
+import contextlib
 import functools
 import os
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -69,6 +71,7 @@ def _quantize(parser: argparse.ArgumentParser, options: argparse.Namespace) -> s
     if options.calibration is not None:
         study = sample_and_device(options, options.calibration, _CALIBRATION_WINDOWS)
     source = open_for_conversion(options)
+    is_in_out = _is_plan_in_out(options, source.path)
     packing = module_that_rewrites(source, "packing")
     # All that can be refused from the headers comes first, since --size goes on to run the model.
     model = packing.model_to_quantize(source, options.out, configs, layout, is_calibrated=study is not None)
@@ -76,7 +79,6 @@ def _quantize(parser: argparse.ArgumentParser, options: argparse.Namespace) -> s
     if size is not None and study is not None:
         configs = module_needing_transformers("sizing").configs_for_size(source, size, configs, choices, layout, *study)
     # One that took long to find is saved before calibration can fail; but not into OUT, which must appear whole.
-    is_in_out = options.save_plan is not None and destination(options.out) in destination(options.save_plan).parents
     if is_saved_first := size is not None and not is_in_out:
         _save_plan(configs, options)
     calibrate: Callable[[], Any] = dict
@@ -112,8 +114,31 @@ def _check_options(options: argparse.Namespace, layout: Layout) -> None:
         folder = next(parent for parent in (*plan.parents, plan) if parent.exists())
         if plan.is_dir() or plan == destination(options.out) or not (folder.is_dir() and os.access(folder, os.W_OK)):
             raise ValueError(f"cannot write a plan to {options.save_plan}; give a file in a folder that can be written")
+        if _holds_other_than_a_plan(plan):
+            raise FileExistsError(
+                f"{options.save_plan} exists and is not a valid plan; give --save-plan another name, or remove it"
+            )
         if plan.exists() and not options.overwrite:
             raise FileExistsError(f"{options.save_plan} exists; give --save-plan another name, or add --overwrite")
+
+
+def _holds_other_than_a_plan(path: Path) -> bool:
+    if not path.is_file():
+        return path.exists()
+    with contextlib.suppress(OSError, ValueError):
+        load_plan(path)
+        return False
+    return path.stat().st_size > 0
+
+
+def _is_plan_in_out(options: argparse.Namespace, source: Path) -> bool:
+    """Raises if it would take the place of a file that is written or copied there."""
+    if options.save_plan is None or (out := destination(options.out)) not in destination(options.save_plan).parents:
+        return False
+    name = destination(options.save_plan).relative_to(out)
+    if ".safetensors" in name.suffixes or _holds_other_than_a_plan(source / name):
+        raise ValueError(f"{options.save_plan} would replace a file of the checkpoint; give --save-plan another name")
+    return True
 
 
 def _configs(options: argparse.Namespace, layout: Layout) -> tuple[Patterns, dict[str, MXInferenceConfig]]:

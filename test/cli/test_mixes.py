@@ -121,6 +121,22 @@ def test_a_plan_is_saved_edited_and_given_back(tmp_path, capsys):
     assert formats_in("edited") == first | changed | {"model.layers.1.mlp.down_proj": "nvfp4"}
 
 
+def test_a_saved_plan_replaces_nothing_but_a_plan(tmp_path):
+    tiny("Llama").save_pretrained("dense")
+    before = {file: file.is_file() and file.read_bytes() for file in tmp_path.rglob("*")}
+    for name in ("out/config.json", "out/tokenizer.json", "out/model.safetensors.index.json"):
+        with pytest.raises(SystemExit, match="would replace a file of the checkpoint"):
+            run(f"quantize dense out --weight mxfp4 --save-plan {name}")
+    for name in ("dense/config.json", "text.txt"):
+        with pytest.raises(SystemExit, match="exists and is not a valid plan"):
+            run(f"quantize dense out --weight mxfp4 --save-plan {name} --overwrite")
+    assert {file: file.is_file() and file.read_bytes() for file in tmp_path.rglob("*")} == before
+    (tmp_path / "plan.json").touch()
+    for fmt in ("mxfp4", "mxint8"):
+        run(f"quantize dense out --weight {fmt} --save-plan plan.json --overwrite")
+        assert mx_tensor.load_plan("plan.json") == {"*": MXInferenceConfig(weight=fmt)}
+
+
 def test_bad_input_ends_in_one_line_and_writes_nothing(tmp_path):
     tiny("Llama", vocab_size=384).save_pretrained("dense")
     (tmp_path / "other.json").write_text('{"version": 1, "layers": {"h.0.attn": "mxfp4"}}')
