@@ -8,6 +8,7 @@ from typing import Any
 
 import transformers
 
+from ...checkpoint.diffusers_folders import is_diffusers
 from ...checkpoint.files.shards import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG_FILE, INDEX_FILE, SINGLE_FILE, read_json
 from ...checkpoint.layouts import native
 from ...checkpoint.reading import Checkpoint
@@ -35,11 +36,20 @@ def class_and_config(checkpoint: Checkpoint) -> tuple[Any, Any]:
     return _class_of(checkpoint, config), config
 
 
+def _refuse_diffusers(folder: Path) -> None:
+    if is_diffusers(folder):
+        raise ValueError(
+            f"{folder} is in diffusers' layout, and this takes a transformers model; load it with diffusers' own "
+            "from_pretrained, after import mx_tensor"
+        )
+
+
 def _config_of(checkpoint: Checkpoint) -> Any:
     if not checkpoint.config:
         raise FileNotFoundError(f"{checkpoint.path} has no {CONFIG_FILE}, so it is not a transformers model; use load")
     fields = checkpoint.dense_config()
     if (kind := fields.get("model_type")) is None:
+        _refuse_diffusers(checkpoint.path)
         raise ValueError(f"{checkpoint.path / CONFIG_FILE} has no model_type; give a folder in transformers' layout")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise ValueError(f"transformers has no model type {kind!r}, and code in a checkpoint is never run; upgrade it")
@@ -71,6 +81,8 @@ def from_pretrained(folder_or_name: str | os.PathLike[str], **options: Any) -> A
         raise TypeError(f"config must be one of transformers' configs or a path, not {type(config).__name__}")
     folder = local_folder(folder_or_name, **place, **hub)
     has_weights = any((folder / name).is_file() for name in (SINGLE_FILE, INDEX_FILE))
+    if not has_weights:
+        _refuse_diffusers(folder)
     if (folder / ADAPTER_CONFIG).is_file() and not has_weights:
         model, info = _with_adapter(folder, hub, options)
     else:

@@ -11,7 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tiny_diffusion import NVFP4, W4A8, assert_same, config_in, diffusers, image, packed_in, tiny, tiny_pipeline
 
-from mx_tensor import dequantize_, quantize_
+from mx_tensor import dequantize_, from_pretrained, quantize_
 from mx_tensor.cli import main
 
 pytest.importorskip("transformers")
@@ -161,6 +161,8 @@ def test_what_is_refused():
             run(command)
         messages.append(str(error.value).removeprefix("mx-tensor: error: "))
     assert not Path("out").exists()
+    with pytest.raises(ValueError, match="packed is in diffusers' layout"):
+        from_pretrained("packed")
     assert_expected_inline(
         "\n".join(messages),
         """\
@@ -175,5 +177,5 @@ diffusers reads only the layout mx_tensor; leave --layout out
 a text cannot calibrate a diffusers model; give quantize_ a calibration that runs it
 m holds the source, which would be lost; give another folder
 m has no packed weights
-packed/config.json has no model_type; give a folder in transformers' layout""",
+packed is in diffusers' layout, and this takes a transformers model; load it with diffusers' own from_pretrained, after import mx_tensor""",
     )
