@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -102,10 +103,14 @@ def _plain_messages() -> Iterator[None]:
             record.msg, record.args = "\n".join(map(printable, lines)), ()
         return record
 
+    @functools.cache  # Python forgets what it has shown whenever a filter changes.
+    def warn_once(text: str) -> None:
+        print(f"mx-tensor: warning: {text}", file=sys.stderr)
+
     logging.setLogRecordFactory(make_plain_record)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda text, *_: print(f"mx-tensor: warning: {_one_line(text)}", file=sys.stderr)
+            warnings.showwarning = lambda text, *_: warn_once(_one_line(text))
             yield
     finally:
         logging.setLogRecordFactory(make_record)

@@ -167,7 +167,12 @@ def _configs(options: argparse.Namespace, layout: Layout) -> tuple[Patterns, dic
     entries = [(pattern, by_format.get(fmt)) for pattern, fmt in named]
     if options.plan is not None:
         at = len(entries) - bool(bare)
-        entries[at:at] = load_plan(options.plan).items()
+        entries[at:at] = (plan := load_plan(options.plan)).items()
+        if bare and (covering := next((pattern for pattern in ("*", layout.packs) if pattern in plan), None)):
+            warnings.warn(
+                f'--weight {bare[-1]} has no effect, since "{covering}" in {options.plan} comes first; edit that entry',
+                stacklevel=2,
+            )
     configs: Patterns = dict.fromkeys(options.skip)
     for pattern, config in entries:
         configs.setdefault(pattern, config)

@@ -114,9 +114,11 @@ def _warn_of_what_matches_nothing(candidates: list[Candidate], patterns: Pattern
     for pattern in patterns:
         if pattern not in matched:
             warnings.warn(f"the pattern {pattern!r} matches no layer; {hint}", stacklevel=3)
-        elif pattern not in used and pattern != "*":
-            cause = "an earlier pattern takes its layers, or they are converted only by their exact names"
-            warnings.warn(f"the pattern {pattern!r} has no effect: {cause}", stacklevel=3)
+    # In one warning, since an exception at the top of a plan overrules an entry for each layer that it covers.
+    if idle := [repr(pattern) for pattern in patterns if pattern in matched and pattern not in used and pattern != "*"]:
+        which, its = (f"patterns {some_of(idle)} have", "their") if idle[1:] else (f"pattern {idle[0]} has", "its")
+        cause = f"an earlier pattern takes {its} layers, or they are converted only by their exact names"
+        warnings.warn(f"the {which} no effect: {cause}", stacklevel=3)
     if names and all(candidate.outcome == NOT_CHOSEN for candidate in candidates):
         warnings.warn(f"filter_fn chose no layer, so nothing was quantized; {hint}", stacklevel=3)
 

@@ -121,6 +121,21 @@ def test_a_plan_is_saved_edited_and_given_back(tmp_path, capsys):
     assert formats_in("edited") == first | changed | {"model.layers.1.mlp.down_proj": "nvfp4"}
 
 
+@pytest.mark.filterwarnings("always")
+def test_what_a_plan_overrules_is_said_once(tmp_path, capsys):
+    tiny("Llama", vocab_size=384).save_pretrained("dense")
+    exact = {f"model.layers.{n}.mlp.{kind}_proj": "mxfp6" for n in (0, 1) for kind in ("gate", "up", "down")}
+    (tmp_path / "plan.json").write_text(json.dumps({"version": 1, "layers": {"*.mlp": "mxint8", **exact, "*": None}}))
+    run(f"quantize dense out --plan plan.json --weight mxfp4 {SAMPLE}")
+    assert formats_in("out") == dict.fromkeys(exact, "mxint8")
+    assert_expected_inline(
+        "\n".join(line for line in capsys.readouterr().err.splitlines() if "no effect" in line),
+        """\
+mx-tensor: warning: --weight mxfp4 has no effect, since "*" in plan.json comes first; edit that entry
+mx-tensor: warning: the patterns 'model.layers.0.mlp.gate_proj', 'model.layers.0.mlp.up_proj', 'model.layers.0.mlp.down_proj' and 3 more have no effect: an earlier pattern takes their layers, or they are converted only by their exact names""",
+    )
+
+
 def test_a_saved_plan_replaces_nothing_but_a_plan(tmp_path):
     tiny("Llama").save_pretrained("dense")
     before = {file: file.is_file() and file.read_bytes() for file in tmp_path.rglob("*")}
