@@ -8,6 +8,7 @@ from collections import Counter
 from typing import Any
 
 from ..common.messages import printable
+from ..numerics.formats import as_format
 from ..workflow.config import MXInferenceConfig
 from ..workflow.patterns import Configs, as_patterns
 from ..workflow.sensitivity.sizes import DENSE
@@ -97,8 +98,16 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
+def format_or_dense(text: str) -> str:
+    """The full name of a format, or DENSE."""
+    try:
+        return DENSE if text.strip().lower() == DENSE else as_format(text.strip()).value
+    except ValueError as error:
+        raise ValueError(f"{error}, or {DENSE} to leave a layer as it is") from None
+
+
 def _config(entry: Any) -> MXInferenceConfig | None:
-    if entry is None or (isinstance(entry, str) and entry.strip().lower() == DENSE):
+    if entry is None or (isinstance(entry, str) and format_or_dense(entry) == DENSE):
         return None
     fields = {"weight": entry} if isinstance(entry, str) else entry
     if not isinstance(fields, dict) or "weight" not in fields:

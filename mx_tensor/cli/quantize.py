@@ -15,7 +15,7 @@ from ..checkpoint.files.paths import destination, expanded
 from ..checkpoint.files.shards import weight_files
 from ..checkpoint.layouts import layout_named
 from ..checkpoint.layouts.layout import Layout
-from ..checkpoint.plans import load_plan, save_plan
+from ..checkpoint.plans import format_or_dense, load_plan, save_plan
 from ..integrations.lazy import module_needing_transformers, module_that_rewrites
 from ..numerics.formats import as_format
 from ..workflow.config import MXInferenceConfig
@@ -150,7 +150,7 @@ def _configs(options: argparse.Namespace, layout: Layout) -> tuple[Patterns, dic
         if equals and not (pattern and fmt):
             raise ValueError(f"--weight takes FORMAT or PATTERN=FORMAT, such as '*.down_proj=mxfp6', not {text!r}")
         if equals:
-            named.append((pattern, DENSE if fmt.lower() == DENSE else as_format(fmt).value))
+            named.append((pattern, format_or_dense(fmt)))
         else:
             bare.append(as_format(fmt).value)
     if bare and options.size is not None:

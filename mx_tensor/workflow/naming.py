@@ -21,10 +21,13 @@ def check_patterns_match(model: nn.Module, patterns: list[str]) -> None:
     names = [layer.name for layer in layers_of(model)]
     matcher = Matcher(patterns, names)
     matched = {pattern for name in names for pattern in matcher.matching(name)}
-    if unused := [repr(pattern) for pattern in patterns if pattern not in matched]:
-        raise ValueError(
-            f"no layer matches {some_of(unused)}; the layers have names such as {', '.join(map(repr, names[:3]))}"
-        )
+    if unused := [pattern for pattern in patterns if pattern not in matched]:
+        wider = f"*.{unused[0]}"
+        if any(map(Matcher([wider], names).matching, names)):
+            cure = f"a pattern starts at the model's root, so write {wider!r}"
+        else:
+            cure = f"the layers have names such as {', '.join(map(repr, names[:3]))}"
+        raise ValueError(f"no layer matches {some_of(list(map(repr, unused)))}; {cure}")
 
 
 def without_overruled(model: nn.Module, patterns: Patterns, first: Collection[str]) -> Patterns:

@@ -50,7 +50,7 @@ def test_messages(tmp_path, monkeypatch):
     assert_expected_inline(
         "\n".join(lines),
         """\
-plan.json, at 'a': unknown MX format 'fp5'; use one of mxfp8_e4m3 (or mxfp8), mxfp8_e5m2, mxfp6_e2m3 (or mxfp6), mxfp6_e3m2, mxfp4, mxint8, nvfp4
+plan.json, at 'a': unknown MX format 'fp5'; use one of mxfp8_e4m3 (or mxfp8), mxfp8_e5m2, mxfp6_e2m3 (or mxfp6), mxfp6_e3m2, mxfp4, mxint8, nvfp4, or dense to leave a layer as it is
 plan.json, at 'a': give a format, "dense", or an object with a "weight", not 4
 plan.json, at 'a': give a format, "dense", or an object with a "weight", not {"block_size": 16}
 plan.json, at 'a': unknown field 'blocksize'; use weight, activation, rounding, block_size, backend, activation_rounding

@@ -159,6 +159,8 @@ def test_bad_input_ends_in_one_line_and_writes_nothing(tmp_path):
     for options in (
         "--weight =mxfp4",
         "--weight *.down_prj=mxfp6 --weight mxfp4",
+        "--weight down_proj=mxfp6",
+        "--weight *.down_proj=bf16",
         "--weight mxfp4 --block-size 48",
         "--weight nvfp4 --block-size 32",
         "--weight lm_head=mxfp8 --layout compressed-tensors --save-plan plan.json",
@@ -184,6 +186,8 @@ def test_bad_input_ends_in_one_line_and_writes_nothing(tmp_path):
         """\
 --weight takes FORMAT or PATTERN=FORMAT, such as '*.down_proj=mxfp6', not '=mxfp4'
 no layer matches '*.down_prj'; the layers have names such as 'model.embed_tokens', 'model.layers.0.self_attn.q_proj', 'model.layers.0.self_attn.k_proj'
+no layer matches 'down_proj'; a pattern starts at the model's root, so write '*.down_proj'
+unknown MX format 'bf16'; use one of mxfp8_e4m3 (or mxfp8), mxfp8_e5m2, mxfp6_e2m3 (or mxfp6), mxfp6_e3m2, mxfp4, mxint8, nvfp4, or dense to leave a layer as it is
 block_size must be 16, 32, 64 or 128, not 48
 nvfp4 has blocks of 16, not 32; leave block_size out
 compressed-tensors cannot hold model.embed_tokens: it has only the weights of nn.Linear. Leave it dense, or use the layout mx_tensor
