@@ -17,17 +17,21 @@ from .names import arrangement, as_in_checkpoint, without_declared_ties
 
 def exportable(model: Any) -> Any:
     model = unwrapped(model, "export")
-    if not isinstance(model, transformers.PreTrainedModel):
-        raise TypeError(f"export takes a transformers model, not {type(model).__name__}; for any module, use save")
+    # First, since a PeftModel is not one of transformers' either.
     if adapter_modules(model):
         raise ValueError("an export cannot hold adapters; merge them, call quantize_ again, and export that")
-    if not has_packed(model):
-        raise ValueError("this model has no packed weights; call quantize_ first")
+    if not isinstance(model, transformers.PreTrainedModel):
+        raise TypeError(f"export takes a transformers model, not {type(model).__name__}; for any module, use save")
     return model
 
 
+def check_packed(model: Any) -> None:
+    if not has_packed(model):
+        raise ValueError("this model has no packed weights; call quantize_ first")
+
+
 def export(model: Any, folder: str | os.PathLike[str], layout: Layout) -> None:
-    model = exportable(model)
+    check_packed(model := exportable(model))
     tensors, ties = without_declared_ties(model, model.state_dict())
     stored = arrangement(model, layout)(as_in_checkpoint(model, tensors))
     config = model.config.to_diff_dict() | {"architectures": [type(model).__name__]}

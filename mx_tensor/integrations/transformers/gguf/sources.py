@@ -12,7 +12,7 @@ from ....checkpoint.files.shards import ADAPTER_CONFIG, CONFIG_FILE, read_json
 from ....checkpoint.modules import without_ties
 from ....checkpoint.reading import Checkpoint
 from ..completeness import check_complete
-from ..exporting import exportable
+from ..exporting import check_packed, exportable
 from ..names import model_names
 from ..pretrained import class_and_config
 from .families import Family, family_of
@@ -23,6 +23,7 @@ from .writing import Source, check_destination, write
 def export(model: Any, path: str | os.PathLike[str], tokenizer: Any = None) -> None:
     check_destination(path)
     source = source_of(model := exportable(model))
+    check_packed(model)  # Only now, so that nobody quantizes a model that is then refused.
     if tokenizer is None and not model.name_or_path:
         raise ValueError(
             "a GGUF file holds the tokenizer, and this model was not loaded from a folder; give tokenizer="
