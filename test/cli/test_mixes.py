@@ -121,6 +121,37 @@ def test_a_plan_is_saved_edited_and_given_back(tmp_path, capsys):
     assert formats_in("edited") == first | changed | {"model.layers.1.mlp.down_proj": "nvfp4"}
 
 
+@pytest.mark.filterwarnings("always")
+def test_what_a_plan_overrules_is_said_once(tmp_path, capsys):
+    tiny("Llama", vocab_size=384).save_pretrained("dense")
+    exact = {f"model.layers.{n}.mlp.{kind}_proj": "mxfp6" for n in (0, 1) for kind in ("gate", "up", "down")}
+    (tmp_path / "plan.json").write_text(json.dumps({"version": 1, "layers": {"*.mlp": "mxint8", **exact, "*": None}}))
+    run(f"quantize dense out --plan plan.json --weight mxfp4 {SAMPLE}")
+    assert formats_in("out") == dict.fromkeys(exact, "mxint8")
+    assert_expected_inline(
+        "\n".join(line for line in capsys.readouterr().err.splitlines() if "no effect" in line),
+        """\
+mx-tensor: warning: --weight mxfp4 has no effect, since "*" in plan.json comes first; edit that entry
+mx-tensor: warning: the patterns 'model.layers.0.mlp.gate_proj', 'model.layers.0.mlp.up_proj', 'model.layers.0.mlp.down_proj' and 3 more have no effect: an earlier pattern takes their layers, or they are converted only by their exact names""",
+    )
+
+
+def test_a_saved_plan_replaces_nothing_but_a_plan(tmp_path):
+    tiny("Llama").save_pretrained("dense")
+    before = {file: file.is_file() and file.read_bytes() for file in tmp_path.rglob("*")}
+    for name in ("out/config.json", "out/tokenizer.json", "out/model.safetensors.index.json"):
+        with pytest.raises(SystemExit, match="would replace a file of the checkpoint"):
+            run(f"quantize dense out --weight mxfp4 --save-plan {name}")
+    for name in ("dense/config.json", "text.txt"):
+        with pytest.raises(SystemExit, match="exists and is not a valid plan"):
+            run(f"quantize dense out --weight mxfp4 --save-plan {name} --overwrite")
+    assert {file: file.is_file() and file.read_bytes() for file in tmp_path.rglob("*")} == before
+    (tmp_path / "plan.json").touch()
+    for fmt in ("mxfp4", "mxint8"):
+        run(f"quantize dense out --weight {fmt} --save-plan plan.json --overwrite")
+        assert mx_tensor.load_plan("plan.json") == {"*": MXInferenceConfig(weight=fmt)}
+
+
 def test_bad_input_ends_in_one_line_and_writes_nothing(tmp_path):
     tiny("Llama", vocab_size=384).save_pretrained("dense")
     (tmp_path / "other.json").write_text('{"version": 1, "layers": {"h.0.attn": "mxfp4"}}')
@@ -128,6 +159,8 @@ def test_bad_input_ends_in_one_line_and_writes_nothing(tmp_path):
     for options in (
         "--weight =mxfp4",
         "--weight *.down_prj=mxfp6 --weight mxfp4",
+        "--weight down_proj=mxfp6",
+        "--weight *.down_proj=bf16",
         "--weight mxfp4 --block-size 48",
         "--weight nvfp4 --block-size 32",
         "--weight lm_head=mxfp8 --layout compressed-tensors --save-plan plan.json",
@@ -153,6 +186,8 @@ def test_bad_input_ends_in_one_line_and_writes_nothing(tmp_path):
         """\
 --weight takes FORMAT or PATTERN=FORMAT, such as '*.down_proj=mxfp6', not '=mxfp4'
 no layer matches '*.down_prj'; the layers have names such as 'model.embed_tokens', 'model.layers.0.self_attn.q_proj', 'model.layers.0.self_attn.k_proj'
+no layer matches 'down_proj'; a pattern starts at the model's root, so write '*.down_proj'
+unknown MX format 'bf16'; use one of mxfp8_e4m3 (or mxfp8), mxfp8_e5m2, mxfp6_e2m3 (or mxfp6), mxfp6_e3m2, mxfp4, mxint8, nvfp4, or dense to leave a layer as it is
 block_size must be 16, 32, 64 or 128, not 48
 nvfp4 has blocks of 16, not 32; leave block_size out
 compressed-tensors cannot hold model.embed_tokens: it has only the weights of nn.Linear. Leave it dense, or use the layout mx_tensor
