@@ -43,6 +43,7 @@ def compiles(kernel_device, monkeypatch):
     monkeypatch.setattr(
         hardware, "_described", lambda d: dataclasses.replace(described(d), name="GPU", interpreted=False)
     )
+    monkeypatch.setattr(hardware, "library", lambda: (None, None, None, "it passes for a GPU"))
     monkeypatch.setattr(sys.modules["triton"], "__version__", "9.9")
     forget_routes()
     yield names

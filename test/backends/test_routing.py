@@ -235,11 +235,11 @@ def test_the_fp8_kernel_says_what_it_takes():
     )
 
 
-def test_a_cpu_takes_the_plain_route(monkeypatch):
-    assert explain_route(torch.ones(2, 3, 64), to_mx(torch.ones(8, 64))).backend == "torch"
+def test_a_cpu_never_takes_a_gpu_route(monkeypatch):
+    assert explain_route(torch.ones(2, 3, 64), to_mx(torch.ones(8, 64))).backend in ("cpu", "torch")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     cpu = hardware_of.__wrapped__(torch.device("cpu"))
-    assert_expected_inline(str(choose_route(layer(), cpu)), """torch: there are no kernels for cpu""")
+    assert choose_route(layer(), cpu).backend == ("cpu" if cpu.instruction_set else "torch")
     with pytest.raises(RuntimeError, match="no kernels for cpu"):
         choose_route(layer(backend="triton"), cpu)
 

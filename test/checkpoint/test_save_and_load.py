@@ -183,9 +183,9 @@ bad/model.safetensors is cut short or is not safetensors (...); fetch or save it
 bad/model.safetensors is cut short or is not safetensors (...); fetch or save it again
 mxint8.weight.scale is missing from the checkpoint; fetch or save it again
 mxint8.weight.scale must be U8 of shape (3, 3), but is U8 (3, 2); fetch or save it again
-cannot read mxint8.weight: unknown MX format 'nvfp4'; use one of mxfp8_e4m3 (or mxfp8), mxfp8_e5m2, mxfp6_e2m3 (or mxfp6), mxfp6_e3m2, mxfp4, mxint8. The file is damaged, or needs a newer mx_tensor
+cannot read mxint8.weight: unknown MX format 'mxfp2'; use one of mxfp8_e4m3 (or mxfp8), mxfp8_e5m2, mxfp6_e2m3 (or mxfp6), mxfp6_e3m2, mxfp4, mxint8, nvfp4. The file is damaged, or needs a newer mx_tensor
 cannot read mxint8.weight: 'shape' is missing or unknown. The file is damaged, or needs a newer mx_tensor
-bad/model.safetensors has format version 2, and this mx_tensor reads 1; upgrade mx_tensor
+bad/model.safetensors has format version 3, and this mx_tensor reads up to 2; upgrade mx_tensor
 mxfp4.weight is packed, but the metadata that gives its format is gone; fetch or save it again
 bad does not fit this model, which is unchanged: it lacks mxint8.bias
 bad does not fit this model, which is unchanged: the model has no extra

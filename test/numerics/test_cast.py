@@ -175,7 +175,7 @@ def test_other_libraries_names_for_a_format(fmt, names):
         assert MXTrainingConfig(gradient=name).gradient == fmt
 
 
-@pytest.mark.parametrize("name", ["fp8", "nvfp4", "fp6_e2m1", "float8_e4m3fnuz", torch.float8_e5m2fnuz, torch.uint8])
+@pytest.mark.parametrize("name", ["fp8", "nf4", "fp6_e2m1", "float8_e4m3fnuz", torch.float8_e5m2fnuz, torch.uint8])
 def test_names_of_other_schemes_are_refused(name):
     with pytest.raises(ValueError, match="unknown MX format"):
         to_mx(torch.ones(32), name)

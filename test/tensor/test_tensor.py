@@ -134,7 +134,7 @@ def test_bad_input():
         """\
 TypeError: the tensor given to to_mx must be torch.float32, bfloat16, float16 or float64, not torch.int32
 TypeError: to_mx takes a tensor, not list
-ValueError: unknown MX format 'fp5'; use one of mxfp8_e4m3 (or mxfp8), mxfp8_e5m2, mxfp6_e2m3 (or mxfp6), mxfp6_e3m2, mxfp4, mxint8
+ValueError: unknown MX format 'fp5'; use one of mxfp8_e4m3 (or mxfp8), mxfp8_e5m2, mxfp6_e2m3 (or mxfp6), mxfp6_e3m2, mxfp4, mxint8, nvfp4
 ValueError: unknown rounding 'up'; use one of floor, ceil, rne (or even), rceil
 ValueError: axis must be an integer from -2 to 1 for a 2-d tensor, not 2
 ValueError: a 0-d tensor has no axis to form blocks along; reshape it to (1,)

@@ -12,8 +12,9 @@ import torch
 from expecttest import assert_expected_inline
 from torch import nn
 
-from mx_tensor import MXInferenceConfig, MXTensor, dequantize_, on_fallback, quantize_, to_mx
+from mx_tensor import MXInferenceConfig, MXTensor, dequantize_, on_fallback, quantize_
 from mx_tensor.common import progress
+from mx_tensor.tensor.convert import cast
 from mx_tensor.workflow import quantize
 from mx_tensor.workflow import weights as weights_module
 
@@ -182,7 +183,7 @@ the keys of config are name patterns, such as "*.mlp.*", not <class 'torch.nn.mo
 
 def on_each_cast(monkeypatch, action):
     calls = []
-    monkeypatch.setattr(weights_module, "to_mx", lambda *args: calls.append(action(len(calls))) or to_mx(*args))
+    monkeypatch.setattr(weights_module, "cast", lambda *args: calls.append(action(len(calls))) or cast(*args))
     return calls
 
 

@@ -88,10 +88,10 @@ def test_bad_input_leaves_the_model_as_it_was(kernel_device):
         messages.append(str(error.value))
         assert packed_names(model) == []
     assert_expected_inline(
-        re.sub(" on .*?:", " on the device:", "\n".join(messages), count=1),
+        re.sub(" on .*?:", " on the device:", "\n".join(messages).replace(', "cpu"', ""), count=1),
         """\
 layer 2: backend "triton" cannot serve mxfp8_e4m3 x float32 on the device: the tensor-core kernels take bfloat16 or float16 inputs, not float32. Use backend="auto", or one that can: "torch", "dequantize". The model is unchanged.
-unknown backend 'cutlass'; use one of auto, torch, triton, dequantize, scaled_mm, triton_fp8, portable, dot_scaled
+unknown backend 'cutlass'; use one of auto, torch, triton, dequantize, scaled_mm, triton_fp8, portable, dot_scaled, cpu
 config must be a config such as MXInferenceConfig(weight="mxfp4"), or a dict of them by name pattern, not 'mxfp4'
 quantize_ takes an nn.Module, not Parameter; for a tensor, use to_mx
 '2'""",

@@ -10,7 +10,8 @@ from torch import nn
 
 from ...tensor.core import MXTensor
 from ...torch_internals import parameters_of
-from ..methods import any_packed, has_packed, replace_body, wrapped
+from ..methods import any_packed, has_packed, replace_body
+from .internals import wrap_offload_to_disk
 
 
 def _cast_layerwise(
@@ -46,4 +47,4 @@ def _offload_to_disk(original: Any, group: Any) -> None:
 
 
 def set_up_group_offloading(library: ModuleType) -> None:
-    library.ModuleGroup._offload_to_disk = wrapped(library.ModuleGroup._offload_to_disk, _offload_to_disk)
+    wrap_offload_to_disk(library, _offload_to_disk)

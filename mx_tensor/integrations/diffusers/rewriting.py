@@ -33,6 +33,7 @@ from ..on_load import Plan
 from ..safetensors import FOR_LOAD_FILE
 from ..transformers import convert, packing
 from ..transformers.rewriting import model_without_data, rewrite
+from .internals import stored_names
 
 _BY_DEFAULT = re.compile("transformer|unet|text_encoder|^prior$|^decoder$")
 """The components that hold nearly all of a pipeline's linear layers. An autoencoder is small, and easily hurt."""
@@ -124,8 +125,7 @@ def _diffusers_model(source: Checkpoint) -> tuple[nn.Module, dict[str, str]]:
     with accelerate.init_empty_weights():
         model = model_class.from_config(source.dense_config())
     model.bfloat16()  # Whether a layer would shrink depends on the dtype, which a config does not give.
-    stored = {name: name for name in source.sources}
-    model._fix_state_dict_keys_on_load(stored)  # Attention had other names in early checkpoints.
+    stored = stored_names(model, source.sources)
     state = model.state_dict()
     if lacking := state.keys() - stored.keys():
         raise ValueError(f"{source.path} lacks {listed(lacking)}, which {class_name} needs; fetch or save it again")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import gguf
 import torch
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers import ROPE_INIT_FUNCTIONS
 
 
 class Family(NamedTuple):
