@@ -25,9 +25,9 @@ def saved(tmp_path, monkeypatch):
     words = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "?"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
 
-    def save(template=TEMPLATE, end=None, activation=None, **changes):
+    def save(template=TEMPLATE, end=None, activation=None, dtype=torch.float32, **changes):
         torch.manual_seed(0)
-        model = tiny("Llama", initializer_range=0.2, eos_token_id=None, **changes).float()
+        model = tiny("Llama", initializer_range=0.2, eos_token_id=None, **changes).to(dtype)
         mx_tensor.quantize_(model, mx_tensor.MXInferenceConfig(weight="mxfp4", activation=activation))
         model.save_pretrained("model")
         fields = {"tokenizer_object": words, "chat_template": template, "eos_token": end}
@@ -59,6 +59,16 @@ def test_a_conversation_remembers_its_turns(saved, capsys, monkeypatch):
     out, err = chat(capsys, "--system", "w9")
     assert out == [first, continued(f"{start} {first} user w3 assistant", 5)]
     assert err == "[5 tokens, the first after N s, then N tokens/s; cut short at the limit]\n" * 2
+
+
+def test_chat_answers_as_the_optimized_model_does(saved, capsys, device):
+    saved(dtype=torch.bfloat16)
+    report = mx_tensor.optimize_for_generation_(model := mx_tensor.from_pretrained("model").to(device))
+    assert device == "cpu" or report.done
+    ids = model.generate(torch.tensor([[1, 4, 2]], device=device), max_new_tokens=5)[0, 3:]
+    out, err = chat(capsys, "--prompt", "w1", "--device", device)
+    assert out == [" ".join(WORDS[n] for n in ids)]
+    assert err == "[5 tokens, the first after N s, then N tokens/s; cut short at the limit]\n"
 
 
 def test_an_answer_is_streamed_and_ends_with_the_tokenizers_end(saved, capsys, monkeypatch):
