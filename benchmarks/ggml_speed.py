@@ -9,6 +9,7 @@ Build ggml for this CPU, from llama.cpp's source or the copy in llama-cpp-python
 import argparse
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable
 from ctypes import c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -54,7 +55,9 @@ def ggml_matmuls(ggml: Any, x: torch.Tensor, weight: MXTensor, threads: int, rep
         address = call(
             "backend_reg_get_proc_address", call("backend_cpu_reg"), c_char_p(b"ggml_backend_dev_get_extra_bufts")
         )
-        buffer_type = c_void_p(ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address.value)(None)[0])
+        # It is the last of the list. On a Xeon, AMX's comes first, which does not take MXFP4.
+        extras = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address.value)(None)
+        buffer_type = c_void_p(list(itertools.takewhile(bool, extras))[-1])
     call("backend_alloc_ctx_tensors_from_buft", of_weights, buffer_type)
     call("backend_alloc_ctx_tensors", of_rest, backend)
     for each in weights:
