@@ -19,6 +19,7 @@ from mx_tensor.numerics.settings import Matmul, Settings
 
 HOPPER = Hardware(name="NVIDIA H100", architecture=KNOWN["sm_90"])
 E4M3, E5M2, FP6, FP4 = Format.mxfp8_e4m3, Format.mxfp8_e5m2, Format.mxfp6_e2m3, Format.mxfp4
+NVFP4 = Format.nvfp4
 
 
 def layer(m=1, n=4096, k=4096, dtype=torch.bfloat16, weight=FP4, activation=None, has_bias=False, **settings):
@@ -60,7 +61,7 @@ def card(architecture):
 def test_routes_on_every_architecture():
     pairs = [(FP4, None), (E4M3, None), (E4M3, E4M3), (FP4, FP4), (FP4, E4M3), (E5M2, E5M2), (FP6, FP6)]
     lines = []
-    for name in [*KNOWN, "sm_121", "gfx1100", "sm_75", "sm_130", "gfx1030"]:
+    for name in [*KNOWN, "sm_87", "gfx1100", "sm_75", "sm_130", "gfx1030"]:
         groups = {}
         for weight, activation in pairs:
             matmuls = (layer(m=m, weight=weight, activation=activation) for m in (1, 32, 256, 8192))
@@ -83,9 +84,15 @@ sm_90    triton     triton     triton     scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4,
 sm_100   triton     portable   dequantize dequantize mxfp4, e4m3, e2m3 x e2m3
 sm_100   triton     scaled_mm  scaled_mm  scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4
 sm_100   triton     portable   dot_scaled dot_scaled mxfp4 x e4m3, e5m2 x e5m2
+sm_103   triton     portable   dequantize dequantize mxfp4, e4m3, e2m3 x e2m3
+sm_103   triton     scaled_mm  scaled_mm  scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4
+sm_103   triton     portable   dot_scaled dot_scaled mxfp4 x e4m3, e5m2 x e5m2
 sm_120   triton     portable   dequantize dequantize mxfp4, e4m3, e2m3 x e2m3
 sm_120   triton     scaled_mm  scaled_mm  scaled_mm  e4m3 x e4m3
 sm_120   triton     portable   dot_scaled dot_scaled mxfp4 x mxfp4, mxfp4 x e4m3, e5m2 x e5m2
+sm_121   triton     portable   dequantize dequantize mxfp4, e4m3, e2m3 x e2m3
+sm_121   triton     scaled_mm  scaled_mm  scaled_mm  e4m3 x e4m3
+sm_121   triton     portable   dot_scaled dot_scaled mxfp4 x mxfp4, mxfp4 x e4m3, e5m2 x e5m2
 gfx90a   portable   portable   dequantize dequantize all
 gfx942   portable   portable   dequantize dequantize all
 gfx950   portable   portable   dequantize dequantize mxfp4, e4m3, e2m3 x e2m3
@@ -93,7 +100,7 @@ gfx950   portable   scaled_mm  scaled_mm  scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4
 gfx950   portable   portable   dot_scaled dot_scaled mxfp4 x e4m3, e5m2 x e5m2
 gfx1200  portable   portable   dequantize dequantize all
 gfx1201  portable   portable   dequantize dequantize all
-sm_121   portable   portable   dequantize dequantize all
+sm_87    portable   portable   dequantize dequantize all
 gfx1100  portable   portable   dequantize dequantize all
 sm_75    torch      torch      torch      torch      all
 sm_130   torch      torch      torch      torch      all
@@ -161,7 +168,7 @@ def test_any_route_that_is_picked_or_suggested_can_be_forced():
         dtype = generator.choice([torch.bfloat16, torch.bfloat16, torch.float16, torch.float32])
         formats = generator.choice(list(Format)), generator.choice([None, *Format])
         matmul = functools.partial(layer, m, n, k, dtype, *formats, block_size=generator.choice([32, 32, 32, 64]))
-        hardware = card(generator.choice([*KNOWN, "sm_121", "sm_130"]))
+        hardware = card(generator.choice([*KNOWN, "sm_87", "sm_130"]))
         names = [choose_route(matmul(), hardware).backend]
         try:
             choose_route(matmul(backend=generator.choice(list(BACKENDS))), hardware)
@@ -191,7 +198,25 @@ def test_the_architecture_is_read_from_the_device(hip, build, want, monkeypatch)
 
 def test_an_unknown_architecture_has_nothing():
     assert architecture_named("sm_130") == Architecture("sm_130")
-    assert architecture_named("sm_121") == Architecture("sm_121", triton=True)
+    assert architecture_named("sm_87") == Architecture("sm_87", triton=True)
+
+
+def test_sm_121_takes_dot_scaled_only_under_a_triton_that_has_its_instructions(monkeypatch):
+    sizes = {"memory_clock_rate": 0, "memory_bus_width": 0, "multi_processor_count": 48}
+    properties = types.SimpleNamespace(name="a GPU", **sizes)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (12, 1))
+    monkeypatch.setattr(torch.version, "hip", None)
+    triton = pytest.importorskip("triton")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    matmuls = [layer(m=8192, weight=f, activation=f, block_size=f.scale_type.block_size) for f in (E4M3, FP4, NVFP4)]
+    for version, backend in [("3.10.0+git1", "dot_scaled"), ("3.7.1", "dequantize")]:
+        monkeypatch.setattr(triton, "__version__", version)
+        spark = hardware_of.__wrapped__(torch.device("cuda", 0))
+        assert [choose_route(matmul, spark).backend for matmul in matmuls] == ["scaled_mm", backend, backend]
+    assert "needs Triton 3.8 or later" in choose_route(matmuls[1], spark).reason
+    with pytest.raises(RuntimeError, match=r"on sm_121, Triton's block-scaled matmul needs Triton 3\.8 or later"):
+        choose_route(layer(activation=FP4, backend="dot_scaled"), spark)
 
 
 def test_slower_memory_favours_the_kernel_that_writes_no_folded_weight():

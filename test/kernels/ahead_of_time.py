@@ -1,6 +1,7 @@
 """Compiles kernels, which needs no GPU, and prints what came out as JSON.
 
-Its argument is an architecture, or a part of Hopper's kernels. This is a script, because the compiler cannot share a process with the interpreter.
+Its argument is a part of Hopper's kernels, or an architecture, which "block-scaled" may follow for those matmuls alone.
+This is a script, because the compiler cannot share a process with the interpreter.
 """
 
 import functools
@@ -20,8 +21,10 @@ from mx_tensor import Format, Rounding, kernels
 from mx_tensor.backends import linear, row_col
 from mx_tensor.backends.common import casts, nan
 from mx_tensor.backends.common.architectures import architecture_named
-from mx_tensor.backends.common.hardware import Hardware
+from mx_tensor.backends.common.hardware import Hardware, triton_version
+from mx_tensor.backends.routing import choose_route
 from mx_tensor.kernels.common import heuristics
+from mx_tensor.kernels.common.arguments import Operand
 from mx_tensor.kernels.generation.arguments import Norm, Update
 from mx_tensor.kernels.nvidia import gemm_sm90
 from mx_tensor.numerics.parts import Parts, empty_parts
@@ -48,7 +51,7 @@ def pretend_to_be(name):
     triton.runtime.driver.set_active(Driver)
     # It takes seconds to hash Triton's library, and the cache starts empty anyway.
     triton.runtime.cache.triton_key = str
-    hardware, reports = Hardware(name=name, architecture=architecture_named(name)), []
+    hardware, reports = Hardware(name=name, architecture=architecture_named(name), triton_version=triton_version()), []
     for module in (casts, linear, nan):
         module.hardware_of = lambda device: hardware
 
@@ -154,6 +157,20 @@ def compile_what_routing_picks(architecture):
         linear.linear(dense(rows, 1001, torch.float16), parts, bias, Settings(FP4, 32, activation, Rounding.RNE))
 
 
+def compile_block_scaled_matmuls():
+    """Each kind of instruction, and operands of two widths."""
+    for weight, activation in [(E5M2, E5M2), (FP4, E4M3), (FP4, FP4), (NVFP4, NVFP4)]:
+        # In float16, which torch's own fp4 matmul lacks.
+        matmul = Matmul(2048, 4096, 1024, torch.float16, settings_for(weight, activation), False)
+        if choose_route(matmul, linear.hardware_of(None)).backend == "dot_scaled":
+            a, b = (
+                Operand(*parts.blocks, fmt, parts.tensor_scale)
+                for rows, fmt in ((matmul.m, activation), (matmul.n, weight))
+                for parts in [packed(dense(rows), fmt)]
+            )
+            kernels.dot_scaled.multiply(a, b, None, matmul.k, matmul.dtype)
+
+
 def gemv_on_hopper():
     """Each height of tile with each format, and with both counts of warps. Rows this long take several steps."""
     for turn, (fmt, rows) in enumerate(itertools.product((FP4, FP6, E4M3, NVFP4), (1, 3, 5))):
@@ -210,5 +227,10 @@ HOPPER = {
 if __name__ == "__main__":
     name = sys.argv[1]
     reports = pretend_to_be("sm_90" if name in HOPPER else name)
-    HOPPER[name]() if name in HOPPER else compile_what_routing_picks(architecture_named(name))
+    if name in HOPPER:
+        HOPPER[name]()
+    elif sys.argv[2:] == ["block-scaled"]:
+        compile_block_scaled_matmuls()
+    else:
+        compile_what_routing_picks(architecture_named(name))
     print(json.dumps(reports))

@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from mx_tensor.backends.common.architectures import KNOWN
+from mx_tensor.backends.common.hardware import triton_version
+
 MATMUL_KERNELS = {"_gemv_mma", "_gemm_sm90", "_gemm_fp4_fp8_sm90", "_portable", "_dot_scaled"}
 MATMUL_KERNELS |= {"_repair", "_repair_lines", "_scale_fixup"}
 MMA_16_BIT = r"mma\.sync\S*\.b?f16\.b?f16"
@@ -32,6 +35,8 @@ EXPECTED = {
     "gfx950": ({"_portable": MFMA_16_BIT, "_dot_scaled": "v_mfma_scale", "_scale_fixup": MFMA_16_BIT}, 160),
     "gfx1201": ({"_portable": r"v_wmma_f32\w*f16"}, 64),
 }
+# These get the kernels of another, so only their block-scaled matmuls are compiled, unless MX_TEST_LARGE is set.
+SIBLINGS = {"sm_103": "sm_100", "sm_121": "sm_120"}
 # For each part of Hopper's kernels, an instruction in each kernel.
 HOPPER = {
     "gemv": {"_gemv_mma": "HMMA"},
@@ -89,10 +94,11 @@ def reduces_scattered_lanes(ir):
     return False
 
 
-def compiled_for(architecture, cache):
+def compiled_for(architecture, cache, *only):
     here = Path(__file__).parent
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache), "PYTHONPATH": str(here.parents[1])}
-    reports = json.loads(subprocess.check_output([sys.executable, here / "ahead_of_time.py", architecture], env=env))
+    command = [sys.executable, here / "ahead_of_time.py", architecture, *only]
+    reports = json.loads(subprocess.check_output(command, env=env))
     # The assembler that comes with Triton 3.6 can lose this instruction's constant.
     assert [report["kernel"] for report in reports if "add.s16x2" in report["assembly"]] == []
     assert [report["kernel"] for report in reports if reduces_scattered_lanes(report["ir"])] == []
@@ -133,13 +139,30 @@ def test_hopper_machine_code(part, tmp_path, kernel_device):
         assert instruction == "MMA" or ("wgmma.mma_async" in report["assembly"]) == ("GMMA" in instruction), name
 
 
-@pytest.mark.parametrize("architecture", EXPECTED)
+def has_dot_scaled(architecture):
+    return triton_version() >= (KNOWN[architecture].dot_scaled_from or ())
+
+
+@pytest.mark.parametrize("architecture", SIBLINGS)
+def test_block_scaled_matmuls_of_siblings(architecture, tmp_path, kernel_device):
+    reports = compiled_for(architecture, tmp_path, "block-scaled")
+    instructions, shared_kb = EXPECTED[SIBLINGS[architecture]]
+    kinds = ["mxf8f6f4", "mxf8f6f4", "mxf4", "mxf4nvf4"] if has_dot_scaled(architecture) else []
+    for report, kind in zip(reports, kinds, strict=True):
+        assert f"kind::{kind}" in re.search(instructions["_dot_scaled"], report["assembly"])[0]
+        assert report["shared"] <= shared_kb * 1024
+
+
+@pytest.mark.parametrize("architecture", [*EXPECTED, *(SIBLINGS if os.environ.get("MX_TEST_LARGE") == "1" else ())])
 def test_other_architectures(architecture, tmp_path, kernel_device):
-    reports, (instructions, shared_kb) = compiled_for(architecture, tmp_path), EXPECTED[architecture]
+    like = SIBLINGS.get(architecture, architecture)
+    reports, (instructions, shared_kb) = compiled_for(architecture, tmp_path), EXPECTED[like]
+    if not has_dot_scaled(architecture):
+        instructions = AMPERE
     assert {report["kernel"] for report in reports} & MATMUL_KERNELS == instructions.keys()
     assert any(
         "kind::mxf4nvf4.block_scale" in report["assembly"] and "f8E4M3FN" in report["ir"] for report in reports
-    ) == (architecture in ("sm_100", "sm_120"))
+    ) == (like in ("sm_100", "sm_120") and has_dot_scaled(architecture))
     for report in reports:
         name, ir = report["kernel"], report["ir"]
         assert re.search(instructions.get(name, ""), report["assembly"]), name

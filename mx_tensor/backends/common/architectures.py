@@ -19,6 +19,8 @@ class Architecture:
     fp8_matrix: bool = False
     block_scaled: bool = False
     """Its matrix instructions apply MX scales themselves."""
+    dot_scaled_from: tuple[int, int] | None = None
+    """The first Triton that compiles `tl.dot_scaled` to those, unless all that we support do."""
     mma_sync: bool = False
     """It has the warp-wide instruction that `kernels.gemv_mma` is written for."""
     wgmma: bool = False
@@ -36,6 +38,7 @@ class Architecture:
 _E4M3, _FP4 = Format.mxfp8_e4m3, Format.mxfp4
 _AMPERE = Architecture("sm_80", triton=True, mma_sync=True)
 _WITH_FP8 = replace(_AMPERE, fp8="ocp", fp8_matrix=True)
+_BLACKWELL = replace(_WITH_FP8, name="sm_100", block_scaled=True, torch_block_scaled=(_E4M3,))
 _CDNA2 = Architecture("gfx90a", triton=True)
 _RDNA4 = Architecture("gfx1200", triton=True, fp8="ocp", fp8_matrix=True)
 
@@ -46,8 +49,11 @@ KNOWN = {
         replace(_AMPERE, name="sm_86"),
         replace(_WITH_FP8, name="sm_89", torch_row_scaled=(torch.bfloat16,)),
         replace(_WITH_FP8, name="sm_90", wgmma=True, torch_row_scaled=(torch.bfloat16, torch.float16)),
-        replace(_WITH_FP8, name="sm_100", block_scaled=True, torch_block_scaled=(_E4M3, _FP4)),
-        replace(_WITH_FP8, name="sm_120", block_scaled=True, torch_block_scaled=(_E4M3,)),
+        replace(_BLACKWELL, torch_block_scaled=(_E4M3, _FP4)),
+        replace(_BLACKWELL, name="sm_103", torch_block_scaled=(_E4M3, _FP4)),
+        replace(_BLACKWELL, name="sm_120"),
+        # Earlier, Triton emulates the instructions, and for nvfp4 aborts the process.
+        replace(_BLACKWELL, name="sm_121", dot_scaled_from=(3, 8)),
         _CDNA2,
         replace(_CDNA2, name="gfx942", fp8="fnuz", fp8_matrix=True),
         replace(_CDNA2, name="gfx950", fp8="ocp", fp8_matrix=True, block_scaled=True, torch_block_scaled=(_E4M3, _FP4)),
@@ -57,7 +63,7 @@ KNOWN = {
 }
 
 # Not in the table, but Triton 3.6 compiles the portable kernels for them.
-_OTHER_TRITON_TARGETS = re.compile(r"sm_(87|103|121)|gfx11(0[012]|5[01])")
+_OTHER_TRITON_TARGETS = re.compile(r"sm_87|gfx11(0[012]|5[01])")
 
 
 def architecture_named(name: str) -> Architecture:

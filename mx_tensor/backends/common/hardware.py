@@ -18,6 +18,8 @@ class Hardware:
     name: str
     architecture: Architecture
     has_triton: bool = True
+    triton_version: tuple[int, ...] | None = None
+    """Read only if a route of its architecture depends on it, since that imports Triton."""
     interpreted: bool = False
     """The kernels run under Triton's interpreter: right, but too slow to pick unasked."""
     sm_count: int = 132
@@ -81,13 +83,20 @@ def _described(device: torch.device) -> Hardware:
     properties = torch.cuda.get_device_properties(device)
     # The clock is in kHz, with two transfers a tick. Some virtual GPUs report none.
     bandwidth = properties.memory_clock_rate * 2e3 * properties.memory_bus_width / 8 or Hardware.bandwidth
+    architecture = _architecture_of(device)
     return Hardware(
         name=name,
-        architecture=_architecture_of(device),
+        architecture=architecture,
         has_triton=has_triton,
+        triton_version=triton_version() if has_triton and architecture.dot_scaled_from else None,
         sm_count=properties.multi_processor_count,
         bandwidth=bandwidth,
     )
+
+
+def triton_version() -> tuple[int, ...]:
+    """From the module, because its distribution goes by several names."""
+    return tuple(map(int, importlib.import_module("triton").__version__.split(".")[:2]))
 
 
 def _architecture_of(device: torch.device) -> Architecture:

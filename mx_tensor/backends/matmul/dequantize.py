@@ -9,6 +9,7 @@ from ...numerics.settings import Matmul
 from ..common.hardware import Hardware
 from . import costs
 from .backend import Backend, Call, why_not_on_tensor_cores
+from .dot_scaled import DotScaled
 from .fused import Fused
 from .scaled_mm import ScaledMM
 
@@ -32,6 +33,8 @@ class Dequantize(Backend):
             is_cheaper = Fused().cost(matmul, hardware) <= self.cost(matmul, hardware)
             no_fused = Fused().why_not(matmul, hardware) if is_cheaper else None
         no_fp8 = ScaledMM().why_not(matmul, hardware)
+        if hardware.architecture.dot_scaled_from:  # A newer Triton may be the cure.
+            no_fp8 = DotScaled().why_not(matmul, hardware) or no_fp8
         return no_fused or "with this many rows, decoding the weight once is cheapest" + (
             f", and {no_fp8}" if no_fp8 else ""
         )

@@ -15,7 +15,12 @@ class DotScaled(Backend):
     is_tuned = True
 
     def why_not(self, matmul: Matmul, hardware: Hardware) -> str | None:
-        return block_scaled.why_not(matmul, hardware.architecture)
+        architecture, version = hardware.architecture, hardware.triton_version
+        if reason := block_scaled.why_not(matmul, architecture):
+            return reason
+        if (first := architecture.dot_scaled_from) and version and version < first:
+            return f"on {architecture.name}, Triton's block-scaled matmul needs Triton {first[0]}.{first[1]} or later"
+        return None
 
     def cost(self, matmul: Matmul, hardware: Hardware) -> float:
         return costs.BLOCK_SCALED if hardware.architecture.block_scaled else costs.LAST_RESORT

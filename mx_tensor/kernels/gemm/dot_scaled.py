@@ -132,8 +132,8 @@ def _dot_scaled(
 
 
 def _mixes_widths(capability: int) -> bool:
-    """For sm_120, Triton emulates fp8 x fp4, but not fp8 x fp8."""
-    return capability != 120
+    """For sm_120 and sm_121, Triton emulates fp8 x fp4, but not fp8 x fp8."""
+    return capability not in (120, 121)
 
 
 def _stages(capability: int) -> int:
