@@ -64,7 +64,7 @@ def quantize_(
     candidates = with_tensor_scales(candidates)
     chosen = [(c, c.outcome) for c in candidates if isinstance(c.outcome, MXInferenceConfig)]
     if chosen and (unknown := [name for name, module in model.named_modules() if is_unknown_experts(module)]):
-        cause = "only those with transformers' use_experts_implementation can be packed"
+        cause = "their class is not a known one, and lacks transformers' decorator use_experts_implementation"
         warnings.warn(f"the experts {some_of(unknown)} stay dense: {cause}", stacklevel=2)
     switches = switches_for(model, candidates)
     warn_if_nothing_trains(model, switches)

@@ -135,6 +135,8 @@ def _why_impossible(layers: list[Layer], holders: list[Holder], config: Config, 
     # QAT leaves alone what could not be packed after it.
     if len({block_axis(layer) for layer in layers}) > 1:
         return "shared by layers that sum along different axes"
+    if (piece := kind.cuts(layers[0].module).get(layers[0].attribute, 0)) % config.block_size:
+        return f"the model cuts it into pieces of {piece}, which are not whole blocks of {config.block_size}"
     if any(isinstance(holder.module, torch.jit.ScriptModule) for holder in holders):
         return "a scripted module holds its weight too"
     if overlap is not None:

@@ -77,7 +77,8 @@ def layers_of(model: nn.Module) -> Iterator[Layer]:
 
 
 def block_axis(layer: Layer) -> int:
-    return layer.kind.axis(layer.module)
+    axis = layer.kind.axis(layer.module)
+    return axis if isinstance(axis, int) else axis[layer.attribute]
 
 
 def holders_of(model: nn.Module, remove_duplicate: bool) -> Iterator[Holder]:

@@ -1,6 +1,6 @@
 """The kinds of layer that can be quantized. Adding one takes a row of KINDS."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -9,7 +9,9 @@ from ...calibration.hooks import Inputs, attention_inputs, first_input
 from ...torch_internals import has_joined_projections
 from ...training.mixins import Mixin, class_from
 from ...training.switching import attention_mixin, conv1d_mixin, linear_mixin
-from .experts import expert_weights
+from .experts import expert_weights, undecorated_axes
+
+_EXPERTS_DO_NOT_TRAIN = "experts have no MX training or QAT, and train in high precision"
 
 
 class Kind(NamedTuple):
@@ -18,8 +20,8 @@ class Kind(NamedTuple):
     matches: Callable[[Any], object]
     weights: Callable[[Any], Sequence[str]] = lambda _: ["weight"]
     """The attributes that hold them."""
-    axis: Callable[[Any], int] = lambda _: 1
-    """The block axis: the one that its matmuls sum along, or that it looks up whole."""
+    axis: Callable[[Any], int | Mapping[str, int]] = lambda _: 1
+    """The block axis: the one that its matmuls sum along, or that it looks up whole. Or one for each attribute."""
     ndim: int = 2
     """Of a weight. 3 is a stack of matrices, one for each expert."""
     bias: str = "bias"
@@ -31,6 +33,8 @@ class Kind(NamedTuple):
     """Finds, in a call, what a weight is multiplied by. Without it the weights are never calibrated."""
     inlined: Callable[[Any], Sequence[nn.Module]] = lambda _: []
     """The layers within it whose weights it multiplies by without calling them."""
+    cuts: Callable[[Any], Mapping[str, int]] = lambda _: {}
+    """For a weight that its forward cuts along the block axis, the length of a piece, which must be whole blocks."""
 
 
 KINDS = (
@@ -52,7 +56,22 @@ KINDS = (
         weights=expert_weights,
         axis=lambda module: 1 if module.is_transposed else 2,
         ndim=3,
-        mixin="experts have no MX training or QAT, and train in high precision",
+        mixin=_EXPERTS_DO_NOT_TRAIN,
+    ),
+    Kind(
+        undecorated_axes,
+        weights=lambda module: list(undecorated_axes(module)),
+        axis=undecorated_axes,
+        ndim=3,
+        mixin=_EXPERTS_DO_NOT_TRAIN,
+    ),
+    # DBRX's experts lie one above the other in a matrix.
+    Kind(
+        lambda module: class_from(module, "transformers", "DbrxExpertGLU"),
+        weights=lambda _: ["w1", "v1", "w2"],
+        axis=lambda _: {"w1": 1, "v1": 1, "w2": 0},
+        mixin=_EXPERTS_DO_NOT_TRAIN,
+        cuts=lambda module: {"w2": module.ffn_hidden_size},
     ),
 )
 

@@ -5,7 +5,7 @@ import re
 from torch import nn
 
 from .adapters import without_adapters
-from .experts import expert_weights, is_unknown_experts
+from .experts import is_stacked
 
 _ROUTER = re.compile(r"rout(er|ing)")
 _GATE = re.compile(r"(^|_)(gate|gating|gater|wg|switch|selector|noise)(_|\d|$)")
@@ -32,7 +32,7 @@ def _routers_in(block: nn.Module) -> list[nn.Module]:
     has_experts = bool(experts or declared)
     routers = [child for name, child in others.items() if _is_named_router(name, child, counts, has_experts)]
     # Under any name, a layer with an output for each expert; and beside stacks, one that weighs a shared expert.
-    widths = (counts if has_experts and not routers else set()) | ({1} if any(map(_is_stacked, experts)) else set())
+    widths = (counts if has_experts and not routers else set()) | ({1} if any(map(is_stacked, experts)) else set())
     return routers + [each for each in others.values() if isinstance(each, nn.Linear) and each.out_features in widths]
 
 
@@ -46,12 +46,8 @@ def _is_named_router(name: str, module: nn.Module, counts: set[int], has_experts
     return has_experts and (is_router or name == "gate" or bool(_ROUTER_CLASS.search(type(module).__name__)))
 
 
-def _is_stacked(module: nn.Module) -> bool:
-    return bool(expert_weights(module)) or is_unknown_experts(module)
-
-
 def _is_experts(name: str, module: nn.Module) -> bool:
-    if _is_stacked(module):
+    if is_stacked(module):
         return True
     if "shared" in name or _ROUTER.search(name) or _GATE.search(name):
         return False

@@ -57,10 +57,13 @@ def _check_expressible(export: Export, linears: set[str]) -> None:
     tensors, stored = ({n: t for n, t in d.items() if isinstance(t, MXTensor)} for d in (export.tensors, export.stored))
     stacks = {layer.full_name for layer in layers_of(export.model) if layer.is_experts}
     if whole := [name for name, t in stored.items() if t.ndim == 3]:
+        modules = {layer.module_name for layer in layers_of(export.model) if layer.is_experts}
+        # JetMoE's are called input_linear and output_linear.
+        patterns = sorted({f"*.{name.rpartition('.')[2]}" for name in modules}) or ["*.experts"]
         raise ValueError(
             f"{NAME} cannot hold {listed(whole)}: it has a Linear for each expert, and this model's checkpoints have "
-            "only stacks. Use the layout mx_tensor or gpt-oss, or leave them dense: map the pattern '*.experts' to "
-            "None, or give it to --skip"
+            "only stacks. Use the layout mx_tensor or gpt-oss, or leave them dense: map the pattern "
+            f"{' and '.join(map(repr, patterns))} to None, or give it to --skip"
         )
     if names := set(reshaped(export.tensors, export.stored)) - stacks:
         raise ValueError(
