@@ -54,9 +54,13 @@ def packing_of(source: Checkpoint, configs: Configs, layout: Layout) -> Packing:
         if not is_reshaped and isinstance(like := tensors.get(ties.get(model_name, model_name)), MXTensor):
             plan[name] = like
     planned = {id(like) for like in plan.values()}
+    named = {found.name for found in in_model.values()}
     for model_name, pieces in _pieces_of_experts(model, source, tensors, in_model).items():
         plan |= pieces
-        planned.add(id(tensors[model_name]))
+        # A tensor that transformers splits, as into Inkling's gate_proj and up_proj, goes by the first name alone.
+        module = model_name.rpartition(".")[0]
+        split_off = [name for name in tensors.keys() - named if name.rpartition(".")[0] == module]
+        planned |= {id(tensors[name]) for name in (model_name, *split_off)}
     for layer in layers_of(model):
         if isinstance(like := tensors.get(layer.full_name), MXTensor) and id(like) not in planned:
             warnings.warn(f"{layer.name} stays dense: the checkpoint stores it in another shape", stacklevel=2)

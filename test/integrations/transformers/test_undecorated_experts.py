@@ -131,6 +131,24 @@ def test_every_way_to_and_from_a_checkpoint(family, tmp_path):
         assert_same(other, model)
 
 
+@pytest.mark.filterwarnings("error:.*stays dense")
+def test_inkling_whose_checkpoints_interleave_two_stacks(tmp_path):
+    text = SIZES | {"swa_num_attention_heads": 2, "swa_num_key_value_heads": 2, "swa_head_dim": 32, "rel_extent": 16}
+    text |= {"moe_intermediate_size": 32, "n_routed_experts": 4, "num_experts_per_tok": 2}
+    config = transformers.InklingConfig(
+        text_config=text | {"mlp_layer_types": ["sparse"]},
+        vision_config={"n_layers": 2, "patch_size": 4, "temporal_patch_size": 2, "hidden_size": 64},
+        audio_config={"n_mel_bins": 2, "mel_vocab_size": 4},
+    )
+    (model := transformers.InklingForConditionalGeneration(config).eval()).save_pretrained(tmp_path / "dense")
+    main(["quantize", str(tmp_path / "dense"), str(tmp_path / "command"), "--weight", "mxfp4"])
+    quantize_(model, FP4)
+    model.save_pretrained(tmp_path / "saved")
+    assert sum("shared_experts" in name for name in packed_names(model)) == 3
+    for name in ("command", "saved"):
+        assert_same(type(model).from_pretrained(tmp_path / name), copy.deepcopy(model))
+
+
 def test_a_checkpoint_with_dense_experts_loads_so(tmp_path):
     quantize_(model := tiny("Llama4", torch.bfloat16), {"*.experts": None, "*": FP4})
     model.save_pretrained(tmp_path)
