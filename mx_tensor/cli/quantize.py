@@ -20,7 +20,7 @@ from ..integrations.lazy import module_needing_transformers, module_that_rewrite
 from ..numerics.formats import as_format
 from ..workflow.config import MXInferenceConfig
 from ..workflow.naming import check_patterns_match, with_exact_names, without_overruled
-from ..workflow.patterns import Patterns
+from ..workflow.patterns import Patterns, pattern_for
 from ..workflow.sensitivity.sizes import DENSE, size_in_bytes
 from .options import add_sample_options, at_least, open_for_conversion, sample_and_device
 
@@ -83,7 +83,10 @@ def _quantize(parser: argparse.ArgumentParser, options: argparse.Namespace) -> s
         _save_plan(configs, options)
     calibrate: Callable[[], Any] = dict
     if study is not None:
-        calibrate = functools.partial(module_needing_transformers("language").calibrated_state, source, configs, *study)
+        # Later layers must not make up for the rounding of weights that are written as they were.
+        dense: Patterns = {pattern_for(layer.name): None for layer in layout.dense_layers(model)}
+        held = dense | configs | dense
+        calibrate = functools.partial(module_needing_transformers("language").calibrated_state, source, held, *study)
     counts, written = packing.quantize_checkpoint(source, options.out, configs, layout, calibrate)
     if not is_saved_first:
         _save_plan(configs, options)

@@ -10,6 +10,7 @@ from ...numerics.parts import Parts, stored_lengths
 from ...numerics.tensor_scale import check_values, spread
 from ...tensor.core import MXTensor
 from ...tensor.spec import Spec
+from ...workflow.layers.holders import Layer, layers_of
 from ..files.shards import Shards
 
 Tensors = dict[str, torch.Tensor]
@@ -138,6 +139,15 @@ class Layout(NamedTuple):
     @property
     def is_written(self) -> bool:
         return self.flatten is not _only_read
+
+    def dense_layers(self, model: torch.nn.Module) -> list[Layer]:
+        """Those that it stores dense even if they are packed, so that the rest of the model can still be written."""
+        return [layer for layer in layers_of(model) if self.splits_experts and layer.kind.has_own_form]
+
+    def unpacking(self, model: torch.nn.Module, tensors: Tensors, device: str) -> Tensors:
+        """The model's `tensors`, with those of `dense_layers` dequantized on `device`."""
+        own = {layer.full_name: tensors.get(layer.full_name) for layer in self.dense_layers(model)}
+        return tensors | {name: t.dequantize().to(device) for name, t in own.items() if isinstance(t, MXTensor)}
 
 
 def read_only(name: str, **fields: Any) -> Layout:

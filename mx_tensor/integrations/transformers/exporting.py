@@ -10,6 +10,7 @@ from ...checkpoint.files.staging import staged_folder
 from ...checkpoint.layouts.layout import Export, Layout
 from ...checkpoint.modules import unwrapped
 from ...checkpoint.writing import MOST_SHARD_BYTES, write_json, write_shards
+from ...tensor.core import MXTensor
 from ...workflow.layers.adapters import adapter_modules
 from ..methods import has_packed
 from .names import arrangement, as_in_checkpoint, without_declared_ties
@@ -33,6 +34,10 @@ def check_packed(model: Any) -> None:
 def export(model: Any, folder: str | os.PathLike[str], layout: Layout) -> None:
     check_packed(model := exportable(model))
     tensors, ties = without_declared_ties(model, model.state_dict())
+    # A GPU that holds the model packed may have no room for its experts dense.
+    tensors = layout.unpacking(model, tensors, "cpu")
+    if not any(isinstance(t, MXTensor) for t in tensors.values()):
+        raise ValueError(f"{layout.name} would store all of this model's packed weights dense; use save_pretrained")
     stored = arrangement(model, layout)(as_in_checkpoint(model, tensors))
     config = model.config.to_diff_dict() | {"architectures": [type(model).__name__]}
     config |= {"dtype": str(model.dtype).removeprefix("torch.")}

@@ -48,6 +48,7 @@ def packing_of(source: Checkpoint, configs: Configs, layout: Layout) -> Packing:
     model, in_model = model_without_data(source)
     quantize_(model, configs)
     tensors, ties = without_ties(model.state_dict(keep_vars=True), allow_meta=True)
+    tensors = layout.unpacking(model, tensors, "meta")
 
     plan = {}
     for name, (model_name, is_reshaped) in in_model.items():
@@ -136,7 +137,8 @@ def _pieces_of_experts(
     Splitting the packed stack as transformers would to save it shows where each piece has its blocks. A stack is left
     out unless every piece keeps them whole, since only then does it load packed.
     """
-    stacks = {layer.full_name for layer in layers_of(model) if layer.is_experts and isinstance(layer.tensor, MXTensor)}
+    stacks = {layer.full_name for layer in layers_of(model) if layer.is_experts}
+    stacks = {name for name in stacks if isinstance(tensors.get(name), MXTensor)}
     names = [name for name, found in in_model.items() if found.is_reshaped and found.name in stacks]
     prefix = f"{model.base_model_prefix}."
     saved = revert_weight_conversion(model, dict(tensors)) if names else {}

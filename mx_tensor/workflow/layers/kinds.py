@@ -35,6 +35,8 @@ class Kind(NamedTuple):
     """The layers within it whose weights it multiplies by without calling them."""
     cuts: Callable[[Any], Mapping[str, int]] = lambda _: {}
     """For a weight that its forward cuts along the block axis, the length of a piece, which must be whole blocks."""
+    has_own_form: bool = False
+    """Experts that no layout can split into a Linear for each."""
 
 
 KINDS = (
@@ -64,6 +66,7 @@ KINDS = (
         axis=undecorated_axes,
         ndim=3,
         mixin=_EXPERTS_DO_NOT_TRAIN,
+        has_own_form=True,
     ),
     # DBRX's experts lie one above the other in a matrix.
     Kind(
@@ -72,6 +75,7 @@ KINDS = (
         axis=lambda _: {"w1": 1, "v1": 1, "w2": 0},
         mixin=_EXPERTS_DO_NOT_TRAIN,
         cuts=lambda module: {"w2": module.ffn_hidden_size},
+        has_own_form=True,
     ),
 )
 

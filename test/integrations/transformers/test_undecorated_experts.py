@@ -13,6 +13,7 @@ from mx_tensor import MXInferenceConfig, MXQATConfig, dequantize_, on_fallback, 
 from mx_tensor.cli import main
 
 FP4 = MXInferenceConfig(weight="mxfp4")
+COMPRESSED = "--layout=compressed-tensors"
 SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1, "pad_token_id": 0}
 SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32, "initializer_range": 0.1}
 DBRX = {"vocab_size": 96, "d_model": 64, "n_heads": 2, "n_layers": 1, "initializer_range": 0.1}
@@ -155,17 +156,30 @@ def test_a_checkpoint_with_dense_experts_loads_so(tmp_path):
     assert_same(mx_tensor.from_pretrained(tmp_path), model)
 
 
-@pytest.mark.parametrize(
-    ("family", "cause"),
-    [
-        ("Llama4", r"experts.down_proj.*only stacks.*'\*.experts' to None"),
-        ("JetMoe", r"input_linear.weight.*only stacks.*'\*.input_linear' and '\*.output_linear' to None"),
-        ("Dbrx", "experts.mlp.w1: it has only the weights of nn.Linear"),
-    ],
-)
-def test_exports_refuse_them_by_name(family, cause, tmp_path):
-    quantize_(model := tiny(family, torch.bfloat16), FP4)
-    with pytest.raises(ValueError, match=cause):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_compressed_tensors_holds_them_dense(family, tmp_path, capsys):
+    (model := tiny(family, torch.bfloat16)).save_pretrained(tmp_path / "dense")
+    if any(hasattr(module, "is_transposed") for module in model.modules()):
+        pytest.skip("this version has the decorator")
+    original, names = copy.deepcopy(model), experts_of(model)
+    quantize_(model, FP4)
+    with pytest.warns(UserWarning, match="no packed form for the experts .* written dense") as caught:
+        mx_tensor.export(model, tmp_path / "export", layout="compressed-tensors")
+    main(["quantize", str(tmp_path / "dense"), str(tmp_path / "command"), "--weight=mxfp4", COMPRESSED])
+    assert len(caught) == capsys.readouterr().err.count("mx-tensor: warning") == 1
+    assert names <= packed_names(model)
+    for folder, source in (("export", twin_of(model)), ("command", original)):
+        loaded = mx_tensor.from_pretrained(tmp_path / folder)
+        assert packed_names(loaded) == packed_names(model) - names
+        assert all(torch.equal(loaded.get_parameter(name), source.get_parameter(name)) for name in names)
+
+
+def test_what_cannot_be_written_is_refused(tmp_path):
+    quantize_(model := tiny("Llama4", torch.bfloat16), {"*.experts": FP4})
+    with pytest.raises(ValueError, match="would store all of this model's packed weights dense"):
         mx_tensor.export(model, tmp_path / "out", layout="compressed-tensors")
     with pytest.raises(ValueError, match="holds only gpt-oss models"):
         mx_tensor.export(model, tmp_path / "out", layout="gpt-oss")
+    model.save_pretrained(tmp_path / "packed")
+    with pytest.raises(SystemExit, match=r"experts.down_proj.*only stacks.*'\*.experts' to None"):
+        main(["convert", str(tmp_path / "packed"), str(tmp_path / "out"), COMPRESSED])

@@ -9,6 +9,7 @@ from ....common.messages import listed, shown
 from ....numerics.formats import Format, as_format
 from ....numerics.tensor_scale import divisor
 from ....tensor.core import MXTensor
+from ....workflow.layers.holders import layers_of
 from ....workflow.layers.siblings import joined_by_engines
 from ..layout import Export, Tensors
 from .schemes import EXPERT, NAME, Scheme
@@ -31,8 +32,7 @@ def schemes_of_experts(layers: Schemes) -> dict[str, set[Scheme | None]]:
 
 
 def caveats(export: Export, layers: Schemes) -> Iterator[str]:
-    if any(is_stack(name, t) and not isinstance(t, MXTensor) for name, t in export.tensors.items()):
-        yield "the experts stay dense, and transformers cannot read that in this layout"
+    yield from _of_dense_experts(export)
     yield from _of_experts(schemes_of_experts(layers))
     yield from _of_joined(export.stored, layers)
     if any(s and s.weight.bits == 6 and s.activation not in (None, Format.mxfp8_e4m3) for s in layers.values()):
@@ -42,6 +42,21 @@ def caveats(export: Export, layers: Schemes) -> Iterator[str]:
     specs = (t._spec for t in export.stored.values() if isinstance(t, MXTensor))
     if any(s.activation and s.activation_rounding != as_format(s.activation).best_rounding.value for s in specs):
         yield f"{NAME} does not record how activations are rounded, so each reader will use its default"
+
+
+def _of_dense_experts(export: Export) -> Iterator[str]:
+    dense = {name: t for name, t in export.tensors.items() if not isinstance(t, MXTensor)}
+    packed = (layer for layer in layers_of(export.model) if isinstance(layer.tensor, MXTensor))
+    unpacked = {layer.module_name for layer in packed if layer.kind.has_own_form and layer.full_name in dense}
+    is_unreadable = any(is_stack(name, t) for name, t in dense.items())
+    if unpacked:
+        fault = ", which transformers cannot read in this layout" if is_unreadable else ""
+        yield (
+            f"{NAME} has no packed form for the experts {listed(unpacked)}, so they are written dense{fault}; "
+            "the layout mx_tensor holds them packed"
+        )
+    elif is_unreadable:
+        yield "the experts stay dense, and transformers cannot read that in this layout"
 
 
 def _of_joined(stored: Tensors, layers: Schemes) -> Iterator[str]:
