@@ -22,12 +22,14 @@ _FAMILIES = {
     "HunYuanMoEV1": {"num_experts": 4, "moe_topk": 2, "head_dim": 32},
     # Its experts have no gate, and its config holds an infinity.
     "NemotronH": {"n_routed_experts": 4, "moe_intermediate_size": 32, "layers_block_type": ["attention", "moe"]},
+    # Without the decorator. Every expert is given every token.
+    "Llama4": {"num_local_experts": 4, "intermediate_size_mlp": 96, "head_dim": 32, "pad_token_id": 0},
 }
 
 
 def tiny_moe(family, dtype=torch.float32, **changes):
-    config = getattr(transformers, f"{family}Config")(**_SIZES | _FAMILIES[family] | changes)
-    model = getattr(transformers, f"{family}ForCausalLM")(config)
+    model_class = getattr(transformers, f"{family}ForCausalLM")
+    model = model_class(model_class.config_class(**_SIZES | _FAMILIES[family] | changes))
     for name, p in model.named_parameters():
         if name.endswith("_proj_bias"):
             torch.nn.init.normal_(p, std=0.1)

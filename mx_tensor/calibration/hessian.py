@@ -16,12 +16,16 @@ class Hessian:
         """Of x e^T."""
         self.tokens = 0
 
-    def add(self, x: torch.Tensor, exact: torch.Tensor | None) -> None:
-        """`exact` may hold other tokens than `x` does, or none, if the two models routed them differently."""
+    def add(self, x: torch.Tensor, exact: torch.Tensor | None, gains: torch.Tensor | None = None) -> None:
+        """`exact` may hold other tokens than `x` does, or none, if the two models routed them differently.
+
+        `gains` are what the model multiplies each token's output by, and so its error.
+        """
         x = x.to(self.matrix)
         sizes = x.norm(dim=1, keepdim=True)
         limit = _MOST_TIMES_THE_MEDIAN * sizes.where(sizes > 0, torch.nan).nanmedian()
         shares = torch.where(sizes > limit, limit / sizes, 1)
+        shares = shares if gains is None else shares * gains.to(x)[:, None]
         x = x * shares
         self.tokens += len(x)
         self.matrix.addmm_(x.t(), x)

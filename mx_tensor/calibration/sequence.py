@@ -9,25 +9,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..backends.common import casts
-from ..common.messages import shown
 from ..common.progress import progress
-from ..numerics.settings import resolve
 from ..tensor.core import MXTensor
 from ..torch_internals import without_autocast
 from .batches import Batch
 from .blocks import Recording, blocks_of
-from .gptq import gptq
+from .experts import RoutedTokens
 from .hessian import Hessian
-from .hooks import Target, hooked
+from .hooks import Routed, Target, hooked
 from .overrides import copies_on, moved, overriding, visiting
+from .rounding import Group, as_multiplied, round_group
 from .trees import device_of
 
 # Each pass runs a block again. One with more inputs than this has several of them studied in a pass.
 _MOST_PASSES = 8
-
-Group = list[Target]
-"""Weights with the same inputs, as attention's three projections have."""
 
 
 class _Run(NamedTuple):
@@ -51,7 +46,9 @@ class Calibration:
         self.packed: dict[Target, MXTensor] = {}
         """For the targets that a batch reaches with something but zeros."""
         self.undersampled: list[Target] = []
-        """Those of them that met fewer tokens than they have inputs."""
+        """Those of them that met fewer tokens than they have inputs, or most of whose experts did."""
+        self.undersampled_experts: dict[Target, int] = {}
+        """For each stack among them, how many of its experts did."""
 
     def run(self, batches: list[Batch]) -> None:
         """The model must be `evaluating`."""
@@ -138,71 +135,71 @@ class Calibration:
             run.uses[target] += 1
 
         outputs = []
-        with hooked([target for target in self._held_by(module) if target in self.waiting], listen):
+        waiting = [target for target in self._held_by(module) if target in self.waiting]
+        with hooked(waiting, listen, lambda target, routed: listen(target, routed.x)):
             for run in runs:
                 outputs.append(run.call(False))
         groups: dict[Any, Group] = defaultdict(list)
         for target, seen in inputs.items():
-            groups[tuple(seen), target.empty_cast()._spec._replace(axis=0)].append(target)
+            # A module's stacks are studied together, whatever their formats.
+            modules = frozenset(user.module for user in target.users)
+            kind = modules if target.is_stack else target.empty_cast()._spec._replace(axis=0)
+            groups[tuple(seen), kind].append(target)
         ordered, size = list(groups.values()), -(-len(groups) // _MOST_PASSES) or 1
         return [ordered[start : start + size] for start in range(0, len(ordered), size)], outputs
 
     def _pass(self, runs: list[_Run], groups: list[Group]) -> None:
-        hessians = {t: Hessian(t.tensors[0].shape[t.axis], self.device or t.tensors[0].device) for t, *_ in groups}
+        firsts = [group[0] for group in groups]
+        matrices = (target for target in firsts if not target.is_stack)
+        hessians = {t: Hessian(t.tensors[0].shape[t.axis], self.device or t.tensors[0].device) for t in matrices}
+        tokens = {group[0]: RoutedTokens(group, self.device) for group in groups if group[0].is_stack}
         for run in runs:
-            exact, quantized = (_inputs(run, list(hessians), kind) for kind in (False, True))
+            (exact, exact_calls), (quantized, calls) = (_inputs(run, firsts, kind) for kind in (False, True))
             with without_autocast():
                 for target, rows in quantized.items():
-                    hessians[target].add(_as_multiplied(rows, target), exact.get(target))
+                    hessians[target].add(as_multiplied(rows, target.empty_cast()), exact.get(target))
+                for target, routed in calls.items():
+                    tokens[target].add(run.batch, routed, exact_calls[target])
         with without_autocast():
             for group in groups:
-                hessian = hessians.pop(group[0])
-                self.packed |= (packed := _round(group, hessian))
-                self.undersampled += packed if hessian.tokens < len(hessian.matrix) else []
+                if group[0].is_stack:
+                    self._round_stacks(group, tokens.pop(group[0]))
+                else:
+                    hessian = hessians.pop(group[0])
+                    self.packed |= (packed := round_group(group, hessian))
+                    self.undersampled += packed if hessian.tokens < len(hessian.matrix) else []
                 self.waiting.difference_update(group)
 
+    def _round_stacks(self, group: Group, tokens: RoutedTokens) -> None:
+        earlier = {key: t for user in group[0].users for key, t in self._stand_ins(user.module, None).items()}
+        for target, packed, few in tokens.round(earlier):
+            self.packed[target], self.undersampled_experts[target] = packed, few
+            # Most routers neglect some experts, however many batches there are.
+            self.undersampled += [target] if 2 * few > len(packed) else []
 
-def _inputs(run: _Run, targets: list[Target], quantized: bool) -> dict[Target, torch.Tensor]:
+
+def _inputs(
+    run: _Run, targets: list[Target], quantized: bool
+) -> tuple[dict[Target, torch.Tensor], dict[Target, list[Routed]]]:
+    """Those of matrices, and those of stacks."""
     rows: dict[Target, list[torch.Tensor]] = defaultdict(list)
+    calls: dict[Target, list[Routed]] = defaultdict(list)
     unseen = {target for target in targets if run.uses[target]}
 
-    def listen(target: Target, x: torch.Tensor) -> None:
-        rows[target].append(run.batch.real_rows(x, target.name).clone())
-        if len(rows[target]) >= run.uses[target]:
+    def keep(target: Target, kept: list[Any], value: Any) -> None:
+        kept.append(value)
+        if len(kept) >= run.uses[target]:
             unseen.discard(target)
         if not unseen:
             raise _SeenEnough
 
+    def listen(target: Target, x: torch.Tensor) -> None:
+        keep(target, rows[target], run.batch.real_rows(x, target.name).clone())
+
+    def listen_to_experts(target: Target, routed: Routed) -> None:
+        keep(target, calls[target], routed._replace(x=routed.x.clone()))
+
     if unseen:
-        with contextlib.suppress(_SeenEnough), hooked(targets, listen):
+        with contextlib.suppress(_SeenEnough), hooked(targets, listen, listen_to_experts):
             run.call(quantized)
-    return {target: torch.cat(parts) for target, parts in rows.items()}
-
-
-def _as_multiplied(rows: torch.Tensor, target: Target) -> torch.Tensor:
-    settings = resolve(*target.empty_cast()._spec.named_settings)
-    if (fmt := settings.activation) is None:
-        return rows
-    return casts.round_trip(rows.detach(), fmt, settings.rounding, settings.activation_block_size)
-
-
-def _round(group: Group, hessian: Hessian) -> dict[Target, MXTensor]:
-    if not (hessian.matrix.isfinite().all() and hessian.drift.isfinite().all()):
-        raise ValueError(
-            f"the inputs of layer {shown(group[0].name)} hold NaN or Inf, or are too large to square; "
-            "check the batches, and that the model runs on them in its dtype"
-        )
-    if not hessian.matrix.diagonal().mean() > 0:
-        return {}
-    weights = [target.matrix(target.tensors[0], hessian.matrix.device) for target in group]
-    like, tensor_scale = group[0].empty_cast(), None
-    if like.format.has_tensor_scale:
-        # That of plain rounding, which some layers share.
-        tensor_scale = torch.cat([t.matrix(t.cast(t.tensors[0])._parts[2], hessian.matrix.device) for t in group])
-    parts = gptq(torch.cat(weights), hessian, like.format, like.block_size, tensor_scale)
-    packed = {}
-    for target, *own in zip(group, *(part.split(list(map(len, weights))) for part in parts), strict=True):
-        like, home = target.empty_cast(), target.tensors[0].device
-        placed = [part.to(home, copy=True).movedim(1, target.axis) for part in own]
-        packed[target] = MXTensor(placed, like._spec, like.dtype, like.shape)
-    return packed
+    return {target: torch.cat(parts) for target, parts in rows.items()}, calls

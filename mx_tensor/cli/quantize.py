@@ -64,7 +64,7 @@ def _quantize(parser: argparse.ArgumentParser, options: argparse.Namespace) -> s
     if not options.weight and options.size is None and options.plan is None:
         parser.error("give --weight, --size or --plan")
     layout = layout_named(options.layout)
-    _check_options(options, layout)
+    _check_options(options)
     size = None if options.size is None else size_in_bytes(options.size)
     configs, choices = _configs(options, layout)
     study = None
@@ -99,7 +99,7 @@ def _quantize(parser: argparse.ArgumentParser, options: argparse.Namespace) -> s
     return f"{done} The weight files in {options.out} take {files:,} bytes, {files / size:.1%} of {options.size}."
 
 
-def _check_options(options: argparse.Namespace, layout: Layout) -> None:
+def _check_options(options: argparse.Namespace) -> None:
     if options.size is not None and options.plan is not None:
         raise ValueError("--size makes a plan, and --plan reads one; give one of them. To write it, use --save-plan")
     if options.size is not None and options.calibration is None:
@@ -110,8 +110,6 @@ def _check_options(options: argparse.Namespace, layout: Layout) -> None:
         raise ValueError("a plan has each layer's activation, rounding and block_size; set them there")
     if options.calibration is None and (options.windows or options.window_length or options.device):
         raise ValueError("--windows, --window-length and --device are for calibration; add --calibration TEXT_FILE")
-    if layout.why_no_calibration and options.calibration is not None:
-        raise ValueError(f"the {layout.name} layout {layout.why_no_calibration}; leave --calibration out")
     if options.save_plan is not None:
         plan = destination(options.save_plan)
         folder = next(parent for parent in (*plan.parents, plan) if parent.exists())

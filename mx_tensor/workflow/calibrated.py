@@ -29,12 +29,17 @@ Samples = Iterable[Any] | Callable[[Any], Any]
 _LARGEST_CALIBRATED = 2.0**64
 
 
+class Calibrated(dict[str, MXTensor]):
+    undersampled_experts: dict[str, int]
+    """For each stack, how many of its experts met fewer tokens than they have inputs."""
+
+
 def calibrated_weights(
     model: nn.Module,
     chosen: list[tuple[Candidate, MXInferenceConfig]],
     given: Samples | None,
     device: torch.device | str | int | None,
-) -> dict[str, MXTensor] | None:
+) -> Calibrated | None:
     """By the full name of each weight's first layer. Those that it lacks are to be plainly rounded."""
     if given is None:
         if device is not None:
@@ -60,7 +65,9 @@ def calibrated_weights(
     if few := [target.name for target in calibration.undersampled]:
         cause = "they met fewer tokens than they have inputs; give more batches"
         warnings.warn(f"calibration does little for {some_of(few)}: {cause}", stacklevel=3)
-    return {names[target]: weight for target, weight in calibration.packed.items()}
+    weights = Calibrated({names[target]: weight for target, weight in calibration.packed.items()})
+    weights.undersampled_experts = {names[target]: n for target, n in calibration.undersampled_experts.items()}
+    return weights
 
 
 def target_of(candidate: Candidate, config: MXInferenceConfig) -> Target:

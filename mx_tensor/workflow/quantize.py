@@ -16,7 +16,7 @@ from ..common.progress import progress
 from ..numerics.settings import Matmul, resolve
 from ..tensor.core import MXTensor
 from .accounting import report_on
-from .calibrated import Samples, calibrated_weights
+from .calibrated import Calibrated, Samples, calibrated_weights
 from .config import Config, MXInferenceConfig, MXQATConfig
 from .layers.experts import is_unknown_experts
 from .layers.holders import Layer, block_axis
@@ -149,7 +149,7 @@ def _check_backend_serves(candidate: Candidate, config: MXInferenceConfig | MXQA
 
 
 def _rehearse(
-    model: nn.Module, candidates: list[Candidate], switches: list[Switch], calibrated: dict[str, MXTensor] | None
+    model: nn.Module, candidates: list[Candidate], switches: list[Switch], calibrated: Calibrated | None
 ) -> tuple[QuantizeReport, dict[str, MXTensor]]:
     """Gives the report, and some of the packed weights. Changes nothing."""
     reports, kept, room = {}, dict(calibrated or {}), _KEPT_BYTES
@@ -164,7 +164,8 @@ def _rehearse(
             _annotate(error, candidate, "The model is unchanged")
             raise
         if packed is not None and calibrated is not None:
-            first = dataclasses.replace(first, calibrated=name in calibrated)
+            few = calibrated.undersampled_experts.get(name)
+            first = dataclasses.replace(first, calibrated=name in calibrated, undersampled_experts=few)
         reports[name] = first
         if packed is not None and first.bytes_after <= room:
             kept[name], room = packed, room - first.bytes_after

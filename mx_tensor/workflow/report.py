@@ -31,6 +31,8 @@ class LayerReport:
     """Is "training" or "QAT" if the weight stays in high precision and is cast to `format` on every call."""
     calibrated: bool | None = None
     """False if calibration was asked for, but the weight was plainly rounded. None if it was not, or was skipped."""
+    undersampled_experts: int | None = None
+    """Of a calibrated stack's experts, how many met fewer tokens than they have inputs, and so gain little."""
     too_small_to_gain: bool = False
     """It trains in MX, but on a Hopper GPU its casts take longer than its matmuls save, with any number of tokens."""
 
@@ -113,6 +115,7 @@ def _cells(layer: LayerReport) -> tuple[str, ...]:
     notes += [f"for {layer.prepared_for}"] if layer.prepared_for else []
     notes += ["too small to gain speed"] if layer.too_small_to_gain else []
     notes += [] if layer.calibrated is None else ["calibrated" if layer.calibrated else "plainly rounded"]
+    notes += [f"{few} of {layer.shape[0]} experts met few tokens"] if (few := layer.undersampled_experts) else []
     notes += [f"same weight as {layer.shares_weight_with}"] if layer.shares_weight_with else []
     return (
         shown(layer.name),

@@ -45,14 +45,14 @@ def same_bytes(a, b):
 @pytest.fixture
 def studied(monkeypatch):
     """The sums of x x^T that each layer is rounded by, in order."""
-    seen, original = {}, sequence._round
+    seen, original = {}, sequence.round_group
 
     def spy(group, hessian):
         seen.update({target.name: hessian.matrix.clone() for target in group})
         return original(group, hessian)
 
     monkeypatch.setattr("mx_tensor.calibration.hessian._MOST_TIMES_THE_MEDIAN", torch.inf)
-    monkeypatch.setattr(sequence, "_round", spy)
+    monkeypatch.setattr(sequence, "round_group", spy)
     return seen
 
 

@@ -11,6 +11,7 @@ import tracemalloc
 import pytest
 import torch
 from expecttest import assert_expected_inline
+from tiny_experts import tiny_moe
 from tiny_models import assert_same, tiny, transformers
 
 import mx_tensor
@@ -64,6 +65,30 @@ mx-tensor: warning: the text has only 40 of the 128 tokens that were asked for
 Perplexity N on 37 tokens. For KL, name the unquantized model with --reference.
 """,
     )
+
+
+@pytest.mark.parametrize(
+    ("family", "weight", "layout"),
+    [
+        ("Mixtral", "nvfp4", "mx_tensor"),
+        ("Qwen3Moe", "mxfp4", "compressed-tensors"),
+        ("GptOss", "mxfp4", "gpt-oss"),
+        ("Llama4", "mxfp4", "mx_tensor"),
+        ("Llama4", "mxfp4", "compressed-tensors"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:calibration does little")
+def test_calibrated_experts_reach_the_checkpoint(family, weight, layout, source, tmp_path):
+    dense, out, text = (tmp_path / name for name in ("dense", "out", "text.txt"))
+    (model := tiny_moe(family, num_hidden_layers=1)).save_pretrained(dense)
+    run("quantize", dense, out, "--weight", weight, "--layout", layout, "--calibration", text, "--device", "cpu")
+    config, stays_dense = (
+        mx_tensor.MXInferenceConfig(weight=weight),
+        (family, layout) == ("Llama4", "compressed-tensors"),
+    )
+    configs = {"*.experts": None if stays_dense else config, "*": None if layout == "gpt-oss" else config}
+    mx_tensor.quantize_(model, configs, calibration=[source[1][None]])
+    assert_same(mx_tensor.from_pretrained(out), model)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])

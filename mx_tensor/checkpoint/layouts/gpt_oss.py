@@ -93,5 +93,4 @@ LAYOUT = Layout(
     recognises=_recognises,
     scale_suffixes=("_proj_scales",),
     packs="*.experts",
-    why_no_calibration="packs only experts, which are plainly rounded",
 )

@@ -130,7 +130,6 @@ class Layout(NamedTuple):
     """The files, and fields of the config, that describe it besides quantization_config. A conversion drops them."""
     packs: str = "*"
     """The pattern of the layers that `mx-tensor quantize` packs."""
-    why_no_calibration: str | None = None
     splits_experts: bool = False
     """Whether it has a matrix for each expert, even where the model's own checkpoint has a stack."""
     other_methods: tuple[str, ...] = ()

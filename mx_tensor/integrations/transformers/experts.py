@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from ...calibration.internals import apply_gate
 from ...tensor.core import MXTensor
 from ...torch_internals import grouped_mm
 from ...workflow.layers.experts import expert_weights
@@ -47,7 +48,7 @@ def experts_forward(
         return rows + getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else rows
 
     rows = project(hidden_states[order // top_k], up, first)
-    rows = project(internals.apply_gate(experts, rows) if experts.has_gate else experts.act_fn(rows), down, "down_proj")
+    rows = project(apply_gate(experts, rows) if experts.has_gate else experts.act_fn(rows), down, "down_proj")
     if has_norm:
         rows = internals.apply_expert_norm(experts, rows, chosen)
     # Unlike index_add_, putting the rows back and then summing gives the same bits on every run.

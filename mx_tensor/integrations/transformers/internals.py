@@ -144,10 +144,6 @@ def set_experts_implementation(config: Any, name: str | None) -> None:
     config._experts_implementation_internal = name
 
 
-def apply_gate(experts: Any, rows: Any) -> Any:
-    return experts._apply_gate(rows)
-
-
 def has_expert_norm(experts: Any) -> bool:
     return getattr(experts, "has_post_expert_norm", False)
 

@@ -33,6 +33,8 @@ class Packing(NamedTuple):
     in_model: dict[str, InModel]
     arrange: Callable[[Tensors], Tensors]
     quantization: Json
+    in_source: Callable[[dict[str, MXTensor]], dict[str, MXTensor]]
+    """From a calibrated model's packed weights to the source's tensors that they stand for."""
 
 
 def model_to_quantize(source: Checkpoint, out: Path, configs: Configs, layout: Layout, is_calibrated: bool) -> Any:
@@ -71,7 +73,19 @@ def packing_of(source: Checkpoint, configs: Configs, layout: Layout) -> Packing:
     # The source may have tensors that the model does not, such as a head for drafting tokens.
     stored = {name: torch.empty(source.shape(name), device="meta") for name in source.names} | plan
     arrange = arrangement(model, layout)
-    return Packing(plan, in_model, arrange, layout.quantization_config(Export(model, tensors, arrange(stored), ties)))
+    quantization = layout.quantization_config(Export(model, tensors, arrange(stored), ties))
+    return Packing(plan, in_model, arrange, quantization, functools.partial(_in_source, model, source, in_model))
+
+
+def _in_source(
+    model: Any, source: Checkpoint, in_model: dict[str, InModel], state: dict[str, MXTensor]
+) -> dict[str, MXTensor]:
+    found = {name: state[each.name] for name, each in in_model.items() if each.name in state and not each.is_reshaped}
+    names = {layer.full_name for layer in layers_of(model) if layer.is_experts and layer.kind.inputs}
+    stacks: Tensors = {name: t for name, t in state.items() if name in names}
+    for pieces in _pieces_of_experts(model, source, stacks, in_model).values():
+        found |= pieces
+    return found
 
 
 def quantize_checkpoint(
@@ -82,8 +96,8 @@ def quantize_checkpoint(
     `calibrate` gives packed weights by their names in the model. It is slow, so it is called once all else is in order.
     """
     companions = companions_apart_from(source, out)
-    plan, in_model, arrange, quantization = packing_of(source, configs, layout)
-    calibrated = functools.cache(calibrate)
+    plan, in_model, arrange, quantization, in_source = packing_of(source, configs, layout)
+    calibrated = functools.cache(lambda: in_source(calibrate()))
 
     sharing = _sharing_a_tensor_scale(plan, in_model)
 
@@ -96,7 +110,7 @@ def quantize_checkpoint(
         if name not in plan:
             return t
         _checked(name, t)
-        if not in_model[name].is_reshaped and (packed := calibrated().get(in_model[name].name)) is not None:
+        if (packed := calibrated().get(name)) is not None:
             return packed.to(t.dtype)
         return cast_like(plan[name], t, shared_scale(sharing[name]) if name in sharing else None)
 

@@ -22,7 +22,7 @@ from .packing import Packing, packing_of
 from .rewriting import model_without_data
 
 # Effects are measured with plain rounding. Calibration leaves about this much of one (see docs/accuracy.md), but
-# cannot help an embedding or experts.
+# cannot help an embedding, or some families' experts.
 _LEFT_BY_CALIBRATION = 1 / 3
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ...calibration.hooks import Inputs, attention_inputs, first_input
+from ...calibration.routes import llama4_inputs, routed_inputs
 from ...torch_internals import has_joined_projections
 from ...training.mixins import Mixin, class_from
 from ...training.switching import attention_mixin, conv1d_mixin, linear_mixin
@@ -36,9 +37,17 @@ class Kind(NamedTuple):
     cuts: Callable[[Any], Mapping[str, int]] = lambda _: {}
     """For a weight that its forward cuts along the block axis, the length of a piece, which must be whole blocks."""
     has_own_form: bool = False
-    """Experts that no layout can split into a Linear for each."""
+    """If so they are experts that are never exported as a Linear for each."""
 
 
+_UNDECORATED = Kind(
+    undecorated_axes,
+    weights=lambda module: list(undecorated_axes(module)),
+    axis=undecorated_axes,
+    ndim=3,
+    mixin=_EXPERTS_DO_NOT_TRAIN,
+    has_own_form=True,
+)
 KINDS = (
     Kind(lambda module: isinstance(module, nn.Linear), mixin=linear_mixin, inputs=first_input),
     # A lookup needs the weight's values kept, where calibration would keep its outputs.
@@ -52,22 +61,19 @@ KINDS = (
         inputs=attention_inputs,
         inlined=lambda module: [module.out_proj],
     ),
-    # Each expert sees too few of a sample's tokens to estimate its Hessian.
     Kind(
         expert_weights,
         weights=expert_weights,
         axis=lambda module: 1 if module.is_transposed else 2,
         ndim=3,
         mixin=_EXPERTS_DO_NOT_TRAIN,
+        inputs=routed_inputs,
     ),
-    Kind(
-        undecorated_axes,
-        weights=lambda module: list(undecorated_axes(module)),
-        axis=undecorated_axes,
-        ndim=3,
-        mixin=_EXPERTS_DO_NOT_TRAIN,
-        has_own_form=True,
+    _UNDECORATED._replace(
+        matches=lambda module: class_from(module, "transformers", "Llama4TextExperts") and undecorated_axes(module),
+        inputs=llama4_inputs,
     ),
+    _UNDECORATED,
     # DBRX's experts lie one above the other in a matrix.
     Kind(
         lambda module: class_from(module, "transformers", "DbrxExpertGLU"),

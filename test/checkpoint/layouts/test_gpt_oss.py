@@ -141,11 +141,10 @@ def test_what_it_cannot_express_is_refused(family, changes, config, message, tmp
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(("option", "message"), [("--weight=mxfp6", "only mxfp4"), ("--calibration=a", "plainly")])
-def test_the_command_refuses_too(option, message, tmp_path):
+def test_the_command_refuses_too(tmp_path):
     tiny_moe("GptOss").save_pretrained(dense := tmp_path / "dense")
-    with pytest.raises(SystemExit, match=message):
-        main(["quantize", str(dense), str(tmp_path / "out"), "--layout=gpt-oss", "--weight=mxfp4", option])
+    with pytest.raises(SystemExit, match="only mxfp4"):
+        main(["quantize", str(dense), str(tmp_path / "out"), "--layout=gpt-oss", "--weight=mxfp6"])
     assert list(tmp_path.iterdir()) == [dense]
 
 

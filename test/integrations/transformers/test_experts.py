@@ -145,18 +145,14 @@ def test_training_skips_experts(config):
 
 
 @pytest.mark.parametrize("family", ["GptOss", "Mixtral"])
-def test_sensitivity_and_calibration(family):
+def test_sensitivity(family):
     model = tiny_moe(family, num_hidden_layers=1)
-    names, plain = {name for name in EXPERTS if ".0." in name}, copy.deepcopy(model)
+    names = {name for name in EXPERTS if ".0." in name}
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
         study = mx_tensor.sensitivity(model, [TOKENS], ["mxfp4", "mxfp8"])
-        report = quantize_(model, FP4, calibration=[torch.randint(96, (4, 32))])
     effects = [layer.effect for layer in study.layers if layer.name in names]
     assert len(effects) == 2 and all(0 < 4 * effect["mxfp8_e4m3"] < effect["mxfp4"] for effect in effects)
-    assert {layer.name for layer in report.layers if layer.calibrated is False} == names
-    quantize_(plain, FP4)
-    assert all(torch.equal(model.get_parameter(name), plain.get_parameter(name)) for name in names)
 
 
 def test_dequantizing_one_layer_leaves_the_others_their_implementation():

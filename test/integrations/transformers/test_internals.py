@@ -16,6 +16,7 @@ from tiny_experts import tiny_moe
 from tiny_models import tiny, transformers
 
 from mx_tensor import MXInferenceConfig, optimize_for_generation_, quantize_
+from mx_tensor.calibration.internals import apply_gate
 from mx_tensor.integrations.transformers import internals, quantizer
 
 ROOT = Path(__file__).parents[3]
@@ -77,7 +78,7 @@ def test_the_attributes_of_a_config():
 def test_the_attributes_of_experts():
     experts = tiny_moe("Mixtral").model.layers[0].mlp.experts
     rows = torch.tensor([[1.0, 3.0]])
-    assert internals.apply_gate(experts, rows).item() == pytest.approx(3 / (1 + math.exp(-1)))
+    assert apply_gate(experts, rows).item() == pytest.approx(3 / (1 + math.exp(-1)))
     assert [argument.name for argument in internals.grouped_mm_fallback()._schema.arguments] == [
         "input",
         "weight",

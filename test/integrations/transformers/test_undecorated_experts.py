@@ -112,6 +112,14 @@ def test_blocks_never_span_two_of_dbrx_s_experts():
         logits(model)
 
 
+@pytest.mark.parametrize("family", ["JetMoe", "Dbrx"])
+def test_calibration_reports_those_that_it_rounds_plainly(family):
+    quantize_(plain := copy.deepcopy(model := tiny(family)), FP4)
+    report = quantize_(model, FP4, calibration=[torch.randint(96, (4, 32))])
+    assert sum(layer.calibrated is False for layer in report.layers) == FAMILIES[family][1]
+    assert all(torch.equal(model.get_parameter(name), plain.get_parameter(name)) for name in experts_of(model))
+
+
 def test_qat_leaves_them():
     report = quantize_(tiny("JetMoe"), MXQATConfig(weight="mxfp4"))
     assert sum("experts have no MX training" in (layer.skipped or "") for layer in report.layers) == 4
