@@ -80,7 +80,7 @@ class RoutedTokens:
     def _inputs(
         self, target: Target, expert: int, mixture: Mixture, tokens: _Tokens, rounded: Mapping[int, torch.Tensor]
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor, torch.Tensor]]:
-        """What one expert's matrix is multiplied by, in the quantized model and in the other; and the tokens' shares."""
+        """What one expert's matrix is multiplied by, in the quantized model and in the other, and the shares."""
         shares = tokens.shares.where(tokens.experts == expert, 0).sum(1)
         for places in shares.nonzero()[:, 0].split(_TOKENS_AT_ONCE) if shares.any() else ():
             rows, exact = tokens.rows[places].to(self._device), tokens.exact[places].to(self._device)
