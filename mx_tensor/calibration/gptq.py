@@ -5,6 +5,8 @@ and those still to come make up for each one's error (GPTQ: Frantar, Ashkboos, H
 Inside this module a weight is [K, N], so that what is rounded together is contiguous.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 
@@ -21,12 +23,24 @@ _LEAST_DAMPING = 0.05
 # Undoing the inputs' error fits noise more readily than rounding does.
 _DRIFT_DAMPING_FACTOR = 8
 _RUN = 64
+# With the gradients of its outputs, a weight is rounded in this many turns. More gain little, and each takes as long.
+_TURNS = 8
+# As a share of each output's own sum of squares.
+_OUTPUT_DAMPING = 0.25
 
 
 def gptq(
-    weight: torch.Tensor, hessian: Hessian, fmt: Format, block_size: int, tensor_scale: torch.Tensor | None = None
+    weight: torch.Tensor,
+    hessian: Hessian,
+    fmt: Format,
+    block_size: int,
+    tensor_scale: torch.Tensor | None = None,
+    output_tiles: list[torch.Tensor] | None = None,
 ) -> Parts:
-    """The parts of a float32 [N, K] weight whose inputs are not all zero. It keeps its `tensor_scale`, of [N, 1]."""
+    """The parts of a float32 [N, K] weight whose inputs are not all zero. It keeps its `tensor_scale`, of [N, 1].
+
+    With `output_tiles`, as `Gradients` gives them, outputs make up for one another's errors too.
+    """
     unit, damping = hessian.matrix.diagonal().mean(), _LEAST_DAMPING + weight.shape[1] / (2 * hessian.tokens)
     drift = hessian.drift / unit @ weight.t()
     wanted = weight.t() + _solved(hessian.matrix / unit, _DRIFT_DAMPING_FACTOR * damping, drift)
@@ -34,16 +48,53 @@ def gptq(
     damped, upper = _factored((hessian.matrix / unit)[order][:, order], damping)
 
     costs = torch.empty_like(upper[0]).index_copy_(0, order, upper.diagonal().square())
-    scale = _search_scales(wanted.t(), costs, fmt, block_size, tensor_scale)
-    steps = steps_of(scale, fmt, tensor_scale).t().contiguous()
-    column_steps = [steps[block] for block in (order // block_size).tolist()]
-    wanted = wanted[order]
-    rounded = _round_in_turn(wanted, upper / upper.diagonal(), column_steps, fmt)
-    _reconsider(rounded, wanted, damped, column_steps, fmt)
+    feed, blocks = upper / upper.diagonal(), (order // block_size).tolist()
 
-    values = F.pad(torch.empty_like(rounded).index_copy_(0, order, rounded).t(), (0, -len(order) % block_size))
-    elements = values.contiguous().unflatten(1, (-1, block_size)) / steps.t()[..., None]
+    def round_outputs(aims: torch.Tensor, outputs: torch.Tensor | slice) -> tuple[torch.Tensor, torch.Tensor]:
+        own = None if tensor_scale is None else tensor_scale[outputs]
+        scale = _search_scales(aims.t(), costs, fmt, block_size, own)
+        steps = steps_of(scale, fmt, own).t().contiguous()
+        column_steps, aims = [steps[block] for block in blocks], aims[order]
+        rounded = _round_in_turn(aims, feed, column_steps, fmt)
+        _reconsider(rounded, aims, damped, column_steps, fmt)
+        return torch.empty_like(rounded).index_copy_(0, order, rounded), scale
+
+    if output_tiles is None:
+        rounded, scale = round_outputs(wanted, slice(None))
+    else:
+        rounded, scale = _round_outputs_in_turn(wanted, output_tiles, round_outputs)
+    values = F.pad(rounded.t(), (0, -len(order) % block_size))
+    elements = values.contiguous().unflatten(1, (-1, block_size)) / steps_of(scale, fmt, tensor_scale)[..., None]
     return Parts(pack(encode_elements(elements, fmt).flatten(1), fmt.bits), scale, tensor_scale)
+
+
+def _round_outputs_in_turn(
+    wanted: torch.Tensor,
+    tiles: list[torch.Tensor],
+    round_outputs: Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]],
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each turn takes a share of every tile, those that matter most first, and aims to undo the errors so far."""
+    plans, start = [], 0
+    for tile in tiles:
+        order = tile.diagonal().argsort(descending=True, stable=True)
+        tile = (tile[order][:, order] / tile.diagonal().mean()).nan_to_num_(0).to(wanted)
+        tile.diagonal().mul_(1 + _OUTPUT_DAMPING)
+        plans.append((order.to(wanted.device) + start, _factored(tile, 1e-3)[1]))
+        start += len(tile)
+    rounded, done, scales = torch.empty_like(wanted), [], []
+    for turn in range(_TURNS):
+        outputs, aims = [], []
+        for order, upper in plans:
+            first, end = (len(order) * each // _TURNS for each in (turn, turn + 1))
+            pull = (wanted[:, order[:first]] - rounded[:, order[:first]]) @ upper[:first, first:end]
+            change = torch.linalg.solve_triangular(upper[first:end, first:end], pull, upper=True, left=False)
+            outputs.append(order[first:end])
+            aims.append(wanted[:, outputs[-1]] + change)
+        if len(now := torch.cat(outputs)):
+            rounded[:, now], scale = round_outputs(torch.cat(aims, 1), now)
+            done.append(now)
+            scales.append(scale)
+    return rounded, torch.cat(scales)[torch.cat(done).argsort()]
 
 
 def _factored(hessian: torch.Tensor, damping: float) -> tuple[torch.Tensor, torch.Tensor]:

@@ -4,6 +4,18 @@ import torch
 
 # A few tokens, such as a text's first, can be vastly larger than the others. They would leave the rest no say.
 _MOST_TIMES_THE_MEDIAN = 2
+# Where its gradient says that a token matters, it may count for more.
+_MOST_WITH_SLOPES = 4
+
+
+def median_size(sizes: torch.Tensor) -> torch.Tensor:
+    return sizes.where(sizes > 0, torch.nan).nanmedian()
+
+
+def shares_within(sizes: torch.Tensor, times_the_median: float) -> torch.Tensor:
+    """What brings each size down to the limit."""
+    limit = times_the_median * median_size(sizes)
+    return torch.where(sizes > limit, limit / sizes, 1)
 
 
 class Hessian:
@@ -16,15 +28,25 @@ class Hessian:
         """Of x e^T."""
         self.tokens = 0
 
-    def add(self, x: torch.Tensor, exact: torch.Tensor | None, gains: torch.Tensor | None = None) -> None:
+    def add(
+        self,
+        x: torch.Tensor,
+        exact: torch.Tensor | None,
+        gains: torch.Tensor | None = None,
+        slopes: torch.Tensor | None = None,
+    ) -> None:
         """`exact` may hold other tokens than `x` does, or none, if the two models routed them differently.
 
-        `gains` are what the model multiplies each token's output by, and so its error.
+        `gains` are what the model multiplies each token's output by, and so its error. `slopes` say how much that
+        error moves the model's output.
         """
         x = x.to(self.matrix)
         sizes = x.norm(dim=1, keepdim=True)
-        limit = _MOST_TIMES_THE_MEDIAN * sizes.where(sizes > 0, torch.nan).nanmedian()
-        shares = torch.where(sizes > limit, limit / sizes, 1)
+        if slopes is None:
+            shares = shares_within(sizes, _MOST_TIMES_THE_MEDIAN)
+        else:
+            slopes = slopes.to(x)[:, None]
+            shares = slopes * shares_within(slopes * sizes, _MOST_WITH_SLOPES)
         shares = shares if gains is None else shares * gains.to(x)[:, None]
         x = x * shares
         self.tokens += len(x)

@@ -85,6 +85,16 @@ def overriding(module: nn.Module, stand_ins: Mapping[int, torch.Tensor]) -> cont
     return undo
 
 
+def detached(t: torch.Tensor) -> torch.Tensor:
+    """One made in inference mode is copied, since autograd cannot save it."""
+    return t.detach().clone() if t.is_inference() else t.detach()
+
+
+def detached_parameters(model: nn.Module) -> dict[int, torch.Tensor]:
+    """Stand-ins, so that a backward pass neither computes their gradients nor leaves any behind."""
+    return {id(p): detached(p) for p in model.parameters()}
+
+
 def shadowing(module: nn.Module, name: str, method: Any) -> contextlib.ExitStack:
     """Gives this one module another method."""
     undo, own = contextlib.ExitStack(), vars(module)

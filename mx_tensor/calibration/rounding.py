@@ -7,6 +7,7 @@ from ..common.messages import shown
 from ..numerics.settings import resolve
 from ..tensor.core import MXTensor
 from .gptq import gptq
+from .gradients import Gradients
 from .hessian import Hessian
 from .hooks import Target
 
@@ -22,7 +23,7 @@ def as_multiplied(rows: torch.Tensor, weight: MXTensor) -> torch.Tensor:
     return casts.round_trip(rows.detach(), fmt, settings.rounding, settings.activation_block_size)
 
 
-def round_group(group: Group, hessian: Hessian) -> dict[Target, MXTensor]:
+def round_group(group: Group, hessian: Hessian, gradients: Gradients | None = None) -> dict[Target, MXTensor]:
     """Empty if the inputs were all zero."""
     if not (hessian.matrix.isfinite().all() and hessian.drift.isfinite().all()):
         raise ValueError(
@@ -36,7 +37,8 @@ def round_group(group: Group, hessian: Hessian) -> dict[Target, MXTensor]:
     if like.format.has_tensor_scale:
         # That of plain rounding, which some layers share.
         tensor_scale = torch.cat([t.matrix(t.cast(t.tensors[0])._parts[2], hessian.matrix.device) for t in group])
-    parts = gptq(torch.cat(weights), hessian, like.format, like.block_size, tensor_scale)
+    tiles = None if gradients is None else [tile for target in group for tile in gradients.take_tiles(target)]
+    parts = gptq(torch.cat(weights), hessian, like.format, like.block_size, tensor_scale, tiles)
     packed = {}
     for target, *own in zip(group, *(part.split(list(map(len, weights))) for part in parts), strict=True):
         like, home = target.empty_cast(), target.tensors[0].device

@@ -15,6 +15,7 @@ from ..torch_internals import without_autocast
 from .batches import Batch
 from .blocks import Recording, blocks_of
 from .experts import RoutedTokens
+from .gradients import Gradients
 from .hessian import Hessian
 from .hooks import Routed, Target, hooked
 from .overrides import copies_on, moved, overriding, visiting
@@ -39,8 +40,10 @@ class _SeenEnough(BaseException):
 
 
 class Calibration:
-    def __init__(self, model: nn.Module, targets: list[Target], device: torch.device | None) -> None:
-        self.model, self.waiting, self.device = model, set(targets), device
+    def __init__(
+        self, model: nn.Module, targets: list[Target], device: torch.device | None, gradients: Gradients | None = None
+    ) -> None:
+        self.model, self.waiting, self.device, self.gradients = model, set(targets), device, gradients
         self._by_tensor = {id(t): target for target in targets for t in target.tensors}
         self.blocks = list(dict.fromkeys(blocks_of(model)))
         self.packed: dict[Target, MXTensor] = {}
@@ -157,7 +160,9 @@ class Calibration:
             (exact, exact_calls), (quantized, calls) = (_inputs(run, firsts, kind) for kind in (False, True))
             with without_autocast():
                 for target, rows in quantized.items():
-                    hessians[target].add(as_multiplied(rows, target.empty_cast()), exact.get(target))
+                    group = groups[firsts.index(target)]
+                    slopes = None if self.gradients is None else self.gradients.slopes(group, run.batch, len(rows))
+                    hessians[target].add(as_multiplied(rows, target.empty_cast()), exact.get(target), slopes=slopes)
                 for target, routed in calls.items():
                     tokens[target].add(run.batch, routed, exact_calls[target])
         with without_autocast():
@@ -166,7 +171,7 @@ class Calibration:
                     self._round_stacks(group, tokens.pop(group[0]))
                 else:
                     hessian = hessians.pop(group[0])
-                    self.packed |= (packed := round_group(group, hessian))
+                    self.packed |= (packed := round_group(group, hessian, self.gradients))
                     self.undersampled += packed if hessian.tokens < len(hessian.matrix) else []
                 self.waiting.difference_update(group)
 

@@ -18,6 +18,7 @@ from ..checkpoint.layouts.layout import Layout
 from ..checkpoint.plans import format_or_dense, load_plan, save_plan
 from ..integrations.lazy import module_needing_transformers, module_that_rewrites
 from ..numerics.formats import as_format
+from ..workflow.calibrated import EFFORTS
 from ..workflow.config import MXInferenceConfig
 from ..workflow.naming import check_patterns_match, with_exact_names, without_overruled
 from ..workflow.patterns import Patterns, pattern_for
@@ -56,6 +57,7 @@ def add_quantize(commands: Any) -> argparse.ArgumentParser:
         metavar="TEXT_FILE",
         help="keep the outputs on this text or these JSON records; loads the whole model",
     )
+    add("--effort", choices=EFFORTS, help="of the calibration; high also uses gradients, and tunes norms and biases")
     add_sample_options(quantize, _CALIBRATION_WINDOWS)
     return quantize
 
@@ -86,13 +88,16 @@ def _quantize(parser: argparse.ArgumentParser, options: argparse.Namespace) -> s
         # Later layers must not make up for the rounding of weights that are written as they were.
         dense: Patterns = {pattern_for(layer.name): None for layer in layout.dense_layers(model)}
         held = dense | configs | dense
-        calibrate = functools.partial(module_needing_transformers("language").calibrated_state, source, held, *study)
+        state = module_needing_transformers("language").calibrated_state
+        calibrate = functools.cache(functools.partial(state, source, held, options.effort or "normal", *study))
     counts, written = packing.quantize_checkpoint(source, options.out, configs, layout, calibrate)
     if not is_saved_first:
         _save_plan(configs, options)
 
     formats = ", ".join(f"{fmt} ({count})" if len(counts) > 1 else fmt for fmt, count in counts.most_common())
     done = f"Quantized {counts.total()} weights to {formats}{'' if study is None else ', with calibration'}."
+    if tuned := sum(t.ndim == 1 for t in calibrate().values()):
+        done += f" Tuned {tuned} vectors, such as norms and biases."
     if size is None:
         return f"{done} {options.out} holds {written:,} bytes of tensors."
     files = sum(file.stat().st_size for file in weight_files(options.out) if file.suffix == ".safetensors")
@@ -110,6 +115,8 @@ def _check_options(options: argparse.Namespace) -> None:
         raise ValueError("a plan has each layer's activation, rounding and block_size; set them there")
     if options.calibration is None and (options.windows or options.window_length or options.device):
         raise ValueError("--windows, --window-length and --device are for calibration; add --calibration TEXT_FILE")
+    if options.calibration is None and options.effort == "high":
+        raise ValueError("--effort is that of the calibration; add --calibration TEXT_FILE")
     if options.save_plan is not None:
         plan = destination(options.save_plan)
         folder = next(parent for parent in (*plan.parents, plan) if parent.exists())

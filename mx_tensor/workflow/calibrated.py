@@ -9,15 +9,17 @@ import torch
 from torch import nn
 
 from ..calibration.batches import Batch, as_batches
-from ..calibration.calls import Calls
+from ..calibration.calls import Calls, check_one_output
+from ..calibration.gradients import Gradients
 from ..calibration.hooks import Target, User
 from ..calibration.overrides import evaluating, restoring
 from ..calibration.sequence import Calibration
+from ..calibration.tuning import tuned_vectors
 from ..common.interrupts import interrupts_deferred
 from ..common.messages import printable, shown, some_of
 from ..tensor.core import MXTensor
 from .config import MXInferenceConfig
-from .layers.holders import block_axis
+from .layers.holders import Holder, block_axis, holders_by_tensor
 from .layers.kinds import kind_of
 from .layers.quirks import REWRITING_FLAGS, rewritten_layers
 from .selection import Candidate
@@ -27,11 +29,14 @@ Samples = Iterable[Any] | Callable[[Any], Any]
 """Batches of a model's inputs, or a function that runs the model."""
 # GPTQ works in float32, and needs room there for the sums of its matmuls.
 _LARGEST_CALIBRATED = 2.0**64
+EFFORTS = ("normal", "high")
 
 
 class Calibrated(dict[str, MXTensor]):
     undersampled_experts: dict[str, int]
     """For each stack, how many of its experts met fewer tokens than they have inputs."""
+    tuned: list[tuple[list[Holder], torch.Tensor]]
+    """New values for vectors, such as norms."""
 
 
 def calibrated_weights(
@@ -39,9 +44,14 @@ def calibrated_weights(
     chosen: list[tuple[Candidate, MXInferenceConfig]],
     given: Samples | None,
     device: torch.device | str | int | None,
+    effort: str,
 ) -> Calibrated | None:
     """By the full name of each weight's first layer. Those that it lacks are to be plainly rounded."""
+    if effort not in EFFORTS:
+        raise ValueError(f"unknown effort {effort!r}; use {' or '.join(map(repr, EFFORTS))}")
     if given is None:
+        if effort == "high":
+            raise TypeError('effort="high" has no effect without calibration; give batches, or leave it out')
         if device is not None:
             raise TypeError("calibration_device has no effect without calibration; give batches, or leave it out")
         return None
@@ -52,10 +62,24 @@ def calibrated_weights(
         cure = "to calibrate a packed model, start from its original weights"
         warnings.warn(f"calibration has no effect: no weight is being packed; {cure}", stacklevel=3)
     targets = [target for target in names if target.users and peak_of(target.tensors[0]) < _LARGEST_CALIBRATED]
-    calibration = Calibration(model, targets, place)
+    gradients = Gradients(model, targets) if effort == "high" and chosen else None
+    calibration, tuned = Calibration(model, targets, place, gradients), {}
+
+    vectors = _vectors_of(model) if gradients else []
+
+    def tune() -> None:
+        packed = {t: calibration.packed[t] if t in calibration.packed else t.cast(t.tensors[0]) for t in names}
+        stand_ins = {id(t): weight for target, weight in packed.items() for t in target.tensors}
+        tuned.update(tuned_vectors(model, [vector for _, vector in vectors], stand_ins, batches))
+
     try:
+        if gradients:
+            check_one_output(batches, "calibration")
+            study(model, targets, lambda: gradients.measure(batches), with_gradients=True)
         if targets:
             study(model, targets, lambda: calibration.run(batches), with_gradients=False)
+        if gradients:
+            study(model, names, tune, with_gradients=True)
     except Exception as error:
         error.args = (f"{error}\nquantize_ failed during calibration. The model is unchanged.",)
         raise
@@ -67,7 +91,15 @@ def calibrated_weights(
         warnings.warn(f"calibration does little for {some_of(few)}: {cause}", stacklevel=3)
     weights = Calibrated({names[target]: weight for target, weight in calibration.packed.items()})
     weights.undersampled_experts = {names[target]: n for target, n in calibration.undersampled_experts.items()}
+    weights.tuned = [(holders, tuned[id(vector)]) for holders, vector in vectors if id(vector) in tuned]
     return weights
+
+
+def _vectors_of(model: nn.Module) -> list[tuple[list[Holder], torch.Tensor]]:
+    """Those that can be tuned. One that is tied by its memory alone has no one place for a stand-in."""
+    found = [(holders, holders[0].tensor) for holders in holders_by_tensor(model).values()]
+    found = [(holders, t) for holders, t in found if type(t) is nn.Parameter and all(h.tensor is t for h in holders)]
+    return [(holders, t) for holders, t in found if t.ndim == 1 and t.is_floating_point() and not t.is_meta]
 
 
 def target_of(candidate: Candidate, config: MXInferenceConfig) -> Target:

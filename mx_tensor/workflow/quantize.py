@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -40,6 +40,7 @@ def quantize_(
     *,
     calibration: Samples | None = None,
     calibration_device: torch.device | str | int | None = None,
+    effort: Literal["normal", "high"] = "normal",
 ) -> QuantizeReport:
     """Replaces the weights of `model`'s linear layers and experts with frozen MXTensors, and reports on each layer.
 
@@ -51,7 +52,8 @@ def quantize_(
 
     `calibration` is batches of sample inputs, each a tensor, a tuple or a dict, or a function that runs the model, such
     as `lambda model: model.generate(...)`. GPTQ then rounds the weights so that the outputs on those inputs change
-    least. With `calibration_device`, that runs there, a block of the model at a time.
+    least. With `calibration_device`, that runs there, a block of the model at a time. `effort="high"` also uses the
+    gradients of the outputs, and then tunes the model's vectors, such as its norms and biases. The report names those.
 
     Every weight is cast once before the first change, so a failure leaves the model as it was.
     """
@@ -71,12 +73,17 @@ def quantize_(
     for candidate in candidates:
         if isinstance(candidate.outcome, MXInferenceConfig | MXQATConfig):
             _check_backend_serves(candidate, candidate.outcome)
-    calibrated = calibrated_weights(model, chosen, calibration, calibration_device)
+    calibrated = calibrated_weights(model, chosen, calibration, calibration_device, effort)
     # Weights made in inference mode could not be used outside it.
     with interrupts_deferred() as gate, torch.inference_mode(False), torch.no_grad():
         report, kept = gate.interruptible(lambda: _rehearse(model, candidates, switches, calibrated))
         try:
             _replace_all(chosen, kept)
+            for holders, values in calibrated.tuned if calibrated is not None else ():
+                # A new parameter, since another model may share the old one.
+                parameter = nn.Parameter(values, holders[0].tensor.requires_grad)
+                for holder in holders:
+                    holder.replace(parameter, values)
             for switch in switches:
                 switch.apply()
         finally:
@@ -175,7 +182,8 @@ def _rehearse(
                 first, name=layer.name, bytes_before=0, bytes_after=0, shares_weight_with=first.name
             )
     reports |= {each.layer.full_name: each.reported(reports[each.layer.full_name]) for each in switches}
-    return report_on(model, candidates, reports), kept
+    tuned = () if calibrated is None else tuple(holders[0].full_name for holders, _ in calibrated.tuned)
+    return dataclasses.replace(report_on(model, candidates, reports), tuned=tuned), kept
 
 
 def _cast(candidate: Candidate, config: MXInferenceConfig) -> MXTensor:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..common.messages import printable, shown
+from ..common.messages import printable, shown, some_of
 
 _MOST_KINDS_SHOWN = 6
 
@@ -59,6 +59,8 @@ class QuantizeReport:
     model_bytes_before: int | None = None
     """Like `model_bytes_after`, of every parameter and buffer, ties once."""
     model_bytes_after: int | None = None
+    tuned: tuple[str, ...] = ()
+    """The vectors that `effort="high"` changed, such as norms and biases, as in a state dict."""
 
     @property
     def bytes_before(self) -> int:
@@ -82,6 +84,8 @@ class QuantizeReport:
             f"Prepared {n} of {count} layers for {kind}; their weights stay as they are."
             for kind, n in prepared.items()
         ]
+        if self.tuned:
+            lines.append(f"Tuned {len(self.tuned)} vectors to make up for the rounding: {some_of(list(self.tuned))}.")
         if small := sum(layer.too_small_to_gain for layer in self.layers):
             lines.append(f"Casting costs more time than it saves in {small} of them; filter_fn can leave those out.")
         return "\n".join(lines + (self._whole_model() if packed or not prepared else []))

@@ -47,9 +47,9 @@ def studied(monkeypatch):
     """The sums of x x^T that each layer is rounded by, in order."""
     seen, original = {}, sequence.round_group
 
-    def spy(group, hessian):
+    def spy(group, hessian, *rest):
         seen.update({target.name: hessian.matrix.clone() for target in group})
-        return original(group, hessian)
+        return original(group, hessian, *rest)
 
     monkeypatch.setattr("mx_tensor.calibration.hessian._MOST_TIMES_THE_MEDIAN", torch.inf)
     monkeypatch.setattr(sequence, "round_group", spy)

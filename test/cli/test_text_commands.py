@@ -67,6 +67,38 @@ Perplexity N on 37 tokens. For KL, name the unquantized model with --reference.
     )
 
 
+@pytest.mark.filterwarnings("ignore:calibration does little")
+@pytest.mark.parametrize("layout", ["mx_tensor", "compressed-tensors"])
+def test_what_a_high_effort_tunes_reaches_the_checkpoint(layout, source, tmp_path, capsys, device):
+    (model, ids), dense, out, text = source, *(tmp_path / name for name in ("dense", "out", "text.txt"))
+    # One text over and over, so that tuning helps on the part that is held out.
+    text.write_text(" ".join(WORDS[n] for n in ids.repeat(4)), encoding="utf-8")
+    options = "--weight", "mxfp4", "--layout", layout, "--effort", "high"
+    run(
+        "quantize",
+        dense,
+        out,
+        *options,
+        "--calibration",
+        text,
+        "--windows",
+        4,
+        "--window-length",
+        40,
+        "--device",
+        device,
+    )
+    assert " Tuned 5 vectors, such as norms and biases. " in capsys.readouterr().out
+    model = model.to(device, torch.float32 if device == "cpu" else torch.bfloat16)
+    mx_tensor.quantize_(model, mx_tensor.MXInferenceConfig(weight="mxfp4"), calibration=[ids[None]] * 4, effort="high")
+    loaded = mx_tensor.from_pretrained(out)
+    assert loaded.model.norm.weight.ne(1).any()
+    if device == "cpu":  # A GPU's backward pass need not give the same bits twice.
+        assert_same(loaded, model.bfloat16())
+    with pytest.raises(SystemExit, match="--effort is that of the calibration; add --calibration"):
+        run("quantize", dense, tmp_path / "other", *options)
+
+
 @pytest.mark.parametrize(
     ("family", "weight", "layout"),
     [

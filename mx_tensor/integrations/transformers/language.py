@@ -117,11 +117,20 @@ def model_and_batches(source: Checkpoint, sample: Sample, device: torch.device) 
     return loaded(source, device), batches
 
 
-def calibrated_state(source: Checkpoint, configs: Configs, sample: Sample, device: torch.device) -> dict[str, MXTensor]:
-    """The packed weights, by their names in the model. It stays on the CPU, and its blocks visit `device`."""
+def calibrated_state(
+    source: Checkpoint, configs: Configs, effort: Any, sample: Sample, device: torch.device
+) -> dict[str, torch.Tensor]:
+    """The packed weights and the tuned vectors, by their names in the model.
+
+    That stays on the CPU, and its blocks visit `device`, unless the effort needs backward passes through all of it.
+    """
     model, batches = model_and_batches(source, sample, device)
-    quantize_(model, configs, calibration=batches, calibration_device=device)
-    return {name: t for name, t in model.state_dict().items() if isinstance(t, MXTensor)}
+    if effort == "high":
+        model.to(device)
+    report = quantize_(model, configs, calibration=batches, calibration_device=device, effort=effort)
+    state = model.state_dict(keep_vars=True)
+    tuned = {id(state[name]) for name in report.tuned if name in state}
+    return {name: t.detach().cpu() for name, t in state.items() if isinstance(t, MXTensor) or id(t) in tuned}
 
 
 def evaluate(

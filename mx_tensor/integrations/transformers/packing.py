@@ -33,8 +33,8 @@ class Packing(NamedTuple):
     in_model: dict[str, InModel]
     arrange: Callable[[Tensors], Tensors]
     quantization: Json
-    in_source: Callable[[dict[str, MXTensor]], dict[str, MXTensor]]
-    """From a calibrated model's packed weights to the source's tensors that they stand for."""
+    in_source: Callable[[Tensors], Tensors]
+    """From a calibrated model's tensors to the source's that they stand for."""
 
 
 def model_to_quantize(source: Checkpoint, out: Path, configs: Configs, layout: Layout, is_calibrated: bool) -> Any:
@@ -77,9 +77,7 @@ def packing_of(source: Checkpoint, configs: Configs, layout: Layout) -> Packing:
     return Packing(plan, in_model, arrange, quantization, functools.partial(_in_source, model, source, in_model))
 
 
-def _in_source(
-    model: Any, source: Checkpoint, in_model: dict[str, InModel], state: dict[str, MXTensor]
-) -> dict[str, MXTensor]:
+def _in_source(model: Any, source: Checkpoint, in_model: dict[str, InModel], state: Tensors) -> Tensors:
     found = {name: state[each.name] for name, each in in_model.items() if each.name in state and not each.is_reshaped}
     names = {layer.full_name for layer in layers_of(model) if layer.is_experts and layer.kind.inputs}
     stacks: Tensors = {name: t for name, t in state.items() if name in names}
@@ -89,11 +87,12 @@ def _in_source(
 
 
 def quantize_checkpoint(
-    source: Checkpoint, out: Path, configs: Configs, layout: Layout, calibrate: Callable[[], dict[str, MXTensor]] = dict
+    source: Checkpoint, out: Path, configs: Configs, layout: Layout, calibrate: Callable[[], Tensors] = dict
 ) -> tuple[Counter[str], int]:
     """Gives how many weights were packed in each format, and the bytes written.
 
-    `calibrate` gives packed weights by their names in the model. It is slow, so it is called once all else is in order.
+    `calibrate` gives packed weights and tuned vectors by their names in the model. It is slow, so it is called once all
+    else is in order.
     """
     companions = companions_apart_from(source, out)
     plan, in_model, arrange, quantization, in_source = packing_of(source, configs, layout)
@@ -108,7 +107,7 @@ def quantize_checkpoint(
 
     def convert(name: str, t: torch.Tensor) -> torch.Tensor:
         if name not in plan:
-            return t
+            return calibrated().get(name, t).to(t.dtype) if t.ndim == 1 else t
         _checked(name, t)
         if (packed := calibrated().get(name)) is not None:
             return packed.to(t.dtype)

@@ -7,15 +7,14 @@ output, and its gradient says how much each weight moves it. The rows of a weigh
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import nn
 
 from ...calibration.batches import Batch
 from ...calibration.hooks import Target, hooked
-from ...calibration.outputs import outputs_of
-from ...calibration.overrides import overriding
+from ...calibration.outputs import outputs_of, probe
+from ...calibration.overrides import detached, detached_parameters, overriding
 from ...numerics.tiled import tile_rows
 from ...torch_internals import without_autocast
 
@@ -47,7 +46,7 @@ class Effects:
 
     def _add(self, batch: Batch, seed: int) -> None:
         inputs: dict[Target, list[torch.Tensor]] = defaultdict(list)
-        stand_ins = {id(p): _plain(p) for p in self._model.parameters()}
+        stand_ins = detached_parameters(self._model)
 
         def listen(target: Target, x: torch.Tensor) -> None:
             inputs[target].append(batch.real_rows(x.detach(), target.name))
@@ -59,38 +58,19 @@ class Effects:
                 self.with_gradient.add(target)
                 weight.grad = None
 
-            weight = _plain(target.tensors[0]).requires_grad_()
+            weight = detached(target.tensors[0]).requires_grad_()
             weight.register_post_accumulate_grad_hook(use)
             stand_ins |= dict.fromkeys(map(id, target.tensors), weight)
         # Backward too, since a checkpointed block runs again in it.
         with overriding(self._model, stand_ins):
             with hooked(self._variants, listen):
                 output = batch.run(self._model)
-            self._probe(output, batch, seed).backward()
+            outputs = outputs_of(output, batch)
+            scalar, unit = probe(outputs, seed)
+            self._unit, self.is_kl = self._unit + unit, outputs.are_logits
+            scalar.backward()
         for target, rows in inputs.items():
             self._compare(target, rows, None)
-
-    def _probe(self, output: Any, batch: Batch, seed: int) -> torch.Tensor:
-        outputs, self.is_kl = outputs_of(output, batch)
-        found = [rows for rows in outputs if rows.requires_grad]
-        if not found:
-            raise ValueError(
-                "no output of this model has a gradient to its weights; pass the part of it that gives scores, "
-                "before any argmax, detach or no_grad"
-            )
-        generator = torch.Generator(found[0].device).manual_seed(seed)
-        return torch.stack([self._probe_rows(rows.float(), generator) for rows in found]).sum()
-
-    def _probe_rows(self, rows: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-        if not rows.isfinite().all():
-            raise ValueError("the model's output holds NaN or Inf; check the batches, and the model's dtype")
-        rows = rows.to(generator.device)
-        if self.is_kl:
-            self._unit += 2 * len(rows)
-            labels = torch.multinomial(rows.detach().softmax(1), 1, generator=generator)[:, 0]
-            return nn.functional.cross_entropy(rows, labels, reduction="sum")
-        self._unit += rows.detach().square().sum().item()
-        return (rows * torch.randn(rows.shape, generator=generator, device=rows.device)).sum()
 
     @torch.no_grad()
     def _compare(self, target: Target, inputs: list[torch.Tensor], gradient: torch.Tensor | None) -> None:
@@ -113,8 +93,3 @@ class Effects:
                     self.noise[variant] += (x @ error.t()).square().sum().item()
                     if slope is not None:
                         self._moves[variant] += (error * slope).sum(1).square().sum().item()
-
-
-def _plain(t: torch.Tensor) -> torch.Tensor:
-    """Detached. One made in inference mode is copied, since autograd cannot save it."""
-    return t.detach().clone() if t.is_inference() else t.detach()
