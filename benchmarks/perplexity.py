@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 import transformers
+from peer_calibration import TOOLS, calibrate_with
 
 from mx_tensor import Format, MXInferenceConfig, quantize_
 from mx_tensor.common.text import Text
@@ -62,32 +63,44 @@ def describe(fmt: object, config: MXInferenceConfig) -> str:
 def run(args: argparse.Namespace) -> None:
     if args.windows < 1 or args.window_length < 2:
         raise ValueError("--windows must be at least 1, and --window-length at least 2")
-    configs, text = [parse_row(row) for row in args.rows], Text(args.text)
+    configs, texts = [parse_row(row) for row in args.rows], [Text(path) for path in args.texts]
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    windows, batches = windows_of(Sample(text, args.windows, args.window_length), tokenizer, model.config), None
+    scored = [windows_of(Sample(text, args.windows, args.window_length), tokenizer, model.config) for text in texts]
+    batches = None
     if args.calibration is not None:
-        batches = windows_of(Sample(Text(args.calibration), 16, args.window_length), tokenizer, model.config)
+        batches = windows_of(Sample(Text(args.calibration), args.samples, args.window_length), tokenizer, model.config)
 
-    print(f"{args.model} in fp32, {len(windows)} x {args.window_length} tokens of {args.text.name}")
-    print(f"{'weights':<18}{'activations':<18}{'perplexity':>10}  {'KL':>7}  seconds to quantize", flush=True)
+    names = ", ".join(
+        f"{len(w)} x {args.window_length} tokens of {p.name}" for w, p in zip(scored, args.texts, strict=True)
+    )
+    print(f"{args.model} in fp32, {names}")
+    print(f"{'weights':<18}{'activations':<18}{'perplexity       KL  ' * len(texts)}seconds to quantize", flush=True)
     # Keeping these costs 4 bytes per token and vocabulary entry, and halves the time of every row.
-    reference = list(predictions(model, windows))
-    print(f"{'unquantized':<18}{'-':<18}{scores(windows, reference)[0].perplexity:>10.2f}", flush=True)
+    pairs = [(windows, list(predictions(model, windows))) for windows in scored]
+    exact = "".join(f"{scores(*pair)[0].perplexity:>10.2f}{'':11}" for pair in pairs)
+    print(f"{'unquantized':<18}{'-':<18}{exact.rstrip()}", flush=True)
     for config in configs:
         quantized, start = copy.deepcopy(model), time.monotonic()
-        quantize_(quantized, config, calibration=batches)
+        if args.tool is None:
+            quantize_(quantized, config, calibration=batches, effort=args.effort)
+        elif batches is None or config != MXInferenceConfig(weight="mxfp4"):
+            raise ValueError("--tool needs --calibration and --rows mxfp4")
+        else:
+            calibrate_with(args.tool, quantized, tokenizer, batches)
         seconds = time.monotonic() - start
-        score = scores(windows, predictions(quantized, windows), reference)[0]
+        found = (scores(windows, predictions(quantized, windows), reference)[0] for windows, reference in pairs)
+        figures = "".join(f"{score.perplexity:>10.2f}  {score.kl:>7.4f}  " for score in found)
         weights = describe(config.weight, config) if batches is None else f"{config.weight} calibrated"
-        figures = f"{score.perplexity:>10.2f}  {score.kl:>7.4f}  {seconds:.0f}"
-        print(f"{weights:<18}{describe(config.activation, config):<18}{figures}", flush=True)
+        print(f"{weights:<18}{describe(config.activation, config):<18}{figures}{seconds:.0f}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("text", type=Path, help="a text file in UTF-8 or UTF-16")
+    parser.add_argument(
+        "texts", type=Path, nargs="+", metavar="TEXT", help="files in UTF-8 or UTF-16, each scored alone"
+    )
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)")
     parser.add_argument(
         "--rows",
@@ -96,7 +109,10 @@ def main() -> None:
         metavar="ROW",
         help="format[:rounding[:activation]]; the rounding 'best', or none, gives each format its default",
     )
-    parser.add_argument("--calibration", type=Path, help="another text, whose first 16 windows calibrate every row")
+    parser.add_argument("--calibration", type=Path, help="another text, whose first windows calibrate every row")
+    parser.add_argument("--samples", type=int, default=16, help="windows to calibrate on (default: %(default)s)")
+    parser.add_argument("--effort", choices=("normal", "high"), default="normal", help="of the calibration")
+    parser.add_argument("--tool", choices=TOOLS, help="another library to calibrate with")
     parser.add_argument("--windows", type=int, default=8, help="windows to score (default: %(default)s)")
     parser.add_argument("--window-length", type=int, default=512, help="tokens per window (default: %(default)s)")
     try:
