@@ -52,10 +52,11 @@ class Gradients:
                 for user in dict.fromkeys(target.users):
                     hooks.enter_context(user.module.register_forward_hook(self._hook(target, batch, zeros, found)))
             outputs = outputs_of(batch.run(self._model), batch)
-            hooks.close()  # A checkpointed block runs again in the backward pass.
             if not found:
                 return
-            torch.autograd.grad(probe(outputs, seed)[0], zeros, allow_unused=True)
+            # A checkpointed block runs again in the backward pass. It must build the same graph, and count only once.
+            found = {target: list(calls) for target, calls in found.items()}
+            torch.autograd.grad(probe(outputs, seed)[0], tuple(zeros), allow_unused=True)
         # In one tensor. Many small ones that outlive a backward pass would keep malloc from reusing its memory.
         ends = itertools.accumulate((sum(map(len, calls)) for calls in found.values()), initial=0)
         places = dict(zip(found, itertools.starmap(slice, itertools.pairwise(ends)), strict=True))
@@ -74,7 +75,8 @@ class Gradients:
 
     def take_tiles(self, target: Target) -> list[torch.Tensor]:
         """Sums of g g^T, for consecutive runs of the weight's outputs."""
-        return self._tiles.pop(target, None) or [torch.zeros(n, n) for n in _tile_widths(target)]
+        zeros = (torch.zeros(n, n, dtype=torch.float32, device="cpu") for n in _tile_widths(target))
+        return self._tiles.pop(target, None) or list(zeros)
 
     def _hook(
         self, target: Target, batch: Batch, zeros: list[torch.Tensor], found: dict[Target, list[torch.Tensor]]

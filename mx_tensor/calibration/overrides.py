@@ -32,6 +32,15 @@ def evaluating(model: nn.Module, keeps_cache: bool = False) -> Iterator[None]:
             yield
 
 
+def differentiable(model: nn.Module) -> contextlib.ExitStack:
+    """cuDNN's recurrent layers have a backward pass only in training mode."""
+    undo = contextlib.ExitStack()
+    if torch.backends.cudnn.enabled and any(isinstance(module, nn.RNNBase) for module in model.modules()):
+        undo.callback(setattr, torch.backends.cudnn, "enabled", True)
+        torch.backends.cudnn.enabled = False
+    return undo
+
+
 @contextlib.contextmanager
 def restoring(model: nn.Module, written: Iterable[torch.Tensor], flags: tuple[str, ...]) -> Iterator[None]:
     """The model gets copies of `written`, which it may write to as it runs. Signals must be deferred.

@@ -18,6 +18,8 @@ from .overrides import detached_parameters, overriding
 _LEARNING_RATE = 0.001
 _USUAL_STEPS, _MOST_PASSES = 64, 2
 _MOST_HELD_OUT = 4
+# The gradients of a mean over many tokens are too small for float16. A step that overflows is skipped, and lowers this.
+_FLOAT16_SCALE = 2.0**16
 
 
 def tuned_vectors(
@@ -43,17 +45,23 @@ def tuned_vectors(
             return outputs_of(batch.run(model), batch)
 
     def narrowed() -> dict[int, torch.Tensor]:
-        return {key: p.to(vectors[key].dtype) for key, p in wide.items()}
+        # Autocast would keep its first cast of a leaf through all the steps.
+        return {key: p.to(vectors[key].dtype, copy=True) for key, p in wide.items()}
 
     order = [batch for turn in range(_MOST_PASSES) for batch in random.Random(turn).sample(training, len(training))]
     order = order[: max(len(training), _USUAL_STEPS)]
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: 1 - done / len(order))
+    scale = _FLOAT16_SCALE if _uses_float16(model, batches) else 1.0
     for batch in progress(order, "tuning", "step"):
         wanted = exact(batch)
         with overriding(model, {**dense, **packed, **narrowed()}):
             error = _error(outputs_of(batch.run(model), batch), wanted)
             if error.requires_grad:
-                error.backward(inputs=list(wide.values()))
+                (error * scale).backward(inputs=list(wide.values()))
+        slopes = [p.grad.div_(scale) for p in wide.values() if p.grad is not None]
+        if not all(slope.isfinite().all() for slope in slopes):
+            optimizer.zero_grad()
+            scale = max(1.0, scale / 8)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
@@ -69,6 +77,13 @@ def tuned_vectors(
     return tuned if gain > 0 else {}
 
 
+def _uses_float16(model: nn.Module, batches: list[Batch]) -> bool:
+    kinds = filter(torch.amp.is_autocast_available, {p.device.type for p in model.parameters()})
+    dtypes = {torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+    dtypes |= {batch.autocast[1] for batch in batches if batch.autocast}
+    return torch.float16 in dtypes | {p.dtype for p in model.parameters()}
+
+
 def _error(ours: Outputs, theirs: Outputs) -> torch.Tensor:
     """KL for each prediction, or else the relative squared error."""
     pairs = [(a.float(), b.float()) for a, b in zip(ours.rows, theirs.rows, strict=False) if a.shape == b.shape]
@@ -76,7 +91,7 @@ def _error(ours: Outputs, theirs: Outputs) -> torch.Tensor:
         a, b = (rows.log_softmax(1) for rows in pairs[0])
         return (b.exp() * (b - a).masked_fill(b.isneginf(), 0)).sum() / max(1, len(a))
     error, signal = (
-        sum((t.square().sum().cpu() for t in each), torch.zeros(()))
+        sum((t.square().sum().cpu() for t in each), torch.zeros((), dtype=torch.float32, device="cpu"))
         for each in ((a - b for a, b in pairs), (b for _, b in pairs))
     )
     return error / signal.clamp(min=torch.finfo(signal.dtype).tiny)

@@ -1,8 +1,9 @@
 """Running a model on sample inputs, to calibrate or study its weights, and leaving no trace of it."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ..calibration.batches import Batch, as_batches
 from ..calibration.calls import Calls, check_one_output
 from ..calibration.gradients import Gradients
 from ..calibration.hooks import Target, User
-from ..calibration.overrides import evaluating, restoring
+from ..calibration.overrides import differentiable, evaluating, restoring
 from ..calibration.sequence import Calibration
 from ..calibration.tuning import tuned_vectors
 from ..common.interrupts import interrupts_deferred
@@ -74,12 +75,14 @@ def calibrated_weights(
 
     try:
         if gradients:
-            check_one_output(batches, "calibration")
-            study(model, targets, lambda: gradients.measure(batches), with_gradients=True)
+            with _needed_by_high_effort():
+                check_one_output(batches, "calibration")
+                study(model, targets, lambda: gradients.measure(batches), with_gradients=True)
         if targets:
             study(model, targets, lambda: calibration.run(batches), with_gradients=False)
         if gradients:
-            study(model, names, tune, with_gradients=True)
+            with _needed_by_high_effort():
+                study(model, names, tune, with_gradients=True)
     except Exception as error:
         error.args = (f"{error}\nquantize_ failed during calibration. The model is unchanged.",)
         raise
@@ -93,6 +96,15 @@ def calibrated_weights(
     weights.undersampled_experts = {names[target]: n for target, n in calibration.undersampled_experts.items()}
     weights.tuned = [(holders, tuned[id(vector)]) for holders, vector in vectors if id(vector) in tuned]
     return weights
+
+
+@contextlib.contextmanager
+def _needed_by_high_effort() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.args = (f'{error}\neffort="high" runs backward passes through the whole model; "normal" needs none.',)
+        raise
 
 
 def _vectors_of(model: nn.Module) -> list[tuple[list[Holder], torch.Tensor]]:
@@ -142,6 +154,7 @@ def study(
         torch.set_grad_enabled(with_gradients),
         restoring(model, written, REWRITING_FLAGS),
         evaluating(model, keeps_cache),
+        differentiable(model) if with_gradients else contextlib.nullcontext(),
     ):
         gate.interruptible(work)
 

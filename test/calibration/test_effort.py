@@ -9,6 +9,7 @@ from expecttest import assert_expected_inline
 from tiny_experts import tiny_moe
 from tiny_models import assert_same, tiny, transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import mx_tensor
 from mx_tensor import MXInferenceConfig, quantize_
@@ -142,6 +143,67 @@ def test_a_failure_changes_nothing(owner, name, failure, monkeypatch):
     assert_same(model.eval(), kept.eval())
 
 
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        for block in self:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+
+def small():
+    return nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.GELU(), nn.Linear(32, 32))
+
+
+def test_checkpointing_changes_nothing():
+    model, batches = nn.Sequential(small(), small()), list(torch.randn(3, 80, 32))
+    checkpointed = Checkpointed(*copy.deepcopy(model))
+    for each in (model, checkpointed):
+        quantize_(each, FP4, calibration=batches, effort="high")
+    assert torch.equal(checkpointed(batches[0]), model(batches[0]))
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.rnn, self.with_cudnn = small(), nn.LSTM(32, 8), set()
+
+    def forward(self, x):
+        if torch.is_grad_enabled():
+            self.with_cudnn.add(torch.backends.cudnn.enabled)
+        return self.rnn(self.first(x))[0]
+
+
+@pytest.mark.filterwarnings("ignore:RNN module weights")
+def test_a_recurrent_layer_is_kept_from_cudnn_which_has_no_backward_pass_in_eval_mode(device):
+    model = Recurrent().to(device)
+    quantize_(model, FP4, calibration=list(torch.randn(2, 10, 8, 32)), effort="high")
+    assert model.with_cudnn == {False}
+    assert torch.backends.cudnn.enabled
+
+
+class Faint(nn.Sequential):
+    """Its gradients are as small as those of a mean over a long batch."""
+
+    def forward(self, x):
+        return super().forward(x).float() + 1000
+
+
+@pytest.mark.parametrize("scale", [2.0**16, 2.0**46], ids=["as it is", "overflowing"])
+def test_tuning_in_float16_does_not_lose_small_gradients(scale, device, monkeypatch):
+    monkeypatch.setattr(tuning, "_FLOAT16_SCALE", scale)
+    model = Faint(*small()).to(device, torch.float16)
+    assert quantize_(model, FP4, calibration=[torch.randn(80, 32).half()] * 8, effort="high").tuned
+
+
+def test_each_step_of_tuning_sees_the_last_under_autocast(monkeypatch):
+    model, seen, real = nn.Sequential(nn.Linear(32, 32, bias=False), nn.Linear(32, 32)), [], tuning._error
+    monkeypatch.setattr(tuning, "_error", lambda ours, theirs: seen.append(ours.rows[0].detach()) or real(ours, theirs))
+    monkeypatch.setattr(tuning, "_LEARNING_RATE", 0.1)
+    with torch.autocast("cpu"):
+        quantize_(model, {"0": FP4}, calibration=[torch.randn(80, 32)] * 3, effort="high")
+    assert not seen[0].equal(seen[1])
+
+
 class Labels(nn.Sequential):
     def forward(self, x):
         return super().forward(x).argmax(-1)
@@ -163,5 +225,6 @@ def test_bad_input():
 effort="high" has no effect without calibration; give batches, or leave it out
 unknown effort 'max'; use 'normal' or 'high'
 no output of this model has a gradient to its weights; pass the part of it that gives scores, before any argmax, detach or no_grad
+effort="high" runs backward passes through the whole model; "normal" needs none.
 quantize_ failed during calibration. The model is unchanged.""",
     )
