@@ -7,7 +7,7 @@ with both follows YAQA (Tseng, Sun and De Sa, 2025).
 
 import contextlib
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,6 +28,8 @@ _TILE = 2048
 _MOST_TIMES_THE_MEDIAN = 2
 # A token that this probe missed, or that these batches' output ignores, may matter another time.
 _LEAST_SLOPE = 0.1
+# With fewer tokens for each of a tile's outputs, errors would move to where these gradients merely happened not to look.
+_ENOUGH_TOKENS = 2
 
 
 class Gradients:
@@ -38,6 +40,8 @@ class Gradients:
         self._squares: dict[int, tuple[torch.Tensor, dict[Target, slice]]] = {}
         """By a batch's id, those of each token's gradient, and each weight's place among them."""
         self._tiles: dict[Target, list[torch.Tensor]] = {}
+        self._tokens: Counter[Target] = Counter()
+        """Those that had a gradient."""
 
     def measure(self, batches: list[Batch]) -> None:
         """The model must be `evaluating`, with gradients on."""
@@ -75,8 +79,12 @@ class Gradients:
 
     def take_tiles(self, target: Target) -> list[torch.Tensor]:
         """Sums of g g^T, for consecutive runs of the weight's outputs."""
-        zeros = (torch.zeros(n, n, dtype=torch.float32, device="cpu") for n in _tile_widths(target))
-        return self._tiles.pop(target, None) or list(zeros)
+        if not self._tokens[target]:
+            return [torch.zeros(n, n, dtype=torch.float32, device="cpu") for n in _tile_widths(target)]
+        tiles = self._tiles.pop(target)
+        for tile in tiles:
+            tile.diagonal().mul_(max(1, _ENOUGH_TOKENS * len(tile) / self._tokens[target]))
+        return tiles
 
     def _hook(
         self, target: Target, batch: Batch, zeros: list[torch.Tensor], found: dict[Target, list[torch.Tensor]]
@@ -100,6 +108,7 @@ class Gradients:
         if not sizes.isfinite().all():
             raise ValueError(f"the gradient of {shown(target.name)} holds NaN or Inf; use bfloat16 or float32")
         squares.copy_(sizes[:, 0].square())
+        self._tokens[target] += int(sizes.count_nonzero())
         if target not in self._tiles:
             self._tiles[target] = [gradient.new_zeros(n, n) for n in _tile_widths(target)]
         pieces = (gradient * shares_within(sizes, _MOST_TIMES_THE_MEDIAN)).split(_tile_widths(target), 1)

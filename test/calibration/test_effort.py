@@ -42,6 +42,13 @@ def test_errors_move_to_where_the_output_does_not_look(fmt, kind, tile, device, 
     assert high < 0.65 * normal
 
 
+@pytest.mark.parametrize("tokens", [32, 256])
+def test_few_gradients_do_no_harm(tokens):
+    model = nn.Sequential(nn.Linear(32, 256, bias=False), nn.GELU(), nn.Linear(256, 256, bias=False))
+    normal, high = errors(model, [torch.randn(tokens, 32)], torch.randn(2000, 32), {"0": FP4})
+    assert high < 1.03 * normal
+
+
 class Gated(nn.Module):
     """A token in ten reaches the output."""
 
