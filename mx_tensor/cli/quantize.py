@@ -86,7 +86,8 @@ def _quantize(parser: argparse.ArgumentParser, options: argparse.Namespace) -> s
     calibrate: Callable[[], Any] = dict
     if study is not None:
         # Later layers must not make up for the rounding of weights that are written as they were.
-        dense: Patterns = {pattern_for(layer.name): None for layer in layout.dense_layers(model)}
+        names = [layer.name for layer in layout.dense_layers(model)] + packing.left_dense(source, configs, layout)
+        dense: Patterns = dict.fromkeys(map(pattern_for, names))
         held = dense | configs | dense
         state = module_needing_transformers("language").calibrated_state
         calibrate = functools.cache(functools.partial(state, source, held, options.effort or "normal", *study))
@@ -96,7 +97,7 @@ def _quantize(parser: argparse.ArgumentParser, options: argparse.Namespace) -> s
 
     formats = ", ".join(f"{fmt} ({count})" if len(counts) > 1 else fmt for fmt, count in counts.most_common())
     done = f"Quantized {counts.total()} weights to {formats}{'' if study is None else ', with calibration'}."
-    if tuned := sum(t.ndim == 1 for t in calibrate().values()):
+    if tuned := len({id(t) for t in calibrate().values() if t.ndim == 1}):
         done += f" Tuned {tuned} vectors, such as norms and biases."
     if size is None:
         return f"{done} {options.out} holds {written:,} bytes of tensors."

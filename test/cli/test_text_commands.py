@@ -99,6 +99,25 @@ def test_what_a_high_effort_tunes_reaches_the_checkpoint(layout, source, tmp_pat
         run("quantize", dense, tmp_path / "other", *options)
 
 
+@pytest.mark.filterwarnings("ignore:calibration does little", "ignore:.*stays dense")
+def test_a_high_effort_follows_a_checkpoint_that_joins_tensors(source, tmp_path, capsys):
+    """Its q, k and v stay dense, but their biases are tuned. The bias of its head is tied."""
+    dense, out, text, ids = *(tmp_path / name for name in ("dense", "out", "text.txt")), source[1]
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.JinaEmbeddingsV3ForMaskedLM(transformers.JinaEmbeddingsV3Config(vocab_size=96, **sizes)).eval()
+    for name, p in model.named_parameters():
+        torch.nn.init.normal_(p, std=0 if name.endswith("k_proj.bias") else 0.3)
+    model.save_pretrained(dense)
+    text.write_text(" ".join(WORDS[n] for n in ids.repeat(4)), encoding="utf-8")
+    options = "--effort", "high", "--windows", 4, "--window-length", 40, "--device", "cpu"
+    run("quantize", dense, out, "--weight", "mxfp4", "--calibration", text, *options)
+    configs = {"*.[qkv]_proj": None, "*": mx_tensor.MXInferenceConfig(weight="mxfp4")}
+    report = mx_tensor.quantize_(model, configs, calibration=[ids[None]] * 4, effort="high")
+    assert any(name.endswith("v_proj.bias") for name in report.tuned)
+    assert f" Tuned {len(report.tuned)} vectors" in capsys.readouterr().out
+    assert_same(mx_tensor.from_pretrained(out), model)
+
+
 @pytest.mark.parametrize(
     ("family", "weight", "layout"),
     [

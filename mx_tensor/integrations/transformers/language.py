@@ -130,7 +130,9 @@ def calibrated_state(
     report = quantize_(model, configs, calibration=batches, calibration_device=device, effort=effort)
     state = model.state_dict(keep_vars=True)
     tuned = {id(state[name]) for name in report.tuned if name in state}
-    return {name: t.detach().cpu() for name, t in state.items() if isinstance(t, MXTensor) or id(t) in tuned}
+    # Those that are tied stay one tensor.
+    changed = {id(t): t.detach().cpu() for t in state.values() if isinstance(t, MXTensor) or id(t) in tuned}
+    return {name: changed[id(t)] for name, t in state.items() if id(t) in changed}
 
 
 def evaluate(

@@ -21,7 +21,7 @@ from ...workflow.patterns import Configs
 from ...workflow.quantize import quantize_
 from ...workflow.weights import is_finite
 from .internals import revert_weight_conversion
-from .names import InModel, arrangement
+from .names import InModel, arrangement, model_names
 from .rewriting import companions_apart_from, model_without_data, rewrite
 
 
@@ -35,6 +35,8 @@ class Packing(NamedTuple):
     quantization: Json
     in_source: Callable[[Tensors], Tensors]
     """From a calibrated model's tensors to the source's that they stand for."""
+    left_dense: list[str]
+    """The layers that were chosen, but that the source stores in another shape."""
 
 
 def model_to_quantize(source: Checkpoint, out: Path, configs: Configs, layout: Layout, is_calibrated: bool) -> Any:
@@ -64,17 +66,27 @@ def packing_of(source: Checkpoint, configs: Configs, layout: Layout) -> Packing:
         module = model_name.rpartition(".")[0]
         split_off = [name for name in tensors.keys() - named if name.rpartition(".")[0] == module]
         planned |= {id(tensors[name]) for name in (model_name, *split_off)}
+    left_dense = []
     for layer in layers_of(model):
         if isinstance(like := tensors.get(layer.full_name), MXTensor) and id(like) not in planned:
             warnings.warn(f"{layer.name} stays dense: the checkpoint stores it in another shape", stacklevel=2)
             tensors[layer.full_name] = like.dequantize()
+            left_dense.append(layer.name)
     if not plan:
         raise ValueError(f"no layer of {source.path} is left to quantize")
     # The source may have tensors that the model does not, such as a head for drafting tokens.
     stored = {name: torch.empty(source.shape(name), device="meta") for name in source.names} | plan
     arrange = arrangement(model, layout)
     quantization = layout.quantization_config(Export(model, tensors, arrange(stored), ties))
-    return Packing(plan, in_model, arrange, quantization, functools.partial(_in_source, model, source, in_model))
+    in_source = functools.partial(_in_source, model, source, in_model)
+    return Packing(plan, in_model, arrange, quantization, in_source, left_dense)
+
+
+def left_dense(source: Checkpoint, configs: Configs, layout: Layout) -> list[str]:
+    """Without the warnings that writing the checkpoint gives."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return packing_of(source, configs, layout).left_dense
 
 
 def _in_source(model: Any, source: Checkpoint, in_model: dict[str, InModel], state: Tensors) -> Tensors:
@@ -83,7 +95,20 @@ def _in_source(model: Any, source: Checkpoint, in_model: dict[str, InModel], sta
     stacks: Tensors = {name: t for name, t in state.items() if name in names}
     for pieces in _pieces_of_experts(model, source, stacks, in_model).values():
         found |= pieces
-    return found
+    return found | _joined_vectors(model, source, in_model, state)
+
+
+def _joined_vectors(model: Any, source: Checkpoint, in_model: dict[str, InModel], state: Tensors) -> Tensors:
+    """The source's vectors that transformers splits, as a bias of q, k and v, with the pieces that `state` has."""
+    names = [name for name in source.names if in_model[name].is_reshaped and len(source.shape(name)) == 1]
+    if not names or not any(t.ndim == 1 for t in state.values()):
+        return {}
+    # NaN marks what was not tuned.
+    vectors = {name: torch.full(t.shape, torch.nan) for name, t in model.state_dict().items() if t.ndim == 1}
+    saved = revert_weight_conversion(model, vectors | {name: state[name].float() for name in vectors.keys() & state})
+    joined = {each.name: saved[name] for name, each in model_names(model, list(saved)).items()}
+    tuned = {name: t for name in names if (t := joined.get(in_model[name].name)) is not None}
+    return {name: t.where(~t.isnan(), source.read(name)) for name, t in tuned.items() if t.shape == source.shape(name)}
 
 
 def quantize_checkpoint(
@@ -95,7 +120,7 @@ def quantize_checkpoint(
     else is in order.
     """
     companions = companions_apart_from(source, out)
-    plan, in_model, arrange, quantization, in_source = packing_of(source, configs, layout)
+    plan, in_model, arrange, quantization, in_source, _ = packing_of(source, configs, layout)
     calibrated = functools.cache(lambda: in_source(calibrate()))
 
     sharing = _sharing_a_tensor_scale(plan, in_model)
