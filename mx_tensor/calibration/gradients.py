@@ -28,7 +28,7 @@ _TILE = 2048
 _MOST_TIMES_THE_MEDIAN = 2
 # A token that this probe missed, or that these batches' output ignores, may matter another time.
 _LEAST_SLOPE = 0.1
-# With fewer tokens for each of a tile's outputs, errors would move to where these gradients merely happened not to look.
+# With fewer tokens for each of a tile's outputs, errors would move to where the gradients merely happened not to look.
 _ENOUGH_TOKENS = 2
 
 
