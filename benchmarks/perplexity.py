@@ -20,6 +20,7 @@ from peer_calibration import TOOLS, calibrate_with
 from mx_tensor import Format, MXInferenceConfig, quantize_
 from mx_tensor.common.text import Text
 from mx_tensor.integrations.transformers.language import Sample, predictions, scores, windows_of
+from mx_tensor.workflow.calibrated import EFFORTS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ROWS = (
@@ -111,7 +112,7 @@ def main() -> None:
     )
     parser.add_argument("--calibration", type=Path, help="another text, whose first windows calibrate every row")
     parser.add_argument("--samples", type=int, default=16, help="windows to calibrate on (default: %(default)s)")
-    parser.add_argument("--effort", choices=("normal", "high"), default="normal", help="of the calibration")
+    parser.add_argument("--effort", choices=EFFORTS, default="normal", help="of the calibration")
     parser.add_argument("--tool", choices=TOOLS, help="another library to calibrate with")
     parser.add_argument("--windows", type=int, default=8, help="windows to score (default: %(default)s)")
     parser.add_argument("--window-length", type=int, default=512, help="tokens per window (default: %(default)s)")

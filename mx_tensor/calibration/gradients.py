@@ -37,6 +37,8 @@ class Gradients:
         self._model = model
         # Only there is a module's output that of the weight's matmul.
         self._targets = [t for t in targets if all(user.inputs is first_input for user in t.users)]
+        self._mean_squares = {t: t.tensors[0].detach().float().square().mean().item() for t in self._targets}
+        """A weight's error is in proportion to its size."""
         self._squares: dict[int, tuple[torch.Tensor, dict[Target, slice]]] = {}
         """By a batch's id, those of each token's gradient, and each weight's place among them."""
         self._tiles: dict[Target, list[torch.Tensor]] = {}
@@ -73,8 +75,7 @@ class Gradients:
         for target in group:
             # Rounding may have routed other tokens to the layer.
             if target in places and len(own := squares[places[target]]) == count:
-                # A weight's error is in proportion to its size.
-                total += own * target.tensors[0].detach().float().square().mean().item()
+                total += own * self._mean_squares[target]
         return (total.sqrt_() / median_size(total)).clamp_(min=_LEAST_SLOPE) if total.any() else None
 
     def take_tiles(self, target: Target) -> list[torch.Tensor]:

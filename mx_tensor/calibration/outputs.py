@@ -53,6 +53,6 @@ def probe(outputs: Outputs, seed: int) -> tuple[torch.Tensor, float]:
     return torch.stack(terms).sum(), sum(rows.detach().square().sum().item() for rows in found)
 
 
-def summed_kl(ours: torch.Tensor, theirs: torch.Tensor) -> float:
+def summed_kl(ours: torch.Tensor, theirs: torch.Tensor) -> torch.Tensor:
     """KL(theirs || ours), from log-probabilities."""
-    return (theirs.exp() * (theirs - ours)).masked_fill_(theirs.isneginf(), 0).sum().item()
+    return (theirs.exp() * (theirs - ours)).masked_fill_(theirs.isneginf(), 0).sum()

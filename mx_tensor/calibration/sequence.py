@@ -152,7 +152,8 @@ class Calibration:
         return [ordered[start : start + size] for start in range(0, len(ordered), size)], outputs
 
     def _pass(self, runs: list[_Run], groups: list[Group]) -> None:
-        firsts = [group[0] for group in groups]
+        by_first = {group[0]: group for group in groups}
+        firsts = list(by_first)
         matrices = (target for target in firsts if not target.is_stack)
         hessians = {t: Hessian(t.tensors[0].shape[t.axis], self.device or t.tensors[0].device) for t in matrices}
         tokens = {group[0]: RoutedTokens(group, self.device) for group in groups if group[0].is_stack}
@@ -160,7 +161,7 @@ class Calibration:
             (exact, exact_calls), (quantized, calls) = (_inputs(run, firsts, kind) for kind in (False, True))
             with without_autocast():
                 for target, rows in quantized.items():
-                    group = groups[firsts.index(target)]
+                    group = by_first[target]
                     slopes = None if self.gradients is None else self.gradients.slopes(group, run.batch, len(rows))
                     hessians[target].add(as_multiplied(rows, target.empty_cast()), exact.get(target), slopes=slopes)
                 for target, routed in calls.items():

@@ -11,7 +11,7 @@ from torch import nn
 
 from ..common.progress import progress
 from .batches import Batch
-from .outputs import Outputs, outputs_of
+from .outputs import Outputs, outputs_of, summed_kl
 from .overrides import detached_parameters, overriding
 
 # As a share of a vector's median magnitude, so that it suits a norm of any size.
@@ -89,7 +89,7 @@ def _error(ours: Outputs, theirs: Outputs) -> torch.Tensor:
     pairs = [(a.float(), b.float()) for a, b in zip(ours.rows, theirs.rows, strict=False) if a.shape == b.shape]
     if theirs.are_logits and pairs:
         a, b = (rows.log_softmax(1) for rows in pairs[0])
-        return (b.exp() * (b - a).masked_fill(b.isneginf(), 0)).sum() / max(1, len(a))
+        return summed_kl(a, b) / max(1, len(a))
     error, signal = (
         sum((t.square().sum().cpu() for t in each), torch.zeros((), dtype=torch.float32, device="cpu"))
         for each in ((a - b for a, b in pairs), (b for _, b in pairs))

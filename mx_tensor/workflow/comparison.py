@@ -100,7 +100,7 @@ class _Sums:
 
     def _add_rows(self, ours: torch.Tensor, theirs: torch.Tensor) -> None:
         if self.is_kl:
-            self.error += summed_kl(ours.log_softmax(1), theirs.log_softmax(1))
+            self.error += summed_kl(ours.log_softmax(1), theirs.log_softmax(1)).item()
             self.count += len(ours)
         else:
             self.error += (ours - theirs).square().sum().item()

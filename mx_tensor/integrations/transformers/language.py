@@ -181,6 +181,6 @@ def scores(windows: list[torch.Tensor], *models: Iterable[torch.Tensor]) -> list
             raise ValueError("the reference has another vocabulary; give the model that was quantized")
         tokens += len(following)
         losses -= torch.tensor([each.gather(1, following).sum().item() for each in predicted])
-        kl += summed_kl(ours, theirs)
+        kl += summed_kl(ours, theirs).item()
     first, *others = (losses / tokens).exp().tolist()
     return [Score(tokens, first, kl / tokens if others else None), *(Score(tokens, each, 0.0) for each in others)]
