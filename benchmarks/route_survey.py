@@ -23,7 +23,7 @@ ROUTES = {
     ("mxfp4", None): ("triton", "dequantize"),
     ("mxfp6", None): ("triton", "dequantize"),
     ("mxfp8", None): ("triton", "dequantize"),
-    ("mxfp8", "mxfp8"): ("triton", "dequantize", "scaled_mm"),
+    ("mxfp8", "mxfp8"): ("triton", "dequantize", "scaled_mm", "triton_fp8"),
     ("mxfp4", "mxfp8"): ("triton", "dequantize", "scaled_mm", "triton_fp8"),
 }
 ROW_COUNTS = (1, 5, 16, 64, 100, 256, 400, 700, 1024, 2500, 8192, 16384)

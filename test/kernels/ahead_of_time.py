@@ -209,6 +209,7 @@ def the_rest_on_hopper():
     multiply(128, NVFP4, NVFP4, "dot_scaled")
     multiply(32, NVFP4, NVFP4, "portable")
     multiply(128, FP4, E4M3, "triton_fp8")
+    multiply(128, E4M3, E4M3, "triton_fp8")
     multiply(128, E4M3, E4M3, "scaled_mm")
     for rows, fmt in ((1, FP4), (32, FP6), (64, E4M3)):
         casts.quantize(dense(128), fmt, Rounding.RNE, 32)

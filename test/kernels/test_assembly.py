@@ -12,7 +12,7 @@ import pytest
 from mx_tensor.backends.common.architectures import KNOWN
 from mx_tensor.backends.common.hardware import triton_version
 
-MATMUL_KERNELS = {"_gemv_mma", "_gemm_sm90", "_gemm_fp4_fp8_sm90", "_portable", "_dot_scaled"}
+MATMUL_KERNELS = {"_gemv_mma", "_gemm_sm90", "_gemm_fp8_sm90", "_portable", "_dot_scaled"}
 MATMUL_KERNELS |= {"_repair", "_repair_lines", "_scale_fixup"}
 MMA_16_BIT = r"mma\.sync\S*\.b?f16\.b?f16"
 MFMA_16_BIT = r"v_mfma_f32\w*f16"
@@ -45,7 +45,7 @@ HOPPER = {
     "generation": {"_add_norm": "LDG.E.128", "_gate": "MUFU.EX2", "_route": "SHFL", "_gathered_gemv": "HMMA"}
     | {"_attend": "LDGSTS.E.BYPASS.128", "_join_splits": "LDG.E.128"},
     "the rest": {"_quantize": "LDG.E.128", "_dequantize": "STG.E.128", "_find_nan": "LDG.E.128"}
-    | {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_gemm_fp4_fp8_sm90": "QGMMA", "_repair": "HGMMA"}
+    | {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_gemm_fp8_sm90": "QGMMA", "_repair": "HGMMA"}
     | {"_portable": "HMMA", "_split_k_reduce": "FADD", "_dot_scaled": "HGMMA", "_scale_fixup": "HGMMA"}
     | {"_survey": "LDG.E.128", "_row_col_cast": "STG.E.128", "_fold_held_rows": "F2FP.SATFINITE"}
     | {"_repair_lines": "HGMMA", "_row_scales": "LDG.E.128", "_activation_cast": "STG.E.128"},

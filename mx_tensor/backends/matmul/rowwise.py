@@ -54,7 +54,7 @@ def _plan(
     fold = kernels.fold.plan(device, matmul, strides, keep_packed)
     folded = fold.folded
     if folded.weights is None:
-        multiply = kernels.gemm_fp4_fp8_sm90.plan(device, folded, matmul, strides[1:])
+        multiply = kernels.gemm_fp8_sm90.plan(device, folded, matmul, strides[1:])
     else:
         multiply = _plan_row_scaled_matmul(folded, folded.weights, matmul.n)
     return fold, multiply, kernels.repair.plan(device, folded, matmul, strides[1:])

@@ -23,7 +23,7 @@ class Tiles(NamedTuple):
 
 
 FP8_TILE = Tiles(256, 128, 128, 4, 4, 168)
-"""Of `gemm_fp4_fp8_sm90`. Tensor cores sum fp8 products in about 14 bits, so every 128 move to a float32 total."""
+"""Of `gemm_fp8_sm90`. Tensor cores sum fp8 products in about 14 bits, so every 128 move to a float32 total."""
 
 GEMV_TILE = Tiles(8, 16, 256, 4, 2, 128)
 """Of `gemv_mma`, whose layouts fix its n, k and stages."""

@@ -18,7 +18,7 @@ from ..common import blocks
 from ..common.heuristics import FP8_TILE
 from ..common.launch import Launch, Region
 from ..common.primitives import as_float, let_next_kernel_start, wait_for_inputs
-from .fold_rows import fold_blocks, fold_dense, fold_words, headroom, survey_fp4
+from .fold_rows import fold_blocks, fold_dense, fold_words, headroom, survey
 
 ROW_MULTIPLE = tl.constexpr(16)
 """Rows of zeros pad the weight to a multiple of this, as torch._scaled_mm asks of its right operand."""
@@ -118,7 +118,7 @@ def _fold_inputs(
         if m < 0:
             n = program * SURVEY_ROWS + tl.arange(0, SURVEY_ROWS)
             data, scales = DATA + n[:, None] * data_stride, SCALE + n[:, None] * scale_stride
-            tops, marks = survey_fp4(data, scales, n[:, None] < N, K, FMT, X.dtype.element_ty)
+            tops, marks = survey(data, scales, n[:, None] < N, K, FMT, X.dtype.element_ty)
             _finish(ROW_SCALE + n, MARKED + n, tops, marks, FMT)
     if m >= 0:
         x, out, exact = X + m * x_stride, INPUTS + m * PADDED, EXACT_INPUTS + m * PADDED

@@ -111,10 +111,14 @@ def fold_words(
 
 
 @triton.jit
-def survey_fp4(
+def survey(
     data: tl.tensor, scales: tl.tensor, is_real: tl.tensor, K: tl.constexpr, FMT: tl.constexpr, dtype: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """What fold_words would give for a column of rows in blocks of 32, nearly always from their scales alone."""
+    """What fold_words would give for a column of rows in blocks of 32, nearly always from their scales alone.
+
+    It misses a block of e4m3 whose codes are too small for its depth. The matmul marks those.
+    """
+    MAGNITUDES: tl.constexpr = 0x77777777 if FMT.bits == 4 else 0x7F7F7F7F
     BLOCKS: tl.constexpr = (K + 31) // 32
     block = tl.arange(0, triton.next_power_of_2(BLOCKS))[None, :]
     scale = tl.load(scales + block, is_real & (block < BLOCKS), 0).to(tl.int32)
@@ -122,11 +126,11 @@ def survey_fp4(
     lowest = tl.where(_out_of_range(top, FMT, dtype), 256, top - DEEPEST)[:, None]
     marked = top == 255
     if tl.max((is_real & (block < BLOCKS) & (scale < lowest)).to(tl.int32)) != 0:
-        for start in range(0, 4 * BLOCKS, 128):
+        for start in range(0, FMT.bits * BLOCKS, 128):
             word = start + tl.arange(0, 128)[None, :]
-            inside = is_real & (word < 4 * BLOCKS)
-            too_deep = inside & (tl.load(scales + word // 4, inside, 0).to(tl.int32) < lowest)
-            marked |= tl.max(tl.load(data.to(tl.pointer_type(tl.int32)) + word, too_deep, 0) & 0x77777777, 1) != 0
+            inside = is_real & (word < FMT.bits * BLOCKS)
+            too_deep = inside & (tl.load(scales + word // FMT.bits, inside, 0).to(tl.int32) < lowest)
+            marked |= tl.max(tl.load(data.to(tl.pointer_type(tl.int32)) + word, too_deep, 0) & MAGNITUDES, 1) != 0
     return top, marked
 
 

@@ -32,9 +32,10 @@ def fp4_to_e4m3(words: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _lower_e4m3(words: tl.tensor, depth: tl.tensor) -> tl.tensor:
+def lower_e4m3(words: tl.tensor, depth: tl.tensor) -> tl.tensor:
     """Divides the four codes of each word by 2^depth, rounding to nearest."""
-    depth = tl.minimum(depth, DEEPEST)
+    # Unsigned, since a row of zeros may have any scales, and so depths below 0.
+    depth = tl.minimum(depth.to(tl.uint32), DEEPEST).to(tl.int32)
     if INTERPRETED:
         FMT: tl.constexpr = blocks.E4M3.value
         lowered = tl.zeros(words.shape, tl.uint32)
@@ -52,6 +53,12 @@ def _lower_e4m3(words: tl.tensor, depth: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def vouching_carries(words: tl.tensor, depth: tl.tensor) -> tl.tensor:
+    """Sets the top bit of each e4m3 code that lands on LOWEST_PEAK, whose code is 0x2E, or above."""
+    return (words & 0x7F7F7F7F) + (tl.maximum(0x80 - 0x2E - 8 * depth, 0) * 0x01010101).to(tl.uint32)
+
+
+@triton.jit
 def _has_bits(words: tl.tensor, MASK: tl.constexpr) -> tl.tensor:
     return tl.max(words & MASK, 1) != 0
 
@@ -63,7 +70,5 @@ def fold_sixteens(words: tl.tensor, depth: tl.tensor, FMT: tl.constexpr) -> tupl
         low, high = fp4_table(depth[:, None])
         return fp4_to_e4m3(words, low, high), _has_bits(words, 0x77777777), depth <= DEEPEST
     else:
-        # Carries into a byte's top bit if that lands on LOWEST_PEAK, whose code is 0x2E, or above.
-        carries = (words & 0x7F7F7F7F) + (tl.maximum(0x80 - 0x2E - 8 * depth, 0) * 0x01010101).to(tl.uint32)[:, None]
-        vouches = (depth == 0) | _has_bits(carries, 0x80808080)
-        return _lower_e4m3(words, depth[:, None]), _has_bits(words, 0x7F7F7F7F), vouches
+        vouches = (depth == 0) | _has_bits(vouching_carries(words, depth[:, None]), 0x80808080)
+        return lower_e4m3(words, depth[:, None]), _has_bits(words, 0x7F7F7F7F), vouches

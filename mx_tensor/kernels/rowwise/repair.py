@@ -59,16 +59,18 @@ def _repair(
     BLOCK: tl.constexpr,
     KEEP_PACKED: tl.constexpr,
 ) -> None:
-    """With KEEP_PACKED the matmul was `gemm_fp4_fp8_sm90`, whose input is dealt."""
+    """With KEEP_PACKED the matmul was `gemm_fp8_sm90`, whose input is dealt."""
     dtype: tl.constexpr = Y.dtype.element_ty
     let_next_kernel_start()
     X_SCALE, X_MARKED = ROW_SCALE + padded_rows(N), MARKED + padded_rows(N)
     input_jobs = tl.cdiv(M, RUN) * tl.cdiv(N, TILE)
-    if not KEEP_PACKED:
+    # Our own matmul lets this kernel start only once the fold's marks are written, and for fp4 it adds none.
+    EARLY: tl.constexpr = KEEP_PACKED and FMT.bits == 4
+    if not EARLY:
         wait_for_inputs()
     jobs = tl.where(_any_marked(MARKED, padded_rows(N) + M), input_jobs + tl.cdiv(N, RUN) * tl.cdiv(M, TILE), 0)
-    if KEEP_PACKED and (jobs > 0 or tl.program_id(0) == 0):
-        # Our own matmul lets this kernel start only once the marks are written. One program outlasts it in any case.
+    if EARLY and (jobs > 0 or tl.program_id(0) == 0):
+        # One program outlasts the matmul in any case.
         wait_for_inputs()
 
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):

@@ -75,13 +75,15 @@ def test_other_block_sizes_and_long_rows(block_size, k, backend, kernel_device):
 
 @pytest.mark.parametrize(
     ("fmt", "backend"),
-    [*((fmt, "scaled_mm") for fmt in FLOAT_FORMATS), pytest.param("mxfp4", "triton_fp8", marks=pytest.mark.gpu)],
+    [(fmt, "scaled_mm") for fmt in FLOAT_FORMATS]
+    + [pytest.param(fmt, "triton_fp8", marks=pytest.mark.gpu) for fmt in ("mxfp4", "mxfp8_e4m3")],
 )
 def test_rows_that_span_too_far_to_fold(fmt, backend, kernel_device):
     """Each huge block meets zeros, so that a row's result rests on its small blocks alone."""
     # The interpreter is slow, so there only one format gets more marked rows than a tile holds.
     rows = 2100 if kernel_device == "cuda" else 150 if fmt == "mxfp4" else 12
-    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((rows, 300), (40, 300), (40,)))
+    k = 320 if (fmt, backend) == ("mxfp8_e4m3", "triton_fp8") else 300
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((rows, k), (40, k), (40,)))
     x[:, 32:64] = weight[:, :32] = 0
     x[::2, :32] *= 2.0 ** torch.randint(5, 25, (rows // 2, 1))
     weight[::7, 32:64] *= 2**20

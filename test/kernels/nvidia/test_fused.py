@@ -157,7 +157,7 @@ def test_a_new_row_count_or_layer_compiles_little():
             pytest.param(*case, marks=pytest.mark.gpu)
             for case in [
                 *((f, m, "triton") for f in ("mxfp4", "mxfp6_e2m3") for m in (1, 3, 70)),
-                ("mxfp4", 21, "triton_fp8"),
+                *((f, 21, "triton_fp8") for f in ("mxfp4", "mxfp8_e4m3")),
             ]
         ),
     ],

@@ -1,4 +1,4 @@
-"""Folding, and the kernel that folds fp4 weights as it multiplies."""
+"""Folding, and the kernel that folds weights as it multiplies."""
 
 import oracle
 import pytest
@@ -10,6 +10,7 @@ from mx_tensor import Format, Rounding, kernels
 from mx_tensor.numerics.settings import Matmul, Settings
 
 pytestmark = pytest.mark.hopper
+kept_packed = pytest.mark.parametrize("fmt", ["mxfp4", "mxfp8_e4m3"])
 
 
 def fold(x, data, scale, fmt, device, keep_packed=False):
@@ -53,12 +54,15 @@ def test_a_foreign_block_far_under_its_own_scale_is_marked(kernel_device):
     assert fold(torch.ones(1, 64).bfloat16(), data, scale, "mxfp8_e4m3", kernel_device).marked[:2].tolist() == [1, 0]
 
 
-def test_a_survey_finds_what_a_fold_does(kernel_device):
+@kept_packed
+def test_a_survey_finds_what_a_fold_does(fmt, kernel_device):
     x = one_row_for_each_depth()
-    data, scale = oracle.quantize(x, "mxfp4")
+    data, scale = oracle.quantize(x, fmt)
     scale[3, 5], scale[4] = 255, 200
-    whole, packed = (fold(x, data, scale, "mxfp4", kernel_device, keep) for keep in (False, True))
+    whole, packed = (fold(x, data, scale, fmt, kernel_device, keep) for keep in (False, True))
     assert whole.marked[:6].tolist() == [0, 0, 0, 1, 1, 0]
+    if fmt != "mxfp4":
+        whole.marked[10:15] = 0  # Left to the matmul, since it takes their codes to tell.
     assert torch.equal(packed.marked, whole.marked)
     assert torch.equal(packed.row_scale, whole.row_scale)
     assert torch.equal(packed.inputs[:32], whole.inputs.view(32, 2, 4, 8, 4).transpose(2, 3).flatten(1))
@@ -66,42 +70,64 @@ def test_a_survey_finds_what_a_fold_does(kernel_device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("m", "n", "k", "activation", "dtype"),
+    ("m", "n", "k", "fmt", "activation", "dtype"),
     [
-        (1, 8, 7, "mxfp8_e4m3", torch.bfloat16),
-        (300, 200, 1100, "mxfp8_e5m2", torch.float16),
-        (257, 136, 16500, "mxfp4", torch.bfloat16),
-        (1500, 6000, 2880, "mxfp8_e4m3", torch.bfloat16),  # several tiles for each program, in two bands
+        (1, 8, 7, "mxfp4", "mxfp8_e4m3", torch.bfloat16),
+        (300, 200, 1100, "mxfp4", "mxfp8_e5m2", torch.float16),
+        (257, 136, 16500, "mxfp4", "mxfp4", torch.bfloat16),
+        (1500, 6000, 2880, "mxfp4", "mxfp8_e4m3", torch.bfloat16),  # several tiles for each program, in two bands
+        (1, 8, 64, "mxfp8_e4m3", "mxfp8_e4m3", torch.bfloat16),
+        (300, 200, 1120, "mxfp8_e4m3", "mxfp8_e5m2", torch.float16),
+        (1500, 6000, 2880, "mxfp8_e4m3", "mxfp8_e4m3", torch.bfloat16),
     ],
     ids=str,
 )
-def test_packed_matmul(m, n, k, activation, dtype):
+def test_packed_matmul(m, n, k, fmt, activation, dtype):
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((m, k), (n, k), (n,)))
-    check_layer(x, weight / 8, "mxfp4", "cuda", bias, activation, backend="triton_fp8")
+    check_layer(x, weight / 8, fmt, "cuda", bias, activation, backend="triton_fp8")
+
+
+def packed_layer(weight, fmt):
+    return quantized(weight.bfloat16(), None, "cuda", weight=fmt, activation="mxfp8", backend="triton_fp8")
 
 
 @pytest.mark.gpu
-def test_packed_matmul_reads_each_weight_exactly_at_each_depth():
-    weight = one_row_for_each_depth()
-    layer = quantized(weight, None, "cuda", weight="mxfp4", activation="mxfp8", backend="triton_fp8")
-    want = oracle.round_trip(weight, "mxfp4", "rceil").T.clone()
+@kept_packed
+def test_packed_matmul_reads_each_weight_exactly_at_each_depth(fmt):
+    # Values of two bits, which folding never rounds unless it marks their row.
+    weight = oracle.round_trip(one_row_for_each_depth(), "mxfp4", "rceil")
+    layer, want = packed_layer(weight, fmt), weight.T.clone()
     layer.weight.scale.view(torch.uint8)[3, 5], want[:, 3] = 255, torch.nan
     got = layer(torch.eye(256).bfloat16().cuda())
     torch.testing.assert_close(got.cpu(), want, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.gpu
-def test_packed_matmul_at_the_extremes():
+def test_packed_matmul_marks_a_foreign_block_far_under_its_own_scale():
+    layer = packed_layer(torch.full((264, 160), 448.0), "mxfp8_e4m3")
+    data, scale = (part.view(torch.uint8) for part in (layer.weight.qdata, layer.weight.scale))
+    data[:, 128:], scale[::3, 4] = 1, 125  # 2^-9, which two binades lower is lost
+    data[7, 9] = 0x7F
+    x = torch.zeros(3000, 160).bfloat16()
+    x[:, 128:] = 1
+    want = torch.full((3000, 264), 32 * 2.0**-9).bfloat16()
+    want[:, ::3], want[:, 7] = 32 * 2.0**-11, torch.nan
+    oracle.assert_identical(layer(x.cuda()).cpu(), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("fmt", "k"), [("mxfp4", 90), ("mxfp8_e4m3", 96)])
+def test_packed_matmul_at_the_extremes(fmt, k):
     def run(weight, x):
-        layer = quantized(weight.bfloat16(), None, "cuda", weight="mxfp4", activation="mxfp8", backend="triton_fp8")
-        layer.weight.qdata[:, 45:] = 0xFF  # padding, which nothing depends on
+        layer = packed_layer(weight, fmt)
+        layer.weight.qdata.view(torch.uint8)[:, k * Format(fmt).bits // 8 :] = 0xFF  # padding, which nothing depends on
         torch.full((1 << 19,), 0xFF, dtype=torch.uint8, device="cuda")  # freed at once, for the route to reuse
         return layer(x.bfloat16().cuda()).cpu()
 
-    ones = torch.ones(40, 90)
+    ones = torch.ones(40, k)
     # In turn, so that each call finds the marks of the one before it in memory.
     for power in (0, 126, 0, -126):
-        assert run(ones * 2.0**power, ones * 2.0**-power).eq(90).all()
-    x, want = ones.clone(), torch.full((40, 40), 90.0).bfloat16()
+        assert run(ones * 2.0**power, ones * 2.0**-power).eq(k).all()
+    x, want = ones.clone(), torch.full((40, 40), float(k)).bfloat16()
     x[1, 40], want[1] = torch.inf, torch.nan
     oracle.assert_identical(run(ones, x), want)
