@@ -66,7 +66,7 @@ def grouped(
     experts, n, _ = weight.data.shape
     if x.numel() * weight.data.numel() == 0:
         return x.new_zeros(len(x), k if across_blocks else n)
-    call = _grouped_call(x.device, 0 if offsets is None else experts, across_blocks, len(x), n, k, x.dtype, settings)
+    call = _grouped_call(x.device, experts, offsets is not None, across_blocks, len(x), n, k, x.dtype, settings)
     return call(x, weight, None if offsets is None else offsets.contiguous())
 
 
@@ -81,12 +81,17 @@ def _dense_call(device: torch.device, *fields: Any) -> Call:
 
 
 @cached_with_routes
-def _grouped_call(device: torch.device, offsets: int, across_blocks: bool, *fields: Any) -> Call:
+def _grouped_call(device: torch.device, experts: int, has_offsets: bool, across_blocks: bool, *fields: Any) -> Call:
     matmul, hardware = Matmul(*fields), hardware_of(device)
-    if (backend := choose_grouped(matmul._replace(m=1), offsets, hardware)) is None:
+    if across_blocks and matmul.settings.backend == "triton_fp8":
+        # It needs MX activations, and nothing casts a gradient.
+        matmul = matmul._replace(settings=matmul.settings._replace(backend="auto"))
+    if (backend := choose_grouped(matmul, experts, has_offsets, hardware)) is None:
         return functools.partial(_each_expert, matmul=matmul, across_blocks=across_blocks)
     prepare = functools.partial(backend.prepare_grouped, matmul, hardware, across_blocks)
-    return _guarded(backend, matmul, prepare, lambda: _grouped_call(device, offsets, across_blocks, *fields))
+    return _guarded(
+        backend, matmul, prepare, lambda: _grouped_call(device, experts, has_offsets, across_blocks, *fields)
+    )
 
 
 def _guarded(backend: Backend, matmul: Matmul, prepare: Callable[[], Call], route_again: Callable[[], Call]) -> Call:

@@ -47,29 +47,30 @@ def choose_route(matmul: Matmul, hardware: Hardware) -> Route:
     """The cheapest backend, or the one that the settings force. Raises if that one cannot serve."""
     if matmul.settings.backend != "auto":
         return Route(_forced(matmul, hardware).name, "the config asks for it")
-    [backend, *_] = _by_cost(BACKENDS.values(), matmul, hardware)
+    backend = min(_able(BACKENDS.values(), matmul, hardware), key=lambda backend: backend.cost(matmul, hardware))
     is_stand_in = backend.uses_triton and hardware.only_portable_because
     return Route(backend.name, is_stand_in or backend.reason(matmul, hardware))
 
 
-def choose_grouped(matmul: Matmul, offsets: int, hardware: Hardware) -> Backend | None:
+def choose_grouped(matmul: Matmul, experts: int, has_offsets: bool, hardware: Hardware) -> Backend | None:
     """The backend that multiplies by all the experts at once, if there is one."""
-    able = {name: backend for name, backend in BACKENDS.items() if backend.takes_groups and offsets <= _MOST_OFFSETS}
+    is_refused = experts > _MOST_OFFSETS and has_offsets
+    able = {name: backend for name, backend in BACKENDS.items() if backend.takes_groups and not is_refused}
     if matmul.settings.backend != "auto":
         return _forced(matmul, hardware) if matmul.settings.backend in able else None
-    return next(iter(_by_cost(able.values(), matmul, hardware)), None)
+    backends = _able(able.values(), matmul, hardware)
+    return min(backends, key=lambda backend: backend.grouped_cost(matmul, experts, hardware), default=None)
 
 
-def _by_cost(backends: Iterable[Backend], matmul: Matmul, hardware: Hardware) -> list[Backend]:
+def _able(backends: Iterable[Backend], matmul: Matmul, hardware: Hardware) -> list[Backend]:
     """Those that can serve, less those that only run when forced."""
-    able = (
+    return [
         backend
         for backend in backends
         if not (backend.uses_triton and hardware.interpreted)
         and not (backend.is_tuned and hardware.only_portable_because)
         and not backend.obstacle(matmul, hardware)
-    )
-    return sorted(able, key=lambda backend: backend.cost(matmul, hardware))
+    ]
 
 
 def _forced(matmul: Matmul, hardware: Hardware) -> Backend:

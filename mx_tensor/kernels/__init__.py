@@ -13,16 +13,16 @@ if TYPE_CHECKING:
     from .common import launch  # noqa: F401
     from .gemm import dot_scaled, grouped_portable, portable, scale_fixup  # noqa: F401
     from .generation import attention, gate, norm, router  # noqa: F401
-    from .nvidia import gemm_sm90, gemv_mma, grouped_gemm_sm90  # noqa: F401
-    from .rowwise import fold, gemm_fp8_sm90, repair, repair_lines, row_col_cast  # noqa: F401
+    from .nvidia import gemm_sm90, gemv_mma, grouped_across_sm90, grouped_gemm_sm90  # noqa: F401
+    from .rowwise import fold, gemm_fp8_sm90, grouped_folded, repair, repair_lines, row_col_cast, strips  # noqa: F401
 
 _FOLDERS = {
     "cast": ("activation_cast", "nan", "quantize"),
     "common": ("launch",),
     "gemm": ("dot_scaled", "grouped_portable", "portable", "scale_fixup"),
     "generation": ("attention", "gate", "norm", "router"),
-    "nvidia": ("gemm_sm90", "gemv_mma", "grouped_gemm_sm90"),
-    "rowwise": ("fold", "gemm_fp8_sm90", "repair", "repair_lines", "row_col_cast"),
+    "nvidia": ("gemm_sm90", "gemv_mma", "grouped_across_sm90", "grouped_gemm_sm90"),
+    "rowwise": ("fold", "gemm_fp8_sm90", "grouped_folded", "repair", "repair_lines", "row_col_cast", "strips"),
 }
 
 

@@ -7,8 +7,10 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
-from mx_tensor import MXInferenceConfig, MXTensor, on_fallback
+from mx_tensor import Format, MXInferenceConfig, MXTensor, on_fallback
 from mx_tensor.backends import linear
+from mx_tensor.numerics.parts import Parts
+from mx_tensor.numerics.settings import Settings
 from mx_tensor.workflow.weights import cast_weight
 
 
@@ -66,10 +68,67 @@ def test_float32_and_many_experts(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fmt", ["mxfp4", "mxfp6", "mxfp8"])
-@pytest.mark.parametrize("mean", [1, 6, 16, 40, 90, 300])
+@pytest.mark.parametrize("mean", [1, 6, 16, 40, 90, 150, 300])
 def test_every_tile(mean, fmt):
     counts = [0, *torch.randint(2 * mean + 1, (38,)).tolist(), 3 * mean]
     check(counts, 1000 if mean == 40 else 200, 608, ("auto", "cuda"), spare=2 * mean, fmt=fmt, backward=mean >= 90)
+
+
+FP8 = "triton_fp8", "cuda"
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("fmt", "dtype"), [("mxfp4", torch.bfloat16), ("mxfp8", torch.bfloat16), ("mxfp6", torch.half)], ids=str
+)
+def test_fp8_tensor_cores_with_groups_of_every_height(fmt, dtype):
+    uneven = [0, 1, 63, 64, 65, 0, 0, 128, 129, 192, 200, 256, 257, 530, 9000, 0]
+    for counts, n, spare in ((uneven, 328, 70), ([*torch.randint(300, (130,)).tolist()], 136, 0)):
+        check(counts, n, 608, FP8, dtype, spare, fmt=fmt, activation="mxfp8_e4m3")
+    stack, values = stack_of(torch.randn(3, 328, 608).to(dtype), FP8, fmt, activation="mxfp8")
+    x = torch.randn(3, 300, 608).to(dtype)
+    seen = oracle.round_trip(x.flatten(0, 1), "mxfp8_e4m3", "rceil").view(x.shape)
+    oracle.assert_matmul(torch.bmm(x.cuda(), stack), seen.double() @ values)
+    assert not torch._grouped_mm(x[0].cuda(), stack, offsets_of([0, 0, 0], "cuda")).any()
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("fmt", ["mxfp4", "mxfp8", "mxfp6"])
+def test_rows_that_cannot_be_folded_are_repaired_in_their_own_group(fmt):
+    """Each has a block so far over the others that folding would lose those, and which meets only zeros."""
+    counts, dense, x = [70, 0, 1300, 5, 260], torch.randn(5, 328, 608).bfloat16(), torch.randn(1635, 608).bfloat16()
+    dense[:, :, :64], x[:, :64] = 0, 0
+    dense[0, 3, :32] = dense[2, ::3, :32] = dense[4, -1, :32] = x[69:1400:7, 32:64] = 2.0**22
+    stack, values = stack_of(dense, FP8, fmt, activation="mxfp8")
+    want = by_groups(oracle.round_trip(x, "mxfp8_e4m3", "rceil"), values, counts)
+    got = torch._grouped_mm(x.cuda(), stack, offsets_of(counts, "cuda")).cpu()
+    assert (got - want).abs().max() < 0.01 * want.abs().max()
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("backend", ["auto", "triton_fp8"])
+def test_offsets_that_mean_nothing_stay_inside_the_matrices(backend):
+    stack, values = stack_of(torch.ones(4, 328, 608).bfloat16(), (backend, "cuda"), activation="mxfp8")
+    x = torch.ones(700, 608, dtype=torch.bfloat16, device="cuda")
+    for ends in ([700, 0, 700, 0], [-5, 2**31 - 1, 3, 900]):
+        assert torch._grouped_mm(x, stack, torch.tensor(ends).int().cuda()).shape == (700, 328)
+    assert torch._grouped_mm(x, stack, offsets_of([175] * 4, "cuda")).eq(608).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.subnormals
+def test_the_input_gradient_reads_every_code_at_every_scale_as_dequantize_does():
+    data, scale = oracle.every_code_and_scale("mxfp4")
+    want = oracle.dequantize(data, scale, "mxfp4", torch.bfloat16)
+    # Each row's NaN would reach every other row of its expert, so the last is an expert of its own.
+    parts = Parts(*(torch.stack([part[:1].expand(256, -1), part]).cuda() for part in (data, scale)))
+    parts.scale[0, :255], parts.data[0] = scale[:255].cuda(), data.cuda()
+    x = torch.eye(256).bfloat16()[[*range(255), 0]].cuda()
+    got = linear.grouped(x, parts, offsets_of([255, 1], "cuda"), want.shape[1], Settings(Format.mxfp4), True)
+    torch.testing.assert_close(got.cpu(), want, rtol=0, atol=0, equal_nan=True)
 
 
 def test_no_rows(route):

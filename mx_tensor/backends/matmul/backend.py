@@ -38,6 +38,10 @@ class Backend(ABC):
     def cost(self, matmul: Matmul, hardware: Hardware) -> float:
         """As `costs` defines it. The cheapest backend that can serve is picked."""
 
+    def grouped_cost(self, matmul: Matmul, experts: int, hardware: Hardware) -> float:
+        """As `cost`, for m rows that the experts share. By default they are ranked as for one row."""
+        return self.cost(matmul._replace(m=1), hardware)
+
     @abstractmethod
     def reason(self, matmul: Matmul, hardware: Hardware) -> str:
         """What `explain_route` says when it is picked."""

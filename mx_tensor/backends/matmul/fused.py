@@ -9,6 +9,7 @@ import torch
 from ... import kernels
 from ...kernels.common import heuristics
 from ...kernels.common.arguments import PackedCall
+from ...numerics.formats import Format
 from ...numerics.parts import Parts
 from ...numerics.settings import Matmul
 from ...torch_internals import grouped_mm
@@ -67,6 +68,9 @@ class Fused(Portable):
             return self.after_activation_cast(call, matmul.settings)
         if not across_blocks:
             return functools.partial(kernels.grouped_gemm_sm90.linear, matmul=matmul)
+        is_mxfp4 = matmul.settings.weight is Format.mxfp4 and matmul.dtype == torch.bfloat16
+        if is_mxfp4 and matmul.n % 8 == matmul.k % 32 == 0:
+            return functools.partial(kernels.grouped_across_sm90.multiply, matmul=matmul)
 
         def multiply(x: torch.Tensor, weight: Parts, offsets: torch.Tensor | None) -> torch.Tensor:
             if offsets is None or not _repays_dequantizing(x, len(offsets), matmul.k):

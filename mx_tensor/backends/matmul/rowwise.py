@@ -7,6 +7,7 @@ import torch
 
 from ... import kernels
 from ...kernels.common.arguments import aligned_parts, with_rows_aligned
+from ...numerics.formats import Format
 from ...numerics.parts import Parts
 from ...numerics.settings import Matmul
 from ...torch_internals import scaled_mm
@@ -35,29 +36,51 @@ def why_not(matmul: Matmul, architecture: Architecture) -> str | None:
     return None
 
 
-def linear(
-    x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, matmul: Matmul, keep_packed: bool
-) -> torch.Tensor:
-    """With `keep_packed`, our own kernel multiplies, and folds the weight as it goes."""
-    x, (data, scale) = with_rows_aligned(x), aligned_parts(weight, 16 if keep_packed else 4)
-    fold, multiply, repair = _plan(x.device, matmul, (x.stride(0), data.stride(0), scale.stride(0)), keep_packed)
+def folds_in_registers(matmul: Matmul) -> bool:
+    """Whether our own kernel takes the packed weight. Otherwise a launch before it folds a copy."""
+    fmt, block_size = matmul.settings[:2]
+    # For rows of a single block, the survey compiles to add.s16x2, which the assembler gets wrong. The padding of a
+    # short block of e4m3 may hold NaN.
+    is_taken = fmt is Format.mxfp4 or (fmt is Format.mxfp8_e4m3 and matmul.k % 32 == 0)
+    return is_taken and block_size == 32 and matmul.k > 32
+
+
+def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, matmul: Matmul, is_ours: bool) -> torch.Tensor:
+    """By our own matmul kernel, or else by torch's."""
+    x, (data, scale) = with_rows_aligned(x), aligned_parts(weight, 16 if is_ours else 4)
+    fold, multiply, repair = _plan(x.device, matmul, (x.stride(0), data.stride(0), scale.stride(0)), is_ours, 0)
     scratch = fold(x, data, scale)
     out = multiply(scratch, data, scale, bias)
-    repair(data, scale, bias, out, scratch=scratch)
+    repair(data, scale, bias, None, out, scratch=scratch)
+    return out
+
+
+def grouped(x: torch.Tensor, weight: Parts, offsets: torch.Tensor | None, matmul: Matmul) -> torch.Tensor:
+    """The experts' weights are folded as one tall matrix."""
+    experts, x = len(weight.data), with_rows_aligned(x)
+    data, scale = aligned_parts(weight.map(lambda part: part.flatten(0, 1)), 16)
+    fold, multiply, repair = _plan(x.device, matmul, (x.stride(0), data.stride(0), scale.stride(0)), True, experts)
+    table, out = kernels.strips.plan(x.device, matmul, experts, (matmul.n, 0), (offsets is not None, False))(
+        offsets, None
+    )
+    scratch = fold(x, data, scale)
+    multiply(scratch, data, scale, None, (table, out))
+    repair(data, scale, None, table, out, scratch=scratch)
     return out
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan(
-    device: torch.device, matmul: Matmul, strides: tuple[int, int, int], keep_packed: bool
+    device: torch.device, matmul: Matmul, strides: tuple[int, int, int], is_ours: bool, experts: int
 ) -> tuple["kernels.fold.Fold", Callable[..., torch.Tensor], "kernels.launch.Launch"]:
-    fold = kernels.fold.plan(device, matmul, strides, keep_packed)
+    tall = matmul._replace(n=max(experts, 1) * matmul.n)
+    fold = kernels.fold.plan(device, tall, strides, is_ours and folds_in_registers(matmul))
     folded = fold.folded
-    if folded.weights is None:
-        multiply = kernels.gemm_fp8_sm90.plan(device, folded, matmul, strides[1:])
+    if is_ours or folded.weights is None:
+        multiply = kernels.gemm_fp8_sm90.plan(device, folded, matmul, strides[1:], experts)
     else:
         multiply = _plan_row_scaled_matmul(folded, folded.weights, matmul.n)
-    return fold, multiply, kernels.repair.plan(device, folded, matmul, strides[1:])
+    return fold, multiply, kernels.repair.plan(device, folded, matmul, strides[1:], experts)
 
 
 def _plan_row_scaled_matmul(

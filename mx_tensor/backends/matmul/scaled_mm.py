@@ -55,6 +55,6 @@ class ScaledMM(Backend):
 
     def prepare(self, matmul: Matmul, hardware: Hardware) -> Call:
         if not hardware.architecture.block_scaled:
-            return functools.partial(rowwise.linear, matmul=matmul, keep_packed=False)
+            return functools.partial(rowwise.linear, matmul=matmul, is_ours=False)
         multiply = functools.partial(block_scaled.torch_matmul, is_amd=hardware.architecture.is_amd)
         return functools.partial(block_scaled.linear, settings=matmul.settings, multiply=multiply)

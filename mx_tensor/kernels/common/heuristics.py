@@ -20,13 +20,29 @@ class Tiles(NamedTuple):
     """The most that a thread may use."""
     split: int = 1
     """Of split-K: the programs that share the summed axis."""
+    whole: int = 0
+    """The first columns of tiles, which are not split. They fill whole waves, and the split ones share the last."""
+
+    @property
+    def pieces(self) -> int:
+        """A tensor's sides are powers of two, so a tile of another height is three."""
+        return 1 if self.m % 3 else 3
+
+    @property
+    def unsplit(self) -> "Tiles":
+        return self._replace(split=1, whole=0)
 
 
 FP8_TILE = Tiles(256, 128, 128, 4, 4, 168)
 """Of `gemm_fp8_sm90`. Tensor cores sum fp8 products in about 14 bits, so every 128 move to a float32 total."""
+FP8_PIECE = 64
+"""Input rows for each of its wgmma instructions."""
 
 GEMV_TILE = Tiles(8, 16, 256, 4, 2, 128)
 """Of `gemv_mma`, whose layouts fix its n, k and stages."""
+
+ACROSS_TILE = Tiles(128, 256, 64, 8, 5, 255)
+"""Of `grouped_across_sm90`. A warp takes 32 columns of the output."""
 
 DOT_SCALED_TILE = Tiles(128, 128, 128, 8, 3, 255)
 """With fewer rows, Triton emulates the block-scaled instructions of sm_100. More would not fit sm_120's memory."""
@@ -41,6 +57,7 @@ CANDIDATES = {
         Tiles(64, 64, 256, 4, 2, 168): (2.2, 0.9),
         Tiles(64, 128, 256, 8, 2, 128): (1.3, 2.8),
         Tiles(128, 64, 128, 4, 3, 255): (3.4, 1.3),
+        Tiles(192, 128, 128, 8, 3, 255): (0, 7.5),
         Tiles(256, 128, 128, 8, 3, 255): (0, 9.8),
     },
     6: {
@@ -49,6 +66,7 @@ CANDIDATES = {
         Tiles(32, 64, 256, 4, 2, 128): (2.5, 1.5),
         Tiles(64, 64, 256, 4, 2, 168): (2.3, 2.6),
         Tiles(128, 64, 128, 4, 2, 168): (6.5, 1.7),
+        Tiles(192, 128, 128, 8, 3, 255): (0, 9.2),
         Tiles(256, 128, 128, 8, 3, 255): (0, 11.6),
     },
     8: {
@@ -58,7 +76,15 @@ CANDIDATES = {
         Tiles(64, 64, 256, 4, 2, 168): (2.3, 1.35),
         Tiles(128, 64, 128, 4, 2, 168): (3.75, 1.6),
         Tiles(128, 128, 128, 8, 4, 255): (0, 6.85),
+        Tiles(192, 128, 128, 8, 3, 255): (0, 8.5),
+        Tiles(256, 128, 128, 8, 3, 255): (0, 11.0),
     },
+}
+
+# By the bits of a weight and the height of a tile: the microseconds of `gemm_fp8_sm90` for a tile, and for a step.
+_FP8_TIMES = {
+    4: {128: (2.0, 0.5), 192: (2.5, 0.65), 256: (3.0, 0.81)},
+    8: {128: (2.0, 0.6), 192: (2.5, 0.75), 256: (3.0, 0.92)},
 }
 
 
@@ -88,9 +114,14 @@ def portable_tiles(m: int, n: int, k: int, sm_count: int) -> Tiles:
     return tiles._replace(split=max(1, min(wanted, MAX_SPLIT, k // (2 * tiles.k))))
 
 
+def loads_own_words(tiles: Tiles, bits: int) -> bool:
+    """TMA is slow with the 48-byte runs of fp6, and the highest tile leaves no room for 8-bit weights."""
+    return bits == 6 or (bits == 8 and tiles.m == 256)
+
+
 def _shared_bytes(tiles: Tiles, bits: int) -> int:
     """Of a program of `gemm_sm90`, with what the driver reserves."""
-    return tiles.stages * tiles.k * (2 * tiles.m + (0 if bits == 6 else tiles.n * bits // 8)) + 1100
+    return tiles.stages * tiles.k * (2 * tiles.m + (0 if loads_own_words(tiles, bits) else tiles.n * bits // 8)) + 1100
 
 
 def resident_programs(tiles: Tiles, bits: int) -> int:
@@ -107,33 +138,43 @@ def ballast_kb(tiles: Tiles, bits: int) -> int:
 
 
 def program_count(tiles: Tiles, m: int, n: int) -> int:
-    return ceil_div(m, tiles.m) * ceil_div(n, tiles.n) * tiles.split
+    return ceil_div(m, tiles.m) * (tiles.whole + (ceil_div(n, tiles.n) - tiles.whole) * tiles.split)
 
 
 def microseconds(tiles: Tiles, m: int, n: int, k: int, bits: int, sm_count: int) -> float:
     """An estimate for `gemm_sm90`, with the activation cast and split-K's reduction."""
-    per_wave, per_program = CANDIDATES[bits][tiles._replace(split=1)]
-    load = ceil_div(program_count(tiles, m, n), sm_count)
-    waves = ceil_div(load, resident_programs(tiles, bits))
-    columns = ceil_div(ceil_div(k, tiles.k), tiles.split) * tiles.k
-    multiply = columns / 1024 * (waves * per_wave + load * per_program) + load * tiles.m * tiles.n / 8700
-    reduce = 1.25 + tiles.split * m * n / 650e3 if tiles.split > 1 else 0
-    total = 1.25 + 0.6 * waves + m * k / 2.8e6 + multiply + reduce
+    per_wave, per_program = CANDIDATES[bits][tiles.unsplit]
+    width = n - tiles.whole * tiles.n
+    total = 1.25 + m * k / 2.8e6 + (1.25 + tiles.split * m * width / 650e3 if tiles.split > 1 else 0)
+    for part, columns_of_output in ((tiles.unsplit, n - width), (tiles._replace(whole=0), width)):
+        load = ceil_div(program_count(part, m, columns_of_output), sm_count)
+        waves = ceil_div(load, resident_programs(tiles, bits))
+        columns = ceil_div(ceil_div(k, tiles.k), part.split) * tiles.k
+        total += (
+            columns / 1024 * (waves * per_wave + load * per_program) + load * tiles.m * tiles.n / 8700 + 0.6 * waves
+        )
     # Once the input is a few MB, the L2 cache feeds the programs no more than 7.5 TB/s. Narrow tiles reach that.
     read = ceil_div(m, tiles.m) * ceil_div(n, tiles.n) * k * (2 * tiles.m + tiles.n * bits / 8)
     return max(total, read / 7.5e6) if m * k > 2.5e6 else total
 
 
-def gemm_tiles(m: int, n: int, k: int, bits: int, sm_count: int) -> Tiles:
+def gemm_choices(m: int, n: int, k: int, bits: int, sm_count: int) -> list[Tiles]:
     choices: list[Tiles] = []
     for tiles in CANDIDATES[bits]:
         # Tiles of under 64 rows are for inputs that fit in one, since each would decode the weights again.
         if min(m, 64) <= tiles.m < 2 * max(m, 8):
-            # A split pays only while all its programs run at once.
-            room = resident_programs(tiles, bits) * sm_count // program_count(tiles, m, n)
-            most = max(1, min(room, MAX_SPLIT, ceil_div(k, tiles.k)))
-            choices += [tiles._replace(split=split) for split in range(1, most + 1)]
-    return min(choices, key=lambda tiles: microseconds(tiles, m, n, k, bits, sm_count))
+            choices.append(tiles)
+            down, programs = ceil_div(m, tiles.m), program_count(tiles, m, n)
+            slots = resident_programs(tiles, bits) * sm_count
+            # A split pays only while all its programs run at once. The reduction has a row of programs for each row.
+            for whole in {0, (programs - 1) // slots * slots // down if m < 2**16 else 0}:
+                most = min(slots // (programs - whole * down), MAX_SPLIT, ceil_div(k, tiles.k))
+                choices += [tiles._replace(split=split, whole=whole) for split in range(2, most + 1)]
+    return choices
+
+
+def gemm_tiles(m: int, n: int, k: int, bits: int, sm_count: int) -> Tiles:
+    return min(gemm_choices(m, n, k, bits, sm_count), key=lambda tiles: microseconds(tiles, m, n, k, bits, sm_count))
 
 
 def _rows_of_a_group(experts: int, m: int) -> float:
@@ -157,3 +198,20 @@ def grouped_portable_tiles(experts: int, m: int, across_blocks: bool) -> Tiles:
     if across_blocks:
         return Tiles(16, 128, 32, 4, 2, 255) if rows <= 32 else Tiles(128, 128, 32, 8, 3, 255)
     return portable_tiles(int(rows), 1, 1, 1)
+
+
+def fp8_microseconds(tiles: Tiles, m: int, n: int, k: int, bits: int, sm_count: int) -> float:
+    """An estimate for `gemm_fp8_sm90` alone."""
+    per_tile, per_step = _FP8_TIMES[bits][tiles.m]
+    return ceil_div(program_count(tiles, m, n), sm_count) * (per_tile + per_step * ceil_div(k, tiles.k))
+
+
+def fp8_tiles(m: int, n: int, k: int, bits: int, sm_count: int, is_grouped: bool = False) -> Tiles:
+    choices = [FP8_TILE._replace(m=height) for height in _FP8_TIMES[bits]]
+    return FP8_TILE if is_grouped else min(choices, key=lambda t: fp8_microseconds(t, m, n, k, bits, sm_count))
+
+
+def fp8_output_slots(tiles: Tiles, bits: int) -> int:
+    """How many pieces of its output `gemm_fp8_sm90` has room for in shared memory."""
+    left = _SHARED_BYTES - 4096 - tiles.stages * tiles.k * (tiles.m + tiles.n * bits // 8)
+    return min(tiles.m // FP8_PIECE, left // (2 * FP8_PIECE * tiles.n))

@@ -149,7 +149,7 @@ def _plan(device: torch.device, matmul: Matmul, strides: tuple[int, int, int]) -
     multiply = Launch(
         _portable, (program_count(tiles, m, n),), device, split=tiles.split, **bind(tiles, matmul, strides)
     )
-    return multiply, split_k.plan(device, 0, m * n, tiles.split) if tiles.split > 1 else None, tiles.split
+    return multiply, split_k.plan(device, 0, (m, n), tiles.split) if tiles.split > 1 else None, tiles.split
 
 
 def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, matmul: Matmul) -> torch.Tensor:

@@ -13,18 +13,25 @@ _MAX_SPLIT = tl.constexpr(MAX_SPLIT)
 
 
 @triton.jit(do_not_specialize=["split"])
-def _split_k_reduce(SCRATCH: tl.tensor, Y: tl.tensor, offset: tl.tensor, size: tl.tensor, split: tl.tensor) -> None:
+def _split_k_reduce(
+    SCRATCH: tl.tensor, Y: tl.tensor, offset: tl.tensor, width: tl.tensor, skipped: tl.tensor, split: tl.tensor
+) -> None:
     let_next_kernel_start()
-    index = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    first = (SCRATCH + offset).to(tl.pointer_type(tl.float32)) + index
+    row, column = tl.program_id(1).to(tl.int64), tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    first = (SCRATCH + offset).to(tl.pointer_type(tl.float32)) + row * width + column
+    size = tl.num_programs(1).to(tl.int64) * width
     wait_for_inputs()
-    total = tl.load(first, index < size)
+    total = tl.load(first, column < width)
     for k_slice in tl.static_range(1, _MAX_SPLIT):
-        total += tl.load(first + k_slice * tl.cast(size, tl.int64), (index < size) & (k_slice < split), 0.0)
-    tl.store(Y + index, narrow(total, Y.dtype.element_ty), index < size)
+        total += tl.load(first + k_slice * size, (column < width) & (k_slice < split), 0.0)
+    tl.store(Y + row * width + (row + 1) * skipped + column, narrow(total, Y.dtype.element_ty), column < width)
 
 
-def plan(device: torch.device, offset: int, size: int, split: int) -> Launch:
-    """Takes a scratch tensor with `split` partial sums of `size` values from element `offset` on, and the output."""
-    grid = (triton.cdiv(size, TILE.value),)
-    return Launch(_split_k_reduce, grid, device, offset=offset, size=size, split=split, launch_pdl=True)
+def plan(device: torch.device, offset: int, shape: tuple[int, int], split: int, skipped: int = 0) -> Launch:
+    """Takes a scratch tensor with `split` partial sums from element `offset` on, and the output, of this shape.
+
+    The partial sums leave out the first `skipped` columns.
+    """
+    rows, width = (shape[0], shape[1] - skipped) if skipped else (1, shape[0] * shape[1])
+    bound = {"offset": offset, "width": width, "skipped": skipped, "split": split}
+    return Launch(_split_k_reduce, (triton.cdiv(width, TILE.value), rows), device, **bound, launch_pdl=True)

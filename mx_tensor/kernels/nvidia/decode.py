@@ -170,6 +170,23 @@ def decode_eights(
     return _multiply(join4(a, b, c, d), repeat(factor, 4), dtype)
 
 
+_SATURATED_PTX = tl.constexpr(
+    """{ .reg .b32 bias, limit; mov.b32 bias, 0x7E807E80; mov.b32 limit, 0x7F7F7F7F;
+    mul.bf16x2 $0, $1, bias; mul.bf16x2 $0, $0, $2; min.NaN.xorsign.abs.bf16x2 $0, $0, limit; }"""
+)
+
+
+@triton.jit
+def saturated_pairs(
+    words: tl.tensor, scales: tl.tensor, AT: tl.constexpr, FMT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A complete decode to bfloat16, for Hopper, of two fp4 codes in each half word. `scales` are pairs of that type."""
+    first, second = _two_pairs(words, AT, FMT, tl.bfloat16)
+    first = tl.inline_asm_elementwise(_SATURATED_PTX, "=&r,r,r", [first, scales], tl.uint32, True, 1)
+    second = tl.inline_asm_elementwise(_SATURATED_PTX, "=&r,r,r", [second, scales], tl.uint32, True, 1)
+    return halves(first, tl.bfloat16), halves(second, tl.bfloat16)
+
+
 @triton.jit
 def fp6_windows(first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """From three words, two early and two late ones, which hold the same two codes of two groups of four.

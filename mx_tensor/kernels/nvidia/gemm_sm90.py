@@ -16,7 +16,7 @@ from ...numerics.parts import Parts, stored_lengths
 from ...numerics.settings import Matmul
 from ..cast import activation_cast
 from ..common.arguments import PackedCall
-from ..common.heuristics import Tiles, ballast_kb, gemm_tiles, program_count, resident_programs
+from ..common.heuristics import Tiles, ballast_kb, gemm_tiles, loads_own_words, program_count, resident_programs
 from ..common.launch import Launch, by_address, sm_count
 from ..common.primitives import let_next_kernel_start, wait_for_inputs, widen
 from ..common.triton_internals import Launcher, barrier, gl, gluon, hopper, keep_alive, mbarrier, tma_load
@@ -29,11 +29,12 @@ from .tma import Tiling, tensor_map
 
 @gluon.jit
 def _request_words(pipe: gl.tuple, slot: gl.tensor, step: gl.tensor, end: gl.tensor) -> None:
-    x_tiles, word_tiles, _, ws, ready, _, first_n = pipe
+    x_tiles, word_tiles, xs, ws, ready, _, first_n = pipe
+    X_BYTES: gl.constexpr = xs.shape[0] // ready.shape[0] * x_tiles.block_type.nbytes
     if word_tiles is None:
-        mbarrier.expect(ready.index(slot), x_tiles.block_type.nbytes, step < end)
+        mbarrier.expect(ready.index(slot), X_BYTES, step < end)
     else:
-        mbarrier.expect(ready.index(slot), x_tiles.block_type.nbytes + word_tiles.block_type.nbytes, step < end)
+        mbarrier.expect(ready.index(slot), X_BYTES + word_tiles.block_type.nbytes, step < end)
         corner = [first_n, step * ws.shape[2]]
         tma_load(word_tiles, corner, ready.index(slot), ws.index(slot), step < end)
 
@@ -41,8 +42,10 @@ def _request_words(pipe: gl.tuple, slot: gl.tensor, step: gl.tensor, end: gl.ten
 @gluon.jit
 def _request_inputs(pipe: gl.tuple, slot: gl.tensor, step: gl.tensor, end: gl.tensor) -> None:
     x_tiles, _, xs, _, ready, first_m, _ = pipe
-    corner = [first_m, step * xs.shape[2]]
-    tma_load(x_tiles, corner, ready.index(slot), xs.index(slot), step < end)
+    PIECES: gl.constexpr = xs.shape[0] // ready.shape[0]
+    for piece in gl.static_range(PIECES):
+        corner = [first_m + piece * xs.shape[1], step * xs.shape[2]]
+        tma_load(x_tiles, corner, ready.index(slot), xs.index(slot * PIECES + piece), step < end)
 
 
 @gluon.jit
@@ -50,6 +53,20 @@ def _refill(pipe: gl.tuple, slot: gl.tensor, step: gl.tensor, end: gl.tensor) ->
     barrier()  # Every warp has finished with the slot.
     _request_words(pipe, slot, step, end)
     _request_inputs(pipe, slot, step, end)
+
+
+@gluon.jit
+def _wait(totals: gl.tuple, IN_FLIGHT: gl.constexpr) -> gl.tuple:
+    results = hopper.warpgroup_mma_wait(IN_FLIGHT, totals)
+    return (results,) if len(totals) == 1 else results
+
+
+@gluon.jit
+def _resumed(totals: gl.tuple) -> gl.tuple:
+    resumed: gl.tuple = ()
+    for piece in gl.static_range(len(totals)):
+        resumed += (hopper.warpgroup_mma_init(totals[piece]),)
+    return resumed
 
 
 @gluon.jit
@@ -61,8 +78,9 @@ def _multiply(
     STAGES: gl.constexpr,
     VECTOR: gl.constexpr,
     RAGGED: gl.constexpr,
+    PIECES: gl.constexpr,
     EXACT: gl.constexpr,
-) -> gl.tensor:
+) -> gl.tuple:
     """Without `word_tiles`, threads load their own words. TMA is slow with the 48-byte runs of fp6."""
     x_tiles, word_tiles, DATA, SCALE, TENSOR_SCALE, N, K, data_vectors, scale_stride = sources
     first_m, first_n, first, end = share
@@ -71,7 +89,7 @@ def _multiply(
     RUN: gl.constexpr = TILE_K * FMT.bits // 128
     RUN_BLOCKS: gl.constexpr = TILE_K // 128
     TOTAL: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, TILE_M, 16])
-    xs = gl.allocate_shared_memory(x_tiles.dtype, [STAGES, TILE_M, TILE_K], x_tiles.layout)
+    xs = gl.allocate_shared_memory(x_tiles.dtype, [STAGES * PIECES, TILE_M, TILE_K], x_tiles.layout)
     if word_tiles is None:
         ws: gl.constexpr = None
     else:
@@ -103,7 +121,7 @@ def _multiply(
     for slot in gl.static_range(STAGES - 1):
         _request_inputs(pipe, slot, first + slot, end)
 
-    total = hopper.warpgroup_mma_init(gl.zeros((TILE_N, TILE_M), gl.float32, TOTAL))
+    totals = _resumed((gl.zeros((TILE_N, TILE_M), gl.float32, TOTAL),) * PIECES)
     slot, last_slot, phase = 0, STAGES - 1, 0
     gl.assume(first < end)  # Given a way around the loop, the assembler may wait for each wgmma in it.
     for step in range(first, end):
@@ -124,26 +142,32 @@ def _multiply(
         for index in gl.static_range(TILE_K // SLICE):
             weights = operands.decode_slice(words, scales, index, FMT, xs.dtype, EXACT)
             weights = gl.convert_layout(weights, gl.DotOperandLayout(0, TOTAL, 2), assert_trivial=True)
-            x = xs.index(slot).slice(index * SLICE, SLICE, 1).permute((1, 0))
-            total = hopper.warpgroup_mma(weights, x, total, is_async=True)
-            total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (total,)))
+            started: gl.tuple = ()
+            for piece in gl.static_range(PIECES):
+                x = xs.index(slot * PIECES + piece).slice(index * SLICE, SLICE, 1).permute((1, 0))
+                started += (hopper.warpgroup_mma(weights, x, totals[piece], is_async=True),)
+            totals = _resumed(_wait(started, PIECES))
             if index == 0 and STAGES > 2:
                 _refill(pipe, last_slot, step + (STAGES - 1), end)
             if index == 0 and word_tiles is not None:
                 # After the refill, whose fence would wait for this load.
                 next_scales = operands.load_scales(scale_rows, block, next_block, blocks, RUN_BLOCKS, RAGGED, FMT)
         if STAGES == 2:
-            total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(0, (total,)))
+            totals = _resumed(_wait(totals, 0))
         last_slot = slot
         phase ^= slot == STAGES - 1
         slot = gl.where(slot == STAGES - 1, 0, slot + 1)
-    result = hopper.warpgroup_mma_wait(0, (total,))
+    results = _wait(totals, 0)
     keep_alive(xs)
     for slot in gl.static_range(STAGES):
         mbarrier.invalidate(ready.index(slot))
     if FMT.has_tensor_scale:
-        result = operands.times_tensor_scale(result, tensor_scale[:, None])
-    return result
+        scaled: gl.tuple = ()
+        for piece in gl.static_range(PIECES):
+            scaled += (operands.times_tensor_scale(results[piece], tensor_scale[:, None]),)
+        return scaled
+    else:
+        return results
 
 
 @gluon.jit
@@ -155,13 +179,18 @@ def checked_matmul(
     STAGES: gl.constexpr,
     VECTOR: gl.constexpr,
     RAGGED: gl.constexpr,
-) -> gl.tensor:
-    """A tile of the transposed matmul, by the fast decode if that serves."""
-    total = _multiply(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED, False)
+    PIECES: gl.constexpr,
+) -> gl.tuple:
+    """A tile of the transposed matmul, by the fast decode if that serves. Its PIECES follow each other along the input."""
+    totals = _multiply(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED, PIECES, False)
     let_next_kernel_start()
-    if not FMT.has_tensor_scale and not operands.is_finite(total):
-        total = _multiply(sources, share, FMT, TILE_N, 2, VECTOR, RAGGED, True)
-    return total
+    if not FMT.has_tensor_scale:
+        witness = totals[0]
+        for piece in gl.static_range(1, PIECES):
+            witness += totals[piece]
+        if not operands.is_finite(witness):
+            totals = _multiply(sources, share, FMT, TILE_N, 2, VECTOR, RAGGED, PIECES, True)
+    return totals
 
 
 @gluon.jit
@@ -175,7 +204,7 @@ def store_transposed(
     gl.store(OUT + m.to(gl.int64) * N + n, gl.convert_layout(tile, LAYOUT), (m < M) & (n < N))
 
 
-@gluon.jit(do_not_specialize=["M", "K", "split", "data_vectors", "scale_stride"])
+@gluon.jit(do_not_specialize=["M", "K", "split", "whole", "data_vectors", "scale_stride"])
 def _gemm_sm90(
     x_tiles: gl.base_value,
     word_tiles: gl.base_value,
@@ -189,6 +218,7 @@ def _gemm_sm90(
     N: gl.tensor,
     K: gl.tensor,
     split: gl.tensor,
+    whole: gl.tensor,
     data_vectors: gl.tensor,
     scale_stride: gl.tensor,
     FMT: gl.constexpr,
@@ -196,30 +226,38 @@ def _gemm_sm90(
     STAGES: gl.constexpr,
     VECTOR: gl.constexpr,
     RAGGED: gl.constexpr,
+    PIECES: gl.constexpr,
     BALLAST_KB: gl.constexpr,
 ) -> None:
     if BALLAST_KB > 0:
         ballast = gl.allocate_shared_memory(gl.int8, [BALLAST_KB, 1, 1024], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
-    TILE_M: gl.constexpr = x_tiles.block_shape[0]
+    PIECE: gl.constexpr = x_tiles.block_shape[0]
+    TILE_M: gl.constexpr = PIECES * PIECE
     TILE_K: gl.constexpr = x_tiles.block_shape[1]
-    # Programs that read the same weights are neighbours, so that they find them in the cache.
-    k_slice, tile = gl.program_id(0) % split, gl.program_id(0) // split
     down, steps = (M + TILE_M - 1) // TILE_M, (K + TILE_K - 1) // TILE_K
+    # Programs that read the same weights are neighbours, so that they find them in the cache.
+    past_whole = gl.program_id(0) - whole * down
+    slices = gl.where(past_whole < 0, 1, split)
+    k_slice, tile = past_whole % slices, whole * down + past_whole // slices
     first_m, first_n = tile % down * TILE_M, tile // down * TILE_N
     sources = x_tiles, word_tiles, DATA, SCALE, TENSOR_SCALE, N, K, data_vectors, scale_stride
-    share = first_m, first_n, k_slice * steps // split, (k_slice + 1) * steps // split
+    share = first_m, first_n, k_slice * steps // slices, (k_slice + 1) * steps // slices
 
-    total = checked_matmul(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED)
+    totals = checked_matmul(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED, PIECES)
     if BALLAST_KB > 0:
         keep_alive(ballast)
     if BIAS is not None:
-        n = first_n + gl.arange(0, TILE_N, gl.SliceLayout(1, total.type.layout))
-        total += widen(gl.load(BIAS + n, (n < N) & (k_slice == 0), 0.0))[:, None]
-    if split == 1:
-        store_transposed(Y, total.to(Y.dtype.element_ty), first_m, first_n, M, N)
-    else:
-        PARTIALS = (SCRATCH + (down * TILE_M).to(gl.int64) * steps * TILE_K).to(gl.pointer_type(gl.float32))
-        store_transposed(PARTIALS + (k_slice * M).to(gl.int64) * N, total, first_m, first_n, M, N)
+        n = first_n + gl.arange(0, TILE_N, gl.SliceLayout(1, totals[0].type.layout))
+        bias = widen(gl.load(BIAS + n, (n < N) & (k_slice == 0), 0.0))[:, None]
+    for piece in gl.static_range(PIECES):
+        total, row = totals[piece] if BIAS is None else totals[piece] + bias, first_m + piece * PIECE
+        if slices == 1:
+            store_transposed(Y, total.to(Y.dtype.element_ty), row, first_n, M, N)
+        else:
+            PARTIALS = (SCRATCH + (down * TILE_M).to(gl.int64) * steps * TILE_K).to(gl.pointer_type(gl.float32))
+            width = N - whole * TILE_N
+            PARTIALS += (k_slice * M).to(gl.int64) * width
+            store_transposed(PARTIALS, total, row, first_n - whole * TILE_N, M, width)
 
 
 def bind(tiles: Tiles, matmul: Matmul, experts: int, strides: tuple[int, int]) -> tuple[dict[str, Any], Tiling | None]:
@@ -235,9 +273,9 @@ def bind(tiles: Tiles, matmul: Matmul, experts: int, strides: tuple[int, int]) -
         "FMT": fmt,
     }
     bound |= {"TILE_N": tiles.n, "STAGES": tiles.stages, "VECTOR": vector, "RAGGED": k % tiles.k != 0}
-    bound |= {"num_warps": tiles.warps, "maxnreg": tiles.registers, "launch_pdl": True}
+    bound |= {"PIECES": tiles.pieces, "num_warps": tiles.warps, "maxnreg": tiles.registers, "launch_pdl": True}
     shape, tile = (experts * n, triton.cdiv(k, 32) * fmt.bits), (tiles.n, tiles.k * fmt.bits // 32)
-    return bound, None if fmt.bits == 6 else Tiling(torch.uint32, shape, data_stride // 4, tile)
+    return bound, None if loads_own_words(tiles, fmt.bits) else Tiling(torch.uint32, shape, data_stride // 4, tile)
 
 
 class _Plan(NamedTuple):
@@ -263,13 +301,14 @@ def _plan(device: torch.device, matmul: Matmul, strides: tuple[tuple[int, ...], 
     bound, words = bind(tiles, matmul, 1, strides[1:])
     # Without a second, exact loop, the kernel needs fewer registers than its tiles allow.
     bound["BALLAST_KB"] = ballast_kb(tiles, fmt.bits) if fmt.has_tensor_scale else 0
+    first_split = tiles.whole * tiles.n
     return _Plan(
         activation_cast.plan(device, dtype, (m, k), shape, strides[0], activation, rounding, 32, *order),
-        Launch(_gemm_sm90, (programs,), device, split=tiles.split, **bound),
-        split_k.plan(device, rows * padded, m * n, tiles.split) if tiles.split > 1 else None,
-        Tiling(dtype, shape, padded, (tiles.m, tiles.k)),
+        Launch(_gemm_sm90, (programs,), device, split=tiles.split, whole=tiles.whole, **bound),
+        split_k.plan(device, rows * padded, (m, n), tiles.split, first_split) if tiles.split > 1 else None,
+        Tiling(dtype, shape, padded, (tiles.m // tiles.pieces, tiles.k)),
         words,
-        rows * padded + (2 * tiles.split * m * n if tiles.split > 1 else 0),
+        rows * padded + (2 * tiles.split * m * (n - first_split) if tiles.split > 1 else 0),
     )
 
 

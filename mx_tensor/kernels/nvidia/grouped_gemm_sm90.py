@@ -34,14 +34,17 @@ def _tile(
     STAGES: gl.constexpr,
     VECTOR: gl.constexpr,
     RAGGED: gl.constexpr,
+    PIECES: gl.constexpr,
 ) -> None:
     word_tiles, DATA, SCALE, TENSOR_SCALE, experts, N, K, data_vectors, scale_stride = weights
     expert, first_m, end, first_n = place
     TILE_K: gl.constexpr = x_tiles.block_shape[1]
     sources = x_tiles, word_tiles, DATA, SCALE, TENSOR_SCALE, experts * N, K, data_vectors, scale_stride
     share = first_m, expert * N + first_n, gl.to_tensor(0), (K + TILE_K - 1) // TILE_K
-    total = checked_matmul(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED)
-    store_transposed(Y, total.to(Y.dtype.element_ty), first_m, first_n, end, N)
+    totals = checked_matmul(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED, PIECES)
+    for piece in gl.static_range(PIECES):
+        row = first_m + piece * x_tiles.block_shape[0]
+        store_transposed(Y, totals[piece].to(Y.dtype.element_ty), row, first_n, end, N)
 
 
 @gluon.jit(do_not_specialize=["M", "K", "experts", "data_vectors", "scale_stride"])
@@ -66,13 +69,16 @@ def _grouped_gemm_sm90(
     STAGES: gl.constexpr,
     VECTOR: gl.constexpr,
     RAGGED: gl.constexpr,
+    PIECES: gl.constexpr,
 ) -> None:
     """With `short_tiles`, the few rows that are left at the end of a group do not cost a whole tile."""
-    TILE_M: gl.constexpr = x_tiles.block_shape[0]
+    PIECE: gl.constexpr = x_tiles.block_shape[0]
     # As with the weights, reading the offsets needs no wait.
     ONE_EACH: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     across = (N + TILE_N - 1) // TILE_N
-    expert, first_m, end, column = groups.locate(OFFSETS, gl.arange(0, SLOTS, ONE_EACH), experts, M, across, TILE_M)
+    expert, first_m, end, column = groups.locate(
+        OFFSETS, gl.arange(0, SLOTS, ONE_EACH), experts, M, across, PIECES * PIECE
+    )
     weights = word_tiles, DATA, SCALE, TENSOR_SCALE, experts, N, K, data_vectors, scale_stride
     place = expert, first_m, end, column * TILE_N
     if first_m >= end:
@@ -80,13 +86,14 @@ def _grouped_gemm_sm90(
     elif expert == experts:
         wait_for_inputs()
         zeros = gl.zeros(
-            (TILE_N, TILE_M), Y.dtype.element_ty, gl.BlockedLayout([8, 1], [8, 4], [1, gl.num_warps()], [0, 1])
+            (TILE_N, PIECE), Y.dtype.element_ty, gl.BlockedLayout([8, 1], [8, 4], [1, gl.num_warps()], [0, 1])
         )
-        store_transposed(Y, zeros, first_m, column * TILE_N, end, N)
+        for piece in gl.static_range(PIECES):
+            store_transposed(Y, zeros, first_m + piece * PIECE, column * TILE_N, end, N)
     elif short_tiles is not None and end - first_m <= short_tiles.block_shape[0]:
-        _tile(short_tiles, weights, Y, place, FMT, TILE_N, STAGES, VECTOR, RAGGED)
+        _tile(short_tiles, weights, Y, place, FMT, TILE_N, STAGES, VECTOR, RAGGED, 1)
     else:
-        _tile(x_tiles, weights, Y, place, FMT, TILE_N, STAGES, VECTOR, RAGGED)
+        _tile(x_tiles, weights, Y, place, FMT, TILE_N, STAGES, VECTOR, RAGGED, PIECES)
 
 
 class _Plan(NamedTuple):
@@ -111,8 +118,8 @@ def _plan(device: torch.device, matmul: Matmul, experts: int, has_offsets: bool,
             device, dtype, (m, k), shape, strides[0], activation, rounding, 32, fmt.bits, tiles.k // 4
         ),
         Launch(_grouped_gemm_sm90, grid, device, experts=experts, SLOTS=slots, **bound),
-        Tiling(dtype, shape, padded, (tiles.m, tiles.k)),
-        Tiling(dtype, shape, padded, (tiles.m // 4, tiles.k)) if tiles.m >= 128 else None,
+        Tiling(dtype, shape, padded, (tiles.m // tiles.pieces, tiles.k)),
+        Tiling(dtype, shape, padded, (triton.next_power_of_2(tiles.m) // 4, tiles.k)) if tiles.m >= 128 else None,
         words,
     )
 

@@ -39,6 +39,11 @@ class Folded(NamedTuple):
     marked: Region
     """uint8, in the same order and then ROW_MULTIPLE zeros: 1 for each row whose fold is not to be trusted."""
 
+    @property
+    def input_scale(self) -> Region:
+        rows = self.exact_inputs.shape[0]
+        return Region(self.row_scale.offset + 4 * (self.row_scale.shape[0] - rows), (rows,), torch.float32)
+
 
 @triton.jit
 def padded_rows(N: tl.tensor) -> tl.tensor:

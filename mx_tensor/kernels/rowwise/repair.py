@@ -13,19 +13,23 @@ from ..common.launch import Launch, sm_count
 from ..common.primitives import let_next_kernel_start, narrow, wait_for_inputs, widen
 from .exact import exact_matmul
 from .fold import Folded, padded_rows
+from .strips import bounds_in
 
 RUN = tl.constexpr(1024)
 TILE = tl.constexpr(64)
+# For an expert. More would repair it sooner, but each costs time when there is nothing to repair.
+_FEWEST_PROGRAMS = 4
 
 
 @triton.jit
-def _any_marked(MARKED: tl.tensor, count: tl.tensor) -> tl.tensor:
-    seen = tl.zeros((4096,), tl.int32)
-    for start in range(0, tl.cdiv(count, 4), 4096):
-        word = start + tl.arange(0, 4096)
+def _any_marked(MARKED: tl.tensor, start: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """It reads whole vectors, and so may see a mark nearby."""
+    seen = tl.zeros((2048,), tl.int32)
+    for first in range(start // 16, tl.cdiv(end, 16), 512):
+        word = first * 4 + tl.arange(0, 2048)
         # Past the L1 cache, since this may come before the wait.
         words = MARKED.to(tl.pointer_type(tl.int32)) + word
-        seen |= tl.load(words, word < tl.cdiv(count, 16) * 4, 0, cache_modifier=".cg")
+        seen |= tl.load(words, word < tl.cdiv(end, 16) * 4, 0, cache_modifier=".cg")
     return tl.max(seen) != 0
 
 
@@ -44,6 +48,7 @@ def _repair(
     DATA: tl.tensor,
     SCALE: tl.tensor,
     BIAS: tl.tensor,
+    TABLE: tl.tensor,
     Y: tl.tensor,
     X_FOLDED: tl.tensor,
     X_EXACT: tl.tensor,
@@ -59,17 +64,29 @@ def _repair(
     BLOCK: tl.constexpr,
     KEEP_PACKED: tl.constexpr,
 ) -> None:
-    """With KEEP_PACKED the matmul was `gemm_fp8_sm90`, whose input is dealt."""
+    """With KEEP_PACKED the matmul was `gemm_fp8_sm90`, whose input is dealt. The grid's second axis is the expert."""
     dtype: tl.constexpr = Y.dtype.element_ty
     let_next_kernel_start()
-    X_SCALE, X_MARKED = ROW_SCALE + padded_rows(N), MARKED + padded_rows(N)
-    input_jobs = tl.cdiv(M, RUN) * tl.cdiv(N, TILE)
     # Our own matmul lets this kernel start only once the fold's marks are written, and for fp4 it adds none.
     EARLY: tl.constexpr = KEEP_PACKED and FMT.bits == 4
     if not EARLY:
         wait_for_inputs()
-    jobs = tl.where(_any_marked(MARKED, padded_rows(N) + M), input_jobs + tl.cdiv(N, RUN) * tl.cdiv(M, TILE), 0)
-    if EARLY and (jobs > 0 or tl.program_id(0) == 0):
+    weight_rows = padded_rows(N * tl.num_programs(1))
+    X_SCALE, X_MARKED = ROW_SCALE + weight_rows, MARKED + weight_rows
+    if TABLE is None:
+        has_marks = _any_marked(MARKED, 0, weight_rows + M)
+    else:
+        expert = tl.program_id(1)
+        start = tl.load(bounds_in(TABLE) + expert, cache_modifier=".cg")
+        M = tl.load(bounds_in(TABLE) + expert + 1, cache_modifier=".cg") - start
+        has_marks = _any_marked(MARKED, expert * N, (expert + 1) * N) | _any_marked(X_MARKED, start, start + M)
+        first_row, first_n = start.to(tl.int64), expert.to(tl.int64) * N
+        DATA, SCALE, MARKED = DATA + first_n * data_stride, SCALE + first_n * scale_stride, MARKED + first_n
+        X_FOLDED, X_EXACT, Y = X_FOLDED + first_row * PADDED, X_EXACT + first_row * PADDED, Y + first_row * N
+        X_SCALE, X_MARKED = X_SCALE + start, X_MARKED + start
+    input_jobs = tl.cdiv(M, RUN) * tl.cdiv(N, TILE)
+    jobs = tl.where(has_marks, input_jobs + tl.cdiv(N, RUN) * tl.cdiv(M, TILE), 0)
+    if EARLY and (jobs > 0 or tl.program_id(0) + tl.program_id(1) == 0):
         # One program outlasts the matmul in any case.
         wait_for_inputs()
 
@@ -99,13 +116,13 @@ def _repair(
             tl.store(Y + m[None, :] * N + n[:, None], narrow(total, dtype), use_m[None, :] & (n[:, None] < N))
 
 
-def plan(device: torch.device, folded: Folded, matmul: Matmul, strides: tuple[int, int]) -> Launch:
-    """Takes the weight's data and scales, whose row strides are given, the bias and the contiguous output."""
+def plan(device: torch.device, folded: Folded, matmul: Matmul, strides: tuple[int, int], experts: int = 0) -> Launch:
+    """Takes the weight's data and scales, whose row strides are given, the bias, the table of strips and the output."""
     (m, n, k), run, tile = matmul[:3], RUN.value, TILE.value
     jobs = triton.cdiv(m, run) * triton.cdiv(n, tile) + triton.cdiv(n, run) * triton.cdiv(m, tile)
     return Launch(
         _repair,
-        (min(jobs, 2 * sm_count(device)),),
+        (min(jobs, max(2 * sm_count(device) // max(experts, 1), _FEWEST_PROGRAMS)), max(experts, 1)),
         device,
         *(folded.inputs, folded.exact_inputs, folded.row_scale, folded.marked),
         M=m,

@@ -101,9 +101,9 @@ def check_fast_and_exact_loops(m, n, k, bits):
 def test_every_tiling_of_the_gemm(bits, picked, monkeypatch, request):
     monkeypatch.setattr(heuristics, "prefers_gemv", lambda *_: False)
     request.addfinalizer(linear.forget_routes)
-    for split, m, k in ((1, picked.m, 4096), (3, picked.m + 3, 4096), (2, picked.m - 1, 2870)):
-        force(monkeypatch, kernels.gemm_sm90, gemm_tiles=picked._replace(split=split))
-        check_fast_and_exact_loops(m, 1000, k, bits)
+    for split, whole, m, k in ((1, 0, 0, 4096), (3, 0, 3, 4096), (4, 3, 3, 4096), (2, 0, -1, 2870)):
+        force(monkeypatch, kernels.gemm_sm90, gemm_tiles=picked._replace(split=split, whole=whole))
+        check_fast_and_exact_loops(picked.m + m, 1000, k, bits)
 
 
 @pytest.mark.gpu
@@ -144,7 +144,7 @@ def test_a_new_row_count_or_layer_compiles_little():
     before = variants()
     run(4096, 4096, range(9, 700))
     run(14336, 2048, range(9, 700, 7))
-    assert variants() - before <= len(heuristics.CANDIDATES[4]) + 3
+    assert variants() - before <= len(heuristics.CANDIDATES[4]) + 4
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from layers import check_layer, quantized
 from oracle import FLOAT_FORMATS
 
 from mx_tensor import Format, Rounding, kernels
+from mx_tensor.kernels.common.heuristics import FP8_TILE
 from mx_tensor.numerics.settings import Matmul, Settings
 
 pytestmark = pytest.mark.hopper
@@ -76,6 +77,7 @@ def test_a_survey_finds_what_a_fold_does(fmt, kernel_device):
         (300, 200, 1100, "mxfp4", "mxfp8_e5m2", torch.float16),
         (257, 136, 16500, "mxfp4", "mxfp4", torch.bfloat16),
         (1500, 6000, 2880, "mxfp4", "mxfp8_e4m3", torch.bfloat16),  # several tiles for each program, in two bands
+        (300, 200, 1100, "mxfp6_e2m3", "mxfp8_e4m3", torch.bfloat16),  # by a folded copy
         (1, 8, 64, "mxfp8_e4m3", "mxfp8_e4m3", torch.bfloat16),
         (300, 200, 1120, "mxfp8_e4m3", "mxfp8_e5m2", torch.float16),
         (1500, 6000, 2880, "mxfp8_e4m3", "mxfp8_e4m3", torch.bfloat16),
@@ -85,6 +87,15 @@ def test_a_survey_finds_what_a_fold_does(fmt, kernel_device):
 def test_packed_matmul(m, n, k, fmt, activation, dtype):
     x, weight, bias = (torch.randn(shape).to(dtype) for shape in ((m, k), (n, k), (n,)))
     check_layer(x, weight / 8, fmt, "cuda", bias, activation, backend="triton_fp8")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("height", [128, 192, 256])
+@kept_packed
+def test_every_height_of_tile(fmt, height, monkeypatch):
+    monkeypatch.setattr(kernels.gemm_fp8_sm90, "fp8_tiles", lambda *_: FP8_TILE._replace(m=height))
+    x, weight = torch.randn(1300 + height, 2880).bfloat16(), torch.randn(3000, 2880).bfloat16()
+    check_layer(x, weight / 8, fmt, "cuda", None, "mxfp8_e4m3", backend="triton_fp8")
 
 
 def packed_layer(weight, fmt):

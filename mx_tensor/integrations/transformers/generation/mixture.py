@@ -63,7 +63,7 @@ def _matmul(experts: Any, weight: MXTensor, rows: int) -> Matmul:
 def _backend(experts: Any, weight: Any) -> Backend | None:
     if not isinstance(weight, MXTensor) or not is_packed_along(weight, 1 if experts.is_transposed else 2):
         return None
-    return choose_grouped(_matmul(experts, weight, 1), len(weight), hardware_of(weight.device))
+    return choose_grouped(_matmul(experts, weight, 1), len(weight), True, hardware_of(weight.device))
 
 
 def _gathered(experts: Any, name: str, chosen: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor] | None:
