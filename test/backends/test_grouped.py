@@ -111,7 +111,7 @@ def test_rows_that_cannot_be_folded_are_repaired_in_their_own_group(fmt):
 @pytest.mark.hopper
 @pytest.mark.parametrize("backend", ["auto", "triton_fp8"])
 def test_offsets_that_mean_nothing_stay_inside_the_matrices(backend):
-    stack, values = stack_of(torch.ones(4, 328, 608).bfloat16(), (backend, "cuda"), activation="mxfp8")
+    stack, _ = stack_of(torch.ones(4, 328, 608).bfloat16(), (backend, "cuda"), activation="mxfp8")
     x = torch.ones(700, 608, dtype=torch.bfloat16, device="cuda")
     for ends in ([700, 0, 700, 0], [-5, 2**31 - 1, 3, 900]):
         assert torch._grouped_mm(x, stack, torch.tensor(ends).int().cuda()).shape == (700, 328)

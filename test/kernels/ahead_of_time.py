@@ -99,12 +99,12 @@ def multiply(rows, weight, activation=None, backend="auto", shape=(4096, 1024)):
     linear.linear(dense(rows, shape[1]), packed(dense(*shape), weight), None, settings_for(weight, activation, backend))
 
 
-def experts(rows, fmt=FP4, backward=False):
+def experts(rows, fmt=FP4, backward=False, activation=None, backend="auto"):
     parts, offsets = (
         packed(dense(4096), fmt).map(lambda part: part.view(32, 128, -1)),
         dense(1, 32, torch.int32)[0],
     )
-    settings = settings_for(fmt, backend="portable" if backward else "auto")
+    settings = settings_for(fmt, activation, backend)
     linear.grouped(dense(rows, 128 if backward else 1024), parts, offsets, 1024, settings, backward)
 
 
@@ -196,8 +196,18 @@ def experts_on_hopper():
             kernels.grouped_gemm_sm90.grouped_tiles = lambda *_, picked=picked: picked
             experts(128, fmt)
     for rows in (4, 16384):
-        experts(rows, backward=True)
+        experts(rows, backward=True, backend="portable")
     experts(4, NVFP4, backward=True)
+    experts(4, backward=True)
+
+
+def fp8_on_hopper():
+    """Each way of reading the weights, and each height of tile."""
+    for fmt in (FP4, E4M3, FP6):
+        experts(16384, fmt, activation=E4M3)
+    for fmt, height in itertools.product((FP4, E4M3), (128, 192, 256)) if LARGE else ((FP4, 256), (E4M3, 192)):
+        kernels.gemm_fp8_sm90.fp8_tiles = lambda *_, height=height: heuristics.FP8_TILE._replace(m=height)
+        multiply(height, fmt, E4M3, "triton_fp8")
 
 
 def the_rest_on_hopper():
@@ -208,8 +218,6 @@ def the_rest_on_hopper():
     multiply(128, FP4, E4M3, "dot_scaled")
     multiply(128, NVFP4, NVFP4, "dot_scaled")
     multiply(32, NVFP4, NVFP4, "portable")
-    multiply(128, FP4, E4M3, "triton_fp8")
-    multiply(128, E4M3, E4M3, "triton_fp8")
     multiply(128, E4M3, E4M3, "scaled_mm")
     for rows, fmt in ((1, FP4), (32, FP6), (64, E4M3)):
         casts.quantize(dense(128), fmt, Rounding.RNE, 32)
@@ -221,6 +229,7 @@ HOPPER = {
     "gemv": gemv_on_hopper,
     "gemm": gemm_on_hopper,
     "experts": experts_on_hopper,
+    "fp8": fp8_on_hopper,
     "generation": generation_on_hopper,
     "the rest": the_rest_on_hopper,
 }

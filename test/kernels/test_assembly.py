@@ -41,11 +41,14 @@ SIBLINGS = {"sm_103": "sm_100", "sm_121": "sm_120"}
 HOPPER = {
     "gemv": {"_gemv_mma": "HMMA"},
     "gemm": {"_activation_cast": "STG", "_gemm_sm90": "HGMMA", "_split_k_reduce": "FADD"},
-    "experts": {"_activation_cast": "STG", "_grouped_gemm_sm90": "HGMMA", "_grouped_portable": "MMA"},
+    "experts": {"_activation_cast": "STG", "_grouped_gemm_sm90": "HGMMA", "_grouped_portable": "MMA"}
+    | {"_deal_scales": "STG", "_grouped_across_sm90": "HGMMA"},
+    "fp8": {"_list_strips": "STG.E.128", "_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128"}
+    | {"_gemm_fp8_sm90": "QGMMA", "_repair": "HGMMA"},
     "generation": {"_add_norm": "LDG.E.128", "_gate": "MUFU.EX2", "_route": "SHFL", "_gathered_gemv": "HMMA"}
     | {"_attend": "LDGSTS.E.BYPASS.128", "_join_splits": "LDG.E.128"},
     "the rest": {"_quantize": "LDG.E.128", "_dequantize": "STG.E.128", "_find_nan": "LDG.E.128"}
-    | {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_gemm_fp8_sm90": "QGMMA", "_repair": "HGMMA"}
+    | {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_repair": "HGMMA"}
     | {"_portable": "HMMA", "_split_k_reduce": "FADD", "_dot_scaled": "HGMMA", "_scale_fixup": "HGMMA"}
     | {"_survey": "LDG.E.128", "_row_col_cast": "STG.E.128", "_fold_held_rows": "F2FP.SATFINITE"}
     | {"_repair_lines": "HGMMA", "_row_scales": "LDG.E.128", "_activation_cast": "STG.E.128"},
@@ -132,7 +135,7 @@ def test_hopper_machine_code(part, tmp_path, kernel_device):
         name, instruction = report["kernel"], needs[report["kernel"]]
         assert report["shared"] <= 227 * 1024, name
         assert overwritten_operands(report["sass"]) == [], name
-        assert not (name.endswith("gemm_sm90") and is_serialized(report["sass"])), name
+        assert not (name.endswith("_sm90") and is_serialized(report["sass"])), name
         # R1 is the stack pointer. The assembler has named it in place of a conversion that it dropped.
         assert not any(re.match(r"F2FP.*\bR1\b", text) for _, text in report["sass"]), name
         assert any(instruction in text for _, text in report["sass"]), name

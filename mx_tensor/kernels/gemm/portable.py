@@ -44,12 +44,12 @@ def _fast_values(
     elif FMT.is_integer:
         return blocks.decode(codes, FMT) * blocks.scale_values(scale)[:, :, None], special
     else:
-        # The fields line up with a float32's, and the missing bias goes into the scale, where that can hold it.
+        # The fields line up with a float32's. A large scale could not hold the missing bias as well.
         FIELDS: tl.constexpr = ((1 << (FMT.bits - 1)) - 1) << (23 - FMT.mantissa_bits)
         unbiased = as_float((codes << (32 - FMT.bits) >> (9 - FMT.bits + FMT.mantissa_bits)) & (FIELDS - 2**31))
         if FMT.bits == 8:
             special = tl.max(tl.abs(unbiased), 2) > FMT.largest * 2.0 ** (-126 - FMT.emin)
-        return unbiased * as_float(tl.minimum(scale + (126 + FMT.emin), 255) << 23)[:, :, None], special
+        return unbiased * 2.0 ** (126 + FMT.emin) * blocks.scale_values(scale)[:, :, None], special
 
 
 @triton.jit

@@ -180,7 +180,7 @@ _SATURATED_PTX = tl.constexpr(
 def saturated_pairs(
     words: tl.tensor, scales: tl.tensor, AT: tl.constexpr, FMT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A complete decode to bfloat16, for Hopper, of two fp4 codes in each half word. `scales` are pairs of that type."""
+    """A complete decode, for Hopper, of two fp4 codes in each half word. It takes pairs of scales in bfloat16."""
     first, second = _two_pairs(words, AT, FMT, tl.bfloat16)
     first = tl.inline_asm_elementwise(_SATURATED_PTX, "=&r,r,r", [first, scales], tl.uint32, True, 1)
     second = tl.inline_asm_elementwise(_SATURATED_PTX, "=&r,r,r", [second, scales], tl.uint32, True, 1)

@@ -181,7 +181,7 @@ def checked_matmul(
     RAGGED: gl.constexpr,
     PIECES: gl.constexpr,
 ) -> gl.tuple:
-    """A tile of the transposed matmul, by the fast decode if that serves. Its PIECES follow each other along the input."""
+    """A tile of the transposed matmul, in PIECES along the input, by the fast decode if that serves."""
     totals = _multiply(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED, PIECES, False)
     let_next_kernel_start()
     if not FMT.has_tensor_scale:

@@ -17,11 +17,11 @@ import triton.language as tl
 from ...numerics.parts import Parts
 from ...numerics.settings import Matmul
 from ..common import blocks
+from ..common.arguments import with_rows_aligned
 from ..common.heuristics import ACROSS_TILE
 from ..common.launch import Launch
 from ..common.primitives import let_next_kernel_start, narrow, wait_for_inputs
 from ..common.triton_internals import barrier, gl, gluon, hopper, keep_alive, mbarrier, tma_load
-from ..common.arguments import with_rows_aligned
 from ..gemm import groups
 from . import decode, operands
 from .gemm_sm90 import store_transposed
@@ -189,7 +189,13 @@ def _plan(device: torch.device, matmul: Matmul, experts: int, has_offsets: bool,
     (m, n, k, dtype), tiles = matmul[:4], ACROSS_TILE
     steps, count = experts * triton.cdiv(n, tiles.k), k // 32
     scales = {"N": n, "count": count, "scale_stride": strides[2]}
-    bound = {"M": m, "N": n, "K": k, "experts": experts, "SLOTS": groups.group_slots(experts if has_offsets else 1)}
+    bound: dict[str, Any] = {
+        "M": m,
+        "N": n,
+        "K": k,
+        "experts": experts,
+        "SLOTS": groups.group_slots(experts if has_offsets else 1),
+    }
     bound |= {"FMT": matmul.settings.weight, "STAGES": tiles.stages, "num_warps": tiles.warps}
     grid = (groups.most_row_tiles(m, experts, tiles.m, has_offsets) * triton.cdiv(k, tiles.n),)
     return _Plan(

@@ -107,10 +107,11 @@ def most_strips(m: int, groups: int) -> int:
 def plan(
     device: torch.device, matmul: Matmul, groups: int, weight_step: tuple[int, int], is_given: tuple[bool, bool]
 ) -> Callable[[torch.Tensor | None, torch.Tensor | None], tuple[torch.Tensor, torch.Tensor]]:
-    """Takes the offsets and the starts, as far as `is_given`. Gives the table, and the output, whose n is a multiple of 8.
+    """Takes the offsets and the starts, as far as `is_given`. Gives the table and the output.
 
     Without offsets the groups are equal. A group's weights lie `weight_step` rows and columns past those before. If
     there are starts, the groups share the rows of both operands instead, and each sums from its start to the next.
+    The output's n is a multiple of 8.
     """
     m, n, k, dtype = matmul[:4]
     sizes = {"M": m, "N": n, "groups": groups, "steps": triton.cdiv(k, FP8_TILE.k), "SLOTS": group_slots(groups)}
