@@ -9,17 +9,27 @@ import time
 
 import torch
 from peers import PEERS
-from timing import SHAPES, layer_of, microseconds, randn, require_gpu, rotation, time_layers
+from timing import (
+    SHAPES,
+    chosen_parts,
+    layer_of,
+    microseconds,
+    randn,
+    require_gpu,
+    rotation,
+    spread_scales,
+    time_layers,
+)
 from torch import nn
 
 from mx_tensor import explain_route, to_mx
 
 WORK = {
-    ("mxfp4", None): (1, 8, 16, 64, 256, 1024, 8192),
+    ("mxfp4", None): (1, 8, 16, 64, 192, 256, 512, 1024, 8192),
     ("nvfp4", None): (1, 16, 64, 8192),
     ("nvfp4", "nvfp4"): (1, 16, 8192),
     ("mxfp6", None): (1, 16),
-    ("mxfp8", None): (1, 16, 8192),
+    ("mxfp8", None): (1, 16, 192, 512, 8192),
     ("mxfp8", "mxfp8"): (16, 1024, 8192),
     ("mxfp4", "mxfp8"): (1024, 8192),
 }
@@ -35,6 +45,11 @@ def rate(layer: nn.Linear, m: int, us: float) -> str:
     if m <= 64:
         return f"{(weight.qdata.nbytes + weight.scale.nbytes) / us / 1e3:.0f} GB/s"
     return f"{2 * m * weight.numel() / us / 1e6:.0f} TFLOPS"
+
+
+def mean_speed_up(dense: list[list[nn.Linear]], packed: list[list[nn.Linear]], m: int) -> float:
+    cases = zip(dense, packed, (randn(m, k) for _, k in SHAPES), strict=True)
+    return statistics.geometric_mean(time_layers(theirs, x) / time_layers(ours, x) for theirs, ours, x in cases)
 
 
 def matmuls() -> None:
@@ -61,6 +76,18 @@ def matmuls() -> None:
                     ratios[name].append(baseline / time_layers(layers, x))
         means = (statistics.geometric_mean(found) if found else "" for found in ratios.values())
         print_row(mode[0], mode[1] or "bf16", m, *cells, rate(ours[mode][-1][0], m, us), *means)
+
+
+def large_scales() -> None:
+    print("\nMean speed-up with ordinary scales, and with them spread widely:\n")
+    dense = [rotation(layer_of(*shape)) for shape in SHAPES]
+    for fmt in ("mxfp4", "mxfp6"):
+        usual, spread = ([layer_of(*shape, fmt) for shape in SHAPES] for _ in range(2))
+        for layer in spread:
+            spread_scales(layer.weight)
+        kinds = [list(map(rotation, layers)) for layers in (usual, spread)]
+        for m in (1, 16, 64):
+            print_row(fmt, m, *(mean_speed_up(dense, layers, m) for layers in kinds))
 
 
 def casts() -> None:
@@ -90,9 +117,7 @@ def forced_routes() -> None:
     for backend, mode, row_counts in FORCED:
         layers = [rotation(layer_of(*shape, *mode, backend=backend)) for shape in SHAPES]
         for m in row_counts:
-            cases = zip(dense, layers, (randn(m, k) for _, k in SHAPES), strict=True)
-            ratios = [time_layers(theirs, x) / time_layers(ours, x) for theirs, ours, x in cases]
-            print_row(backend, mode[0], mode[1] or "bf16", m, statistics.geometric_mean(ratios))
+            print_row(backend, mode[0], mode[1] or "bf16", m, mean_speed_up(dense, layers, m))
 
 
 def host_time() -> None:
@@ -117,9 +142,7 @@ def host_time() -> None:
 
 
 if __name__ == "__main__":
+    parts = chosen_parts(__doc__, casts, matmuls, large_scales, marked_rows, forced_routes, host_time)
     require_gpu()
-    casts()
-    matmuls()
-    marked_rows()
-    forced_routes()
-    host_time()
+    for part in parts:
+        part()

@@ -26,7 +26,7 @@ ROUTES = {
     ("mxfp8", "mxfp8"): ("triton", "dequantize", "scaled_mm", "triton_fp8"),
     ("mxfp4", "mxfp8"): ("triton", "dequantize", "scaled_mm", "triton_fp8"),
 }
-ROW_COUNTS = (1, 5, 16, 64, 100, 256, 400, 700, 1024, 2500, 8192, 16384)
+ROW_COUNTS = (1, 5, 16, 64, 100, 192, 256, 512, 700, 1024, 2500, 8192, 16384)
 MOST_WORK = 2e12  # multiplications in one matmul; more only repeats the same tiles
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
-from mx_tensor import MXInferenceConfig, quantize_
+from mx_tensor import MXInferenceConfig, MXTensor, as_bytes, quantize_
 
 SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (28672, 8192)]  # weight (N, K)
 
@@ -76,6 +76,14 @@ def layer_of(n: int, k: int, weight: str | None = None, activation: str | None =
     if weight is not None:
         quantize_(layer, MXInferenceConfig(weight=weight, activation=activation, **config))
     return layer
+
+
+def spread_scales(weight: MXTensor) -> MXTensor:
+    """In place, over 2^-16 to 2^11, the range that is reported of gpt-oss's checkpoints. A row spans 2^8 of that."""
+    scale = as_bytes(weight.scale)
+    levels = torch.randint_like(scale.narrow(weight.axis, 0, 1), 127 - 16, 127 + 4)
+    scale.random_(9).add_(levels)
+    return weight
 
 
 def rotation(layer: nn.Linear) -> list[nn.Linear]:
