@@ -65,7 +65,7 @@ def _tuned(device: torch.device, plan: Callable[[], Callable[..., None]]) -> Cal
     return ran
 
 
-def _fill_unfolded(
+def fill_unfolded(
     lines: Lines, x: torch.Tensor, fmt: Format, rounding: Rounding, block_size: int, seed: torch.Tensor | None
 ) -> None:
     data, scale = casts.quantize(x, fmt, rounding, block_size, seed)
@@ -78,8 +78,9 @@ def _fill_unfolded(
     lines.data[: len(x)], lines.block_scale[: len(x)] = data, scale
 
 
-def _dequantized(lines: Lines, fmt: Format, count: int, dtype: torch.dtype) -> torch.Tensor:
-    data, block_scale, scale = lines.data[:count], lines.block_scale[:count], lines.scale[:count, None]
+def dequantized(lines: Lines, fmt: Format, count: int, dtype: torch.dtype) -> torch.Tensor:
+    """Of the first `count` lines. Their scale may be given for each block."""
+    data, block_scale, scale = lines.data[:count], lines.block_scale[:count], lines.scale[:count].reshape(count, -1)
     exponents = torch.where(scale == 0, block_scale, (scale.view(torch.int32) >> 23).to(torch.uint8))
     return casts.dequantize(Parts(data, exponents), fmt, data.shape[1], dtype)
 
@@ -117,7 +118,7 @@ def _prepare_fold(
         if height and width and not ran(x, *others):
             for index, (lines, t) in enumerate(((along, x), (down, x.t()))):
                 if lines is not None:
-                    _fill_unfolded(lines, t, *cast, None if seeds is None else seeds[index : index + 1])
+                    fill_unfolded(lines, t, *cast, None if seeds is None else seeds[index : index + 1])
         return [*(along or ()), *(down or ())]
 
     return fold
@@ -156,7 +157,7 @@ def _prepare_multiply(
             out = row_scaled_matmul(left, right, *scales, bias, n, dtype)
             if repaired(*a, *b, bias, out):
                 return out
-        operands = _dequantized(Lines(*a), stored, m, dtype), _dequantized(Lines(*b), Format.mxfp8_e4m3, n, dtype)
+        operands = dequantized(Lines(*a), stored, m, dtype), dequantized(Lines(*b), Format.mxfp8_e4m3, n, dtype)
         return torch.nn.functional.linear(*operands, bias)
 
     return multiply

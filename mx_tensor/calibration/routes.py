@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from ..training.internals import apply_gate
 from .hooks import Mixture, Routed, in_order
-from .internals import apply_gate
 
 
 def routed_inputs(module: Any, attribute: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

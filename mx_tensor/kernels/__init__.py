@@ -11,18 +11,18 @@ from .common.errors import compiling
 if TYPE_CHECKING:
     from .cast import activation_cast, nan, quantize  # noqa: F401
     from .common import launch  # noqa: F401
-    from .gemm import dot_scaled, grouped_portable, portable, scale_fixup  # noqa: F401
+    from .gemm import dot_scaled, grouped_dense, grouped_portable, portable, scale_fixup  # noqa: F401
     from .generation import attention, gate, norm, router  # noqa: F401
     from .nvidia import gemm_sm90, gemv_mma, grouped_gemm_sm90  # noqa: F401
-    from .rowwise import fold, gemm_fp4_fp8_sm90, repair, repair_lines, row_col_cast  # noqa: F401
+    from .rowwise import fold, gemm_fp4_fp8_sm90, group_cast, repair, repair_groups, repair_lines, row_col_cast  # noqa: F401
 
 _FOLDERS = {
     "cast": ("activation_cast", "nan", "quantize"),
     "common": ("launch",),
-    "gemm": ("dot_scaled", "grouped_portable", "portable", "scale_fixup"),
+    "gemm": ("dot_scaled", "grouped_dense", "grouped_portable", "portable", "scale_fixup"),
     "generation": ("attention", "gate", "norm", "router"),
     "nvidia": ("gemm_sm90", "gemv_mma", "grouped_gemm_sm90"),
-    "rowwise": ("fold", "gemm_fp4_fp8_sm90", "repair", "repair_lines", "row_col_cast"),
+    "rowwise": ("fold", "gemm_fp4_fp8_sm90", "group_cast", "repair", "repair_groups", "repair_lines", "row_col_cast"),
 }
 
 

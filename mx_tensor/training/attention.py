@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from ..torch_internals import ATTENTION_PROJECTIONS, has_joined_projections
-from .layer import AnyRecipe, TrainingLayer, describe, multiply, tensor_scale_for
-from .mixins import Mixin
+from .layer import AnyRecipe, ProjectionsInTraining, TrainingLayer, multiply, tensor_scale_for
 
 
 class _Projection:
@@ -52,10 +51,8 @@ def _attention_with_our_projections() -> Any:
 _attend = _attention_with_our_projections()
 
 
-class AttentionForward(Mixin):
-    _prefix = "MXTraining"
-    mx_projection_recipes: dict[str, AnyRecipe]
-    """By the name of the weight. `out_proj` has its own."""
+class AttentionForward(ProjectionsInTraining):
+    """`out_proj` has a recipe of its own."""
 
     def forward(
         self: Any,
@@ -105,7 +102,3 @@ class AttentionForward(Mixin):
             **projections,
         )
         return out.transpose(0, 1) if swaps else out, weights
-
-    def extra_repr(self) -> str:
-        recipes = self.mx_projection_recipes.items()
-        return "\n".join(f"{name.removesuffix('_weight')}: {describe(recipe)}" for name, recipe in recipes)

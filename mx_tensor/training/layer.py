@@ -78,6 +78,17 @@ class TrainingLayer(Mixin):
         return ", ".join(filter(None, [super().extra_repr(), describe(self._recipe_in_use())]))
 
 
+class ProjectionsInTraining(Mixin):
+    """A module with several weights. Those that train have a recipe each, by their attribute."""
+
+    _prefix = "MXTraining"
+    mx_projection_recipes: dict[str, AnyRecipe]
+
+    def extra_repr(self) -> str:
+        recipes = self.mx_projection_recipes.items()
+        return "\n".join(f"{name.removesuffix('_weight')}: {describe(recipe)}" for name, recipe in recipes)
+
+
 class LinearForward(TrainingLayer):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return multiply(input, self.weight, self.bias, self._recipe_in_use(), self._tensor_scale())

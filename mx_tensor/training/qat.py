@@ -27,6 +27,20 @@ class QATRecipe(NamedTuple):
         return self.weight.format, self.block_size, activation, rounding, self.backend
 
 
+def saved_input(x: torch.Tensor, recipe: QATRecipe) -> list[torch.Tensor]:
+    """For the weight's gradient. It is packed if the recipe casts it."""
+    if (activation := recipe.activation) is None:
+        return [x]
+    formats = as_format(recipe.weight.format), as_format(activation.format)
+    return activation.packed(x, activation_block_size(*formats, recipe.block_size))
+
+
+def restored_input(saved: Sequence[torch.Tensor], recipe: QATRecipe, width: int, dtype: torch.dtype) -> torch.Tensor:
+    if recipe.activation is None:
+        return saved[0]
+    return ops.dequantize(saved[0], saved[1], recipe.activation.format, width, dtype, *saved[2:])
+
+
 class _Linear(torch.autograd.Function):
     """For a matrix `x` and a bias in the dtype to compute in. The weight is cast from its own, as quantize_ does.
 
@@ -43,13 +57,7 @@ class _Linear(torch.autograd.Function):
         recipe: QATRecipe,
         trains: bool,
     ) -> torch.Tensor:
-        activation = recipe.activation
-        saved_x: Sequence[Any] = [None]
-        if trains and ctx.needs_input_grad[1]:
-            saved_x = [x]
-            if activation is not None:
-                formats = as_format(recipe.weight.format), as_format(activation.format)
-                saved_x = activation.packed(x, activation_block_size(*formats, recipe.block_size))
+        saved_x = saved_input(x, recipe) if trains and ctx.needs_input_grad[1] else []
         ctx.recipe, ctx.weight_dtype, ctx.width = recipe, weight.dtype, weight.shape[1]
         ctx.save_for_backward(weight if ctx.needs_input_grad[0] else None, tensor_scale, *saved_x)
         data, scale, *floats = recipe.weight.packed(weight, recipe.block_size, None, tensor_scale)
@@ -58,9 +66,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        recipe, (weight, tensor_scale, x, *other_parts) = ctx.recipe, ctx.saved_tensors
-        if other_parts:
-            x = ops.dequantize(x, other_parts[0], recipe.activation.format, ctx.width, grad.dtype, *other_parts[1:])
+        recipe, (weight, tensor_scale, *saved_x) = ctx.recipe, ctx.saved_tensors
+        x = restored_input(saved_x, recipe, ctx.width, grad.dtype) if saved_x else None
         if weight is not None:
             weight = fake_quantize_rows(weight, recipe.weight, recipe.block_size, grad.dtype, None, tensor_scale)
         return (

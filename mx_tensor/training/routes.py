@@ -11,7 +11,7 @@ from .recipe import Cast, Recipe
 Operand = list[torch.Tensor]
 
 
-def _seeds(t: torch.Tensor, cast: Cast, count: int) -> torch.Tensor | None:
+def seeds_for(t: torch.Tensor, cast: Cast, count: int) -> torch.Tensor | None:
     """Drawn even if unused: a checkpoint runs forward with and without gradients, and dropout must repeat."""
     return draw_seeds(count, t.device) if cast.stochastic else None
 
@@ -24,7 +24,7 @@ class Folded(NamedTuple):
 
     def cast(self, t: torch.Tensor, cast: Cast, rows: bool, columns: bool, is_saved: bool) -> tuple[Operand, Operand]:
         """The rows and the columns of `t`, where asked for. If the columns are saved, they go on the right."""
-        seeds = _seeds(t, cast, 2)
+        seeds = seeds_for(t, cast, 2)
         if not (rows or columns):
             return [], []
         fold = ops.undispatched(row_col.fold_both_ways, t)
@@ -36,7 +36,7 @@ class Folded(NamedTuple):
     ) -> torch.Tensor:
         settings = left_cast.format, cast.format, cast.rounding, self.block_size
         multiply = ops.undispatched(row_col.folded_by_dense, left[0], weight, bias)
-        return multiply(left, weight, m, self.dtype, bias, _seeds(weight, cast, 2), *settings)
+        return multiply(left, weight, m, self.dtype, bias, seeds_for(weight, cast, 2), *settings)
 
     def times_saved(self, left: Operand, left_cast: Cast, m: int, saved: Operand, cast: Cast, n: int) -> torch.Tensor:
         multiply = ops.undispatched(row_col.folded_by_folded, left[0], saved[0])
@@ -49,14 +49,14 @@ class Routed(NamedTuple):
     block_size: int
 
     def cast(self, t: torch.Tensor, cast: Cast, rows: bool, columns: bool, is_saved: bool) -> tuple[Operand, Operand]:
-        seed = _seeds(t, cast, 1)
+        seed = seeds_for(t, cast, 1)
         saved = cast.packed(t.t(), self.block_size, seed) if columns and is_saved else [t.t()]
         return [t] if rows else [], saved if columns else []
 
     def times_weight(
         self, left: Operand, left_cast: Cast, m: int, weight: torch.Tensor, cast: Cast, bias: torch.Tensor | None
     ) -> torch.Tensor:
-        right = cast.packed(weight, self.block_size, _seeds(weight, cast, 1))
+        right = cast.packed(weight, self.block_size, seeds_for(weight, cast, 1))
         return self._multiply(left[0], left_cast, right, cast, bias)
 
     def times_saved(self, left: Operand, left_cast: Cast, m: int, saved: Operand, cast: Cast, n: int) -> torch.Tensor:
@@ -68,7 +68,10 @@ class Routed(NamedTuple):
         rounding = left_cast.rounding
         if left_cast.stochastic:
             # The routes round to nearest. With rceil, that changes no value which has been cast before.
-            left, rounding = left_cast.rounded(left, self.block_size, left.dtype, _seeds(left, left_cast, 1)), "rceil"
+            left, rounding = (
+                left_cast.rounded(left, self.block_size, left.dtype, seeds_for(left, left_cast, 1)),
+                "rceil",
+            )
         return ops.linear(left, *right, bias, cast.format, self.block_size, left_cast.format, rounding, "auto")
 
 

@@ -18,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from mx_tensor import Format, Rounding, kernels
-from mx_tensor.backends import linear, row_col
+from mx_tensor.backends import linear, ops, row_col, row_col_groups
 from mx_tensor.backends.common import casts, nan
 from mx_tensor.backends.common.architectures import architecture_named
 from mx_tensor.backends.common.hardware import Hardware, triton_version
@@ -118,6 +118,25 @@ def train(rows=1024):
     kernels.repair_lines.plan(out.device, out.dtype, False, rows, rows, 32, E4M3, 32)(*left, *right, None, out)
 
 
+def plain_groups(dtype=torch.bfloat16):
+    ends, x = dense(1, 8, torch.int32)[0], dense(1024, 256, dtype)
+    kernels.grouped_dense.times_stack(x, dense(2048, 256, dtype).view(8, 256, 256), ends, dtype)
+    kernels.grouped_dense.sum_over_groups(x, x, ends, 1, dtype)
+
+
+def experts_training_on_hopper():
+    """Both casts of a stack, that of its tokens, and the repair of each kind of matmul."""
+    ends, stack = dense(1, 8, torch.int32)[0], dense(8 * 2880, 2880).view(8, 2880, 2880)
+    cast = E4M3, Rounding.RCEIL, 32
+    *parts, starts = ops.undispatched(row_col_groups.fold_groups)(dense(1000, 2880), ends, None, *cast, True, True)
+    rows, columns = row_col.Lines(*parts[:3]), row_col.Lines(*parts[3:])
+    kernels.group_cast.fold_stack_rows(stack, None, cast, rows, starts)
+    kernels.group_cast.fold_stack_columns(stack, None, cast, columns, None)
+    kernels.repair_groups.after_times_stack(rows, columns, ends, dense(1000, 2880), True)
+    kernels.repair_groups.after_sum_over_groups(columns, columns, starts, stack)
+    plain_groups()
+
+
 def decoding_step(width=128):
     """With every optional part."""
     norm, head_norm = Norm(dense(1)[0], 1e-6, "one plus"), Norm(dense(1, width)[0], 1e-6, "round first")
@@ -146,6 +165,7 @@ def compile_what_routing_picks(architecture):
     multiply(8, NVFP4)
     experts(4, NVFP4)
     experts(4)
+    plain_groups()
     decoding_step()
     if architecture.torch_row_scaled:
         train()
@@ -220,6 +240,7 @@ HOPPER = {
     "gemv": gemv_on_hopper,
     "gemm": gemm_on_hopper,
     "experts": experts_on_hopper,
+    "experts in training": experts_training_on_hopper,
     "generation": generation_on_hopper,
     "the rest": the_rest_on_hopper,
 }

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ...calibration.internals import apply_gate
 from ...tensor.core import MXTensor
 from ...torch_internals import grouped_mm
+from ...training.mixture import first_stack, mix, project_packed
 from ...workflow.layers.experts import expert_weights
 from ..methods import any_packed
 from . import internals
@@ -28,32 +28,10 @@ class _Before(NamedTuple):
 def experts_forward(
     experts: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
-    """Sorts the tokens by expert, so that each projection is one grouped matmul. Nothing is read by the host."""
-    first = "gate_up_proj" if experts.has_gate else "up_proj"
-    up, down = getattr(experts, first), experts.down_proj
     # The choice is the config's, so layers that were left dense come here too.
-    if not (isinstance(up, MXTensor) and isinstance(down, MXTensor)):
+    if not (isinstance(getattr(experts, first_stack(experts)), MXTensor) and isinstance(experts.down_proj, MXTensor)):
         return grouped_mm_experts_forward(experts, hidden_states, top_k_index, top_k_weights)
-    (tokens, top_k), count = top_k_index.shape, up.shape[0]
-    chosen, order = top_k_index.flatten().sort(stable=True)
-    every_expert = torch.arange(count, dtype=chosen.dtype, device=chosen.device)
-    ends = torch.searchsorted(chosen, every_expert, right=True, out_int32=True)
-    has_norm = internals.has_expert_norm(experts)
-    if experts.has_bias or has_norm:
-        # An index past the last expert stands for none, and has a routing weight of zero.
-        chosen = chosen.clamp(max=count - 1)
-
-    def project(rows: torch.Tensor, weight: torch.Tensor, name: str) -> torch.Tensor:
-        rows = grouped_mm(rows.to(weight.dtype), weight if experts.is_transposed else weight.mT, ends)
-        return rows + getattr(experts, f"{name}_bias")[chosen] if experts.has_bias else rows
-
-    rows = project(hidden_states[order // top_k], up, first)
-    rows = project(apply_gate(experts, rows) if experts.has_gate else experts.act_fn(rows), down, "down_proj")
-    if has_norm:
-        rows = internals.apply_expert_norm(experts, rows, chosen)
-    # Unlike index_add_, putting the rows back and then summing gives the same bits on every run.
-    rows = torch.empty_like(rows).index_copy_(0, order, rows).view(tokens, top_k, rows.shape[1])
-    return (rows * top_k_weights.unsqueeze(-1)).sum(1).to(hidden_states.dtype)
+    return mix(experts, hidden_states, top_k_index, top_k_weights, project_packed)
 
 
 def grouped_mm_fallback(op: Any, x: torch.Tensor, weight: torch.Tensor, ends: torch.Tensor) -> Any:

@@ -144,14 +144,6 @@ def set_experts_implementation(config: Any, name: str | None) -> None:
     config._experts_implementation_internal = name
 
 
-def has_expert_norm(experts: Any) -> bool:
-    return getattr(experts, "has_post_expert_norm", False)
-
-
-def apply_expert_norm(experts: Any, rows: Any, chosen: Any) -> Any:
-    return experts._apply_post_expert_norm(rows, chosen)
-
-
 def cache_argument(arguments: dict[str, Any]) -> str:
     """The name under which a model gets its cache, and gives it back. transformers 5.17 has the second."""
     return "cache" if "cache" in arguments else "past_key_values"

@@ -45,6 +45,10 @@ class Lines(NamedTuple):
     """A float32 for each line: its one scale, or 0 if it is not folded."""
 
 
+GROUP_SPAN = 128
+"""Where rows are in groups, each group's part of a column is padded with zeros to a multiple of this, and not to 0."""
+
+
 def folded_format(fmt: Format) -> Format:
     """The fp8 format that holds every element of a float format."""
     return fmt if fmt.bits == 8 else Format.mxfp8_e4m3

@@ -46,3 +46,10 @@ def locate(
     # Programs that read the same weights are neighbours, so that they find them in the cache.
     place = tl.program_id(0) - before * across
     return expert, tl.where(place < count * across, start + place % count * TILE_M, end), end, place // count
+
+
+@triton.jit
+def extent(OFFSETS: tl.tensor, group: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The first row of one group, and how many it has. Clamped, as in `locate`."""
+    start = tl.minimum(tl.maximum(tl.load(OFFSETS + group - 1, group > 0, 0), 0), rows)
+    return start, tl.minimum(tl.maximum(tl.load(OFFSETS + group), start), rows) - start

@@ -23,11 +23,11 @@ RUN = tl.constexpr(256)
 
 
 @triton.jit
-def _count_unfolded(LINE_SCALE: tl.tensor, lines: tl.tensor) -> tl.tensor:
+def _count_unfolded(LINE_SCALE: tl.tensor, lines: tl.tensor, PADDING: tl.constexpr) -> tl.tensor:
     seen = tl.zeros((8192,), tl.int32)
     for start in range(0, lines, 8192):
         line = start + tl.arange(0, 8192)
-        seen += (tl.load(LINE_SCALE + line, line < tl.cdiv(lines, 16) * 16, 1.0) == 0).to(tl.int32)
+        seen += (tl.load(LINE_SCALE + line, line < tl.cdiv(lines, PADDING) * PADDING, 1.0) == 0).to(tl.int32)
     return tl.sum(seen)
 
 
@@ -45,8 +45,7 @@ def _unfolded_from(LINE_SCALE: tl.tensor, lines: tl.tensor, first: tl.tensor) ->
 
 @triton.jit
 def _values(
-    DATA: tl.tensor,
-    SCALE: tl.tensor,
+    operand: tl.tuple,
     line: tl.tensor,
     line_scale: tl.tensor,
     start: tl.tensor,
@@ -54,12 +53,52 @@ def _values(
     FMT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
+    DATA, SCALE, _, stride = operand
     column, block = start + tl.arange(0, STEP)[None, :], start // BLOCK + tl.arange(0, STEP // BLOCK)[None, :]
-    codes = tl.load(DATA + line * count * BLOCK + column, column < count * BLOCK, 0)
-    scale = tl.load(SCALE + line * count + block, (line_scale == 0) & (block < count), 0).to(tl.int32)
+    codes = tl.load(DATA + line * stride * BLOCK + column, column < count * BLOCK, 0)
+    scale = tl.load(SCALE + line * stride + block, (line_scale == 0) & (block < count), 0).to(tl.int32)
     factor = tl.where(line_scale == 0, blocks.scale_values(scale), line_scale)[:, :, None]
     elements = blocks.decode(codes, FMT).reshape(TILE, STEP // BLOCK, BLOCK)
     return blocks.scaled(elements, factor, FMT, tl.bfloat16).reshape(TILE, STEP)
+
+
+@triton.jit
+def count_jobs(
+    A_SCALE: tl.tensor, B_SCALE: tl.tensor, M: tl.tensor, N: tl.tensor, PADDING: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Those for the left operand's lines, and all. The scales may be read up to a multiple of PADDING."""
+    a_jobs = tl.cdiv(_count_unfolded(A_SCALE, M, PADDING), TILE) * tl.cdiv(N, TILE)
+    return a_jobs, a_jobs + tl.cdiv(_count_unfolded(B_SCALE, N, PADDING), TILE) * tl.cdiv(M, TILE)
+
+
+@triton.jit
+def do_job(
+    job: tl.tensor,
+    a_jobs: tl.tensor,
+    left: tl.tuple,
+    right: tl.tuple,
+    BIAS: tl.tensor,
+    Y: tl.tensor,
+    M: tl.tensor,
+    N: tl.tensor,
+    count: tl.tensor,
+    A_FMT: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """An operand is its three parts, and the stride of its lines in blocks. `count` blocks are summed."""
+    B_FMT: tl.constexpr = blocks.E4M3.value
+    A_SCALE, B_SCALE, of_a = left[2], right[2], job < a_jobs
+    index, tiles = job - tl.where(of_a, 0, a_jobs), tl.cdiv(tl.where(of_a, N, M), TILE)
+    gathered = _unfolded_from(tl.where(of_a, A_SCALE, B_SCALE), tl.where(of_a, M, N), index // tiles * TILE)
+    tile = index % tiles * TILE + tl.arange(0, TILE)
+    m, n = tl.where(of_a, gathered, tile).to(tl.int64), tl.where(of_a, tile, gathered).to(tl.int64)
+    a_line, b_line = tl.minimum(m, M - 1)[:, None], tl.minimum(n, N - 1)[:, None]
+    a_scale, b_scale = tl.load(A_SCALE + a_line), tl.load(B_SCALE + b_line)
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for start in tl.range(0, count * BLOCK, STEP, num_stages=3):
+        a = _values(left, a_line, a_scale, start, count, A_FMT, BLOCK)
+        total = dot(a, _values(right, b_line, b_scale, start, count, B_FMT, BLOCK).T, total)
+    store_tile(Y, total, BIAS, m, n, M, N)
 
 
 @triton.jit(do_not_specialize=["M", "N", "count"])
@@ -78,24 +117,12 @@ def _repair_lines(
     A_FMT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    B_FMT: tl.constexpr = blocks.E4M3.value
     wait_for_inputs()
     let_next_kernel_start()
-    a_jobs = tl.cdiv(_count_unfolded(A_SCALE, M), TILE) * tl.cdiv(N, TILE)
-    jobs = a_jobs + tl.cdiv(_count_unfolded(B_SCALE, N), TILE) * tl.cdiv(M, TILE)
+    a_jobs, jobs = count_jobs(A_SCALE, B_SCALE, M, N, 16)
+    left, right = (A, A_BLOCK_SCALE, A_SCALE, count), (B, B_BLOCK_SCALE, B_SCALE, count)
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
-        of_a = job < a_jobs
-        index, tiles = job - tl.where(of_a, 0, a_jobs), tl.cdiv(tl.where(of_a, N, M), TILE)
-        gathered = _unfolded_from(tl.where(of_a, A_SCALE, B_SCALE), tl.where(of_a, M, N), index // tiles * TILE)
-        tile = index % tiles * TILE + tl.arange(0, TILE)
-        m, n = tl.where(of_a, gathered, tile).to(tl.int64), tl.where(of_a, tile, gathered).to(tl.int64)
-        a_line, b_line = tl.minimum(m, M - 1)[:, None], tl.minimum(n, N - 1)[:, None]
-        a_scale, b_scale = tl.load(A_SCALE + a_line), tl.load(B_SCALE + b_line)
-        total = tl.zeros((TILE, TILE), tl.float32)
-        for start in tl.range(0, count * BLOCK, STEP, num_stages=3):
-            a = _values(A, A_BLOCK_SCALE, a_line, a_scale, start, count, A_FMT, BLOCK)
-            total = dot(a, _values(B, B_BLOCK_SCALE, b_line, b_scale, start, count, B_FMT, BLOCK).T, total)
-        store_tile(Y, total, BIAS, m, n, M, N)
+        do_job(job, a_jobs, left, right, BIAS, Y, M, N, count, A_FMT, BLOCK)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,6 +5,7 @@ from torch.nn.utils import parametrize
 
 from ...torch_internals import parameters_of
 from ...training.mixins import class_from
+from ...training.mixture import first_stack
 
 # What transformers' decorator `use_experts_implementation` gives every module of experts.
 _MARKS = {"config", "has_gate", "has_bias", "is_transposed"}
@@ -24,7 +25,7 @@ def expert_weights(module: nn.Module) -> list[str]:
     """The attributes that hold a matrix for each expert, in the order of their matmuls. Empty without the decorator."""
     if not vars(module).keys() >= _MARKS:
         return []
-    names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+    names = first_stack(module), "down_proj"
     return [name for name in names if name in parameters_of(module) or parametrize.is_parametrized(module, name)]
 
 

@@ -9,10 +9,12 @@ from ...calibration.hooks import Inputs, attention_inputs, first_input
 from ...calibration.routes import llama4_inputs, routed_inputs
 from ...torch_internals import has_joined_projections
 from ...training.mixins import Mixin, class_from
-from ...training.switching import attention_mixin, conv1d_mixin, linear_mixin
+from ...training.switching import attention_mixin, conv1d_mixin, experts_mixin, linear_mixin
 from .experts import expert_weights, undecorated_axes
 
-_EXPERTS_DO_NOT_TRAIN = "experts have no MX training or QAT, and train in high precision"
+_EXPERTS_DO_NOT_TRAIN = (
+    "without transformers' decorator, experts have no MX training or QAT, and train in high precision"
+)
 
 
 class Kind(NamedTuple):
@@ -66,7 +68,7 @@ KINDS = (
         weights=expert_weights,
         axis=lambda module: 1 if module.is_transposed else 2,
         ndim=3,
-        mixin=_EXPERTS_DO_NOT_TRAIN,
+        mixin=experts_mixin,
         inputs=routed_inputs,
     ),
     _UNDECORATED._replace(

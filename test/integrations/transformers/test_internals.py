@@ -16,8 +16,8 @@ from tiny_experts import tiny_moe
 from tiny_models import tiny, transformers
 
 from mx_tensor import MXInferenceConfig, optimize_for_generation_, quantize_
-from mx_tensor.calibration.internals import apply_gate
 from mx_tensor.integrations.transformers import internals, quantizer
+from mx_tensor.training.internals import apply_gate, has_expert_norm, is_decorators_forward
 
 ROOT = Path(__file__).parents[3]
 
@@ -89,7 +89,8 @@ def test_the_attributes_of_experts():
     assert "norm" not in source.lower() or all(
         f"self.{name}" in source for name in ("has_post_expert_norm", "_apply_post_expert_norm")
     )
-    assert not internals.has_expert_norm(experts)
+    assert not has_expert_norm(experts)
+    assert is_decorators_forward(type(experts).forward) and not is_decorators_forward(experts.forward.__wrapped__)
 
 
 def test_no_other_module_reaches_below_the_top_of_transformers():
