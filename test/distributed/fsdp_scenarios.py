@@ -23,6 +23,8 @@ from mx_tensor import (
     quantize_,
     to_mx,
 )
+from mx_tensor.training.experts import ExpertsForward
+from mx_tensor.training.switching import start_training
 
 BF16 = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
 
@@ -90,6 +92,32 @@ def mixed_precision(world, recompute=False, **options):
     assert len(configure_fsdp_(model, mx_all_gather=True, check_nan=True)) == 2
     for _ in range(2):
         check_step(world, model, alone.bfloat16(), 2 * world.width, torch.bfloat16)
+
+
+class Mixture(nn.Module):
+    """Three experts, which do not divide among two ranks. It has no use for transformers, which is slow to import."""
+
+    def __init__(self, world, recipe):
+        super().__init__()
+        self.experts = experts = nn.Module()
+        vars(experts).update(has_gate=False, has_bias=True, is_transposed=True, act_fn=torch.tanh)
+        for name, shape in (("up_proj", (3, 32, 48)), ("down_proj", (3, 48, 32))):
+            setattr(experts, name, nn.Parameter(torch.randn(shape, device=world.device) / 6))
+            setattr(experts, f"{name}_bias", nn.Parameter(torch.randn(3, shape[2], device=world.device)))
+            start_training(experts, name, experts, ExpertsForward, recipe, ())
+
+    def forward(self, x):
+        shares, chosen = x[:, :3].topk(2)
+        return self.experts(x, chosen, shares)
+
+
+def experts(world, config):
+    alone = nn.Sequential(Mixture(world, config._recipe))
+    model = world.sharded(alone, mp_policy=BF16)
+    check_step(world, model, alone.bfloat16(), 32, torch.bfloat16)
+    with pytest.raises(RuntimeError) as error:
+        model[0].forward(world.batch(0, 32))
+    assert_expected_inline(str(error.value), """the experts' up_proj is a DTensor, and in MX training they take only whole stacks; after fully_shard call the module that was sharded, and with expert or tensor parallelism leave them out with filter_fn""")  # fmt: skip
 
 
 def meta_init(world):
@@ -298,6 +326,8 @@ SCENARIOS = {
     "fsdp_bf16_kept_after_forward": partial(mixed_precision, reshard_after_forward=False),
     "fsdp_bf16_recomputed": partial(mixed_precision, recompute=True),
     "fsdp_bf16_offloaded": partial(mixed_precision, offload_policy=OFFLOAD),
+    "fsdp_experts": partial(experts, config=MXTrainingConfig()),
+    "fsdp_experts_qat": partial(experts, config=MXQATConfig(weight="nvfp4")),
     "fsdp_meta_init": meta_init,
     "fsdp_quantized_after_sharding": quantized_after_sharding,
     "fsdp_bytes_sent": bytes_sent,

@@ -43,7 +43,7 @@ HOPPER = {
     "gemm": {"_activation_cast": "STG", "_gemm_sm90": "HGMMA", "_split_k_reduce": "FADD"},
     "experts": {"_activation_cast": "STG", "_grouped_gemm_sm90": "HGMMA", "_grouped_portable": "MMA"},
     "experts in training": {"_lay_out_groups": "STG", "_survey_groups": "LDG.E.128", "_cast_groups": "STG.E.128"}
-    | {"_fold_rows_and_survey": "LDGSTS.E.BYPASS.128", "_count_group_jobs": "LDG", "_repair_groups": "HGMMA"}
+    | {"_fold_rows_and_survey": "LDG.E.128", "_count_group_jobs": "LDG", "_repair_groups": "HGMMA"}
     | {"_times_dense_stack": "HGMMA", "_sum_over_dense_groups": "HGMMA"},
     "generation": {"_add_norm": "LDG.E.128", "_gate": "MUFU.EX2", "_route": "SHFL", "_gathered_gemv": "HMMA"}
     | {"_attend": "LDGSTS.E.BYPASS.128", "_join_splits": "LDG.E.128"},

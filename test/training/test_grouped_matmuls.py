@@ -94,12 +94,16 @@ def test_each_product_casts_along_its_own_axis(config, dtype, is_transposed, dev
 
 
 @pytest.mark.parametrize(
-    ("config", "is_transposed", "surveys"),
-    [(DEFAULT, False, True), (NARROW, True, True), (MXTrainingConfig(high_precision="output"), False, False)],
+    ("config", "is_transposed", "sizes", "widths"),
+    [
+        (DEFAULT, False, (130, 0, 5), (16, 80)),
+        (NARROW, True, (20, 5), (32, 16)),
+        (MXTrainingConfig(high_precision=["output", "input_gradient"]), False, (33,), (16, 16)),
+        (MXTrainingConfig(high_precision="weight_gradient"), False, (3,), (16, 16)),
+    ],
 )
-def test_folded_products(config, is_transposed, surveys, folding_device):
-    sizes = (130, 0, 5) if surveys else (33,)
-    tensors = operands(sizes, 16, 80, spare=2)
+def test_folded_products(config, is_transposed, sizes, widths, folding_device):
+    tensors = operands(sizes, *widths, spare=2)
     got = three_matmuls(config, sizes, *tensors, is_transposed, folding_device)
     check(sizes, got, expected(config, sizes, *tensors))
 
@@ -153,14 +157,16 @@ def test_large_stacks_in_memory_full_of_nan(config, dtypes, is_transposed, surve
 @pytest.mark.gpu
 def test_float16_and_many_experts(folding_device):
     sizes = torch.randint(40, (130,)).tolist()
-    x, matrices, grad = (t.half() for t in (torch.randn(sum(sizes), 80), torch.randn(130, 16, 80), torch.randn(sum(sizes), 16)))
+    x, matrices, grad = (
+        t.half() for t in (torch.randn(sum(sizes), 80), torch.randn(130, 16, 80), torch.randn(sum(sizes), 16))
+    )
     got = three_matmuls(DEFAULT, sizes, x, matrices, grad, True, "cuda")
     check(sizes, got, expected(DEFAULT, sizes, x, matrices, grad))
 
 
 def check_isolation(device):
     sizes = 20, 20
-    x, matrices, grad = operands(sizes, 16, 80, spare=2)
+    x, matrices, grad = operands(sizes, 16, 16, spare=2)
     before = three_matmuls(DEFAULT, sizes, x, matrices, grad, False, device)
     x[20], grad[20], x[40], grad[41] = 2.0**30, float("nan"), float("nan"), float("inf")
     out, x_grad, stack_grad = three_matmuls(DEFAULT, sizes, x, matrices, grad, False, device)
@@ -180,8 +186,6 @@ def test_a_token_bears_only_on_its_own_expert_when_folded(folding_device):
 
 @pytest.mark.parametrize("operand", ["activation", "weight", "gradient"])
 def test_stochastic_operands_are_seeded_and_right_on_average(operand, device):
-    if device == "cuda" and operand == "activation":
-        pytest.skip("its kernels are the gradient's")
     config, sizes = MXTrainingConfig(**{operand: "mxfp4"}, stochastic=[operand]), (20, 28)
     # The other two operands are exact in MXFP8.
     shapes = {"activation": (48, 80), "weight": (2, 16, 80), "gradient": (48, 16)}
@@ -200,9 +204,9 @@ def test_stochastic_operands_are_seeded_and_right_on_average(operand, device):
 def test_folded_operands_round_at_random(folding_device):
     """Each value lies 0.3 of the way from one element to the next, and all the rows and all the experts are alike."""
     config = MXTrainingConfig(activation="mxfp4", weight="mxfp4", gradient="mxfp4", stochastic=True)
-    x, matrices, grad = (torch.full(shape, 4.6, dtype=BF16) for shape in ((64, 80), (2, 16, 80), (64, 16)))
+    x, matrices, grad = (torch.full(shape, 4.6, dtype=BF16) for shape in ((64, 32), (2, 16, 32), (64, 16)))
     got = three_matmuls(config, (32, 32), x, matrices, grad, False, folding_device)
-    for t, terms in zip(got, (80, 16, 32), strict=True):
+    for t, terms in zip(got, (32, 16, 32), strict=True):
         assert t.double().mean().item() == pytest.approx(4.6**2 * terms, rel=0.03)
         assert not torch.equal(*t.chunk(2))
 
@@ -216,11 +220,13 @@ def test_when_triton_refuses_a_kernel(refused, folding_device, monkeypatch):
     monkeypatch.setattr(kernels, refused, Refusing())
     monkeypatch.setattr(hardware, "_COMPILE_ERRORS", {})
     sizes, place = (20, 0, 33), torch.zeros(1, device=folding_device).device
-    x, matrices, grad = operands(sizes, 16, 80, spare=2)
+    x, matrices, grad = operands(sizes, 16, 16, spare=2)
     ends = torch.tensor(sizes).cumsum(0).to(place, torch.int32)
     # Folded before the failure, as a saved input may be.
-    saved = None if refused == "group_cast" else row_col_groups.fold_groups(
-        x.to(place), ends, None, "mxfp8_e4m3", "rceil", 32, False, True
+    saved = (
+        None
+        if refused == "group_cast"
+        else row_col_groups.fold_groups(x.to(place), ends, None, "mxfp8_e4m3", "rceil", 32, False, True)
     )
     try:
         with pytest.warns(UserWarning, match="portable kernels"):
@@ -228,7 +234,7 @@ def test_when_triton_refuses_a_kernel(refused, folding_device, monkeypatch):
         check(sizes, got, expected(DEFAULT, sizes, x, matrices, grad))
         if saved is not None:
             squares = row_col_groups.folded_over_groups(saved, saved, BF16).cpu()
-            check(sizes, [squares], expected(DEFAULT, sizes, x, torch.zeros(3, 80, 80), x)[2:])
+            check(sizes, [squares], expected(DEFAULT, sizes, x, torch.zeros(3, 16, 16), x)[2:])
     finally:
         hardware.hardware_of.cache_clear()
 
@@ -266,5 +272,9 @@ def test_folded_and_compiled(folding_device):
     backend = "inductor" if folding_device == "cuda" else "aot_eager"
     run = torch.compile(project, fullgraph=True, backend=backend)
     for sizes in ((9, 30), (1, 20), (70, 3))[: 3 if folding_device == "cuda" else 1]:
-        tensors = operands(sizes, 16, 80)
-        check(sizes, three_matmuls(DEFAULT, sizes, *tensors, False, folding_device, run), expected(DEFAULT, sizes, *tensors))
+        tensors = operands(sizes, 16, 16)
+        check(
+            sizes,
+            three_matmuls(DEFAULT, sizes, *tensors, False, folding_device, run),
+            expected(DEFAULT, sizes, *tensors),
+        )

@@ -217,12 +217,14 @@ def _fold_rows_and_survey(
     let_next_kernel_start()
     group, start = tl.program_id(0) // DOWN, tl.program_id(0) % DOWN * BLOCK
     peak = tl.zeros((1, WIDTH // BLOCK, BLOCK), tl.float32)
-    for step in tl.range(0, tl.minimum(-start + HEIGHT, BLOCK), num_stages=3):
+    # If it pipelines this loop, Triton 3.6 works the scales out twice, the second time with an add.s16x2.
+    for step in range(0, tl.minimum(-start + HEIGHT, BLOCK)):
         row = group * HEIGHT + start + step
         x = load_tile(X, row, 0, rows, columns, COLUMNS, False, 1, WIDTH, BLOCK, True)
         fold_tile(x, None, SEED, DATA, BLOCK_SCALE, SCALE, row, 0, rows, COLUMNS, False, FMT, CARRY)
         peak = tl.maximum(peak, tl.abs(widen(x)), propagate_nan=tl.PropagateNan.ALL)
-    column, bits = tl.arange(0, WIDTH), as_bits(peak).reshape(WIDTH)
+    # Atomics are not vectors, so neighbouring threads should take neighbouring columns.
+    column, bits = tl.max_contiguous(tl.arange(0, WIDTH), 1), as_bits(peak).reshape(WIDTH)
     peaks = COLUMN_PEAKS + group * 2 * COLUMNS + column
     tl.atomic_max(peaks, bits, column < COLUMNS, sem="relaxed")
     tl.atomic_max(peaks + COLUMNS, complement(bits), column < COLUMNS, sem="relaxed")
@@ -253,7 +255,7 @@ def _plan_rows(device: torch.device, variant: Sequence[object], shape: tuple[int
     (groups, height, columns), (fmt, rounding, block_size) = shape, cast
     width, grid = max(triton.next_power_of_2(columns), 256), (groups * triton.cdiv(height, block_size),)
     bound = {"rows": groups * height, "columns": columns, "HEIGHT": height, "COLUMNS": columns, "WIDTH": width}
-    bound |= {"BLOCK": block_size, "CARRY": exponent_carry(fmt, rounding), "num_warps": max(width // 1024, 1)}
+    bound |= {"BLOCK": block_size, "CARRY": exponent_carry(fmt, rounding), "num_warps": max(width // 2048, 1)}
     return Launch(_fold_rows_and_survey, grid, device, **bound, FMT=fmt, launch_pdl=True)
 
 

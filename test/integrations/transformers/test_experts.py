@@ -12,7 +12,7 @@ from tiny_models import assert_same, transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import mx_tensor
-from mx_tensor import MXInferenceConfig, MXQATConfig, MXTrainingConfig, dequantize_, on_fallback, quantize_, to_mx
+from mx_tensor import MXInferenceConfig, dequantize_, on_fallback, quantize_, to_mx
 from mx_tensor.cli import main
 
 FP4 = MXInferenceConfig(weight="mxfp4")
@@ -136,12 +136,6 @@ def test_routers_stay_dense_unless_named(family, router):
     assert skipped[name] == "a router" and all(other.endswith((router, "lm_head", "embed_tokens")) for other in skipped)
     quantize_(model, {name: FP4})
     assert f"{name}.weight" in packed_names(model)
-
-
-@pytest.mark.parametrize("config", [MXTrainingConfig(), MXQATConfig()])
-def test_training_skips_experts(config):
-    report = quantize_(tiny_moe("Mixtral"), config)
-    assert {layer.name for layer in report.layers if "train in high precision" in (layer.skipped or "")} == EXPERTS
 
 
 @pytest.mark.parametrize("family", ["GptOss", "Mixtral"])
