@@ -48,7 +48,7 @@ def _tuned_or(device: torch.device, tuned: Callable[[], Any], portable: Callable
 
 
 def _matmuls(device: torch.device) -> Any:
-    return row_col_twins if device.type == "cpu" else kernels.grouped_folded  # type: ignore[attr-defined,unused-ignore]
+    return row_col_twins if device.type == "cpu" else kernels.grouped_folded
 
 
 def _empty_rows(t: torch.Tensor, count: int, length: int, block_size: int) -> Lines:

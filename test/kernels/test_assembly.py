@@ -12,7 +12,7 @@ import pytest
 from mx_tensor.backends.common.architectures import KNOWN
 from mx_tensor.backends.common.hardware import triton_version
 
-MATMUL_KERNELS = {"_gemv_mma", "_gemm_sm90", "_gemm_fp4_fp8_sm90", "_portable", "_dot_scaled"}
+MATMUL_KERNELS = {"_gemv_mma", "_gemm_sm90", "_gemm_fp8_sm90", "_portable", "_dot_scaled"}
 MATMUL_KERNELS |= {"_repair", "_repair_lines", "_scale_fixup"}
 MMA_16_BIT = r"mma\.sync\S*\.b?f16\.b?f16"
 MFMA_16_BIT = r"v_mfma_f32\w*f16"
@@ -41,14 +41,17 @@ SIBLINGS = {"sm_103": "sm_100", "sm_121": "sm_120"}
 HOPPER = {
     "gemv": {"_gemv_mma": "HMMA"},
     "gemm": {"_activation_cast": "STG", "_gemm_sm90": "HGMMA", "_split_k_reduce": "FADD"},
-    "experts": {"_activation_cast": "STG", "_grouped_gemm_sm90": "HGMMA", "_grouped_portable": "MMA"},
+    "experts": {"_activation_cast": "STG", "_grouped_gemm_sm90": "HGMMA", "_grouped_portable": "MMA"}
+    | {"_deal_scales": "STG", "_grouped_across_sm90": "HGMMA"},
+    "fp8": {"_list_strips": "STG.E.128", "_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128"}
+    | {"_gemm_fp8_sm90": "QGMMA", "_repair": "HGMMA"},
     "experts in training": {"_lay_out_groups": "STG", "_survey_groups": "LDG.E.128", "_cast_groups": "STG.E.128"}
     | {"_fold_rows_and_survey": "LDG.E.128", "_count_group_jobs": "LDG", "_repair_groups": "HGMMA"}
     | {"_times_dense_stack": "HGMMA", "_sum_over_dense_groups": "HGMMA"},
     "generation": {"_add_norm": "LDG.E.128", "_gate": "MUFU.EX2", "_route": "SHFL", "_gathered_gemv": "HMMA"}
     | {"_attend": "LDGSTS.E.BYPASS.128", "_join_splits": "LDG.E.128"},
     "the rest": {"_quantize": "LDG.E.128", "_dequantize": "STG.E.128", "_find_nan": "LDG.E.128"}
-    | {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_gemm_fp4_fp8_sm90": "QGMMA", "_repair": "HGMMA"}
+    | {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_repair": "HGMMA"}
     | {"_portable": "HMMA", "_split_k_reduce": "FADD", "_dot_scaled": "HGMMA", "_scale_fixup": "HGMMA"}
     | {"_survey": "LDG.E.128", "_row_col_cast": "STG.E.128", "_fold_held_rows": "F2FP.SATFINITE"}
     | {"_repair_lines": "HGMMA", "_row_scales": "LDG.E.128", "_activation_cast": "STG.E.128"},
@@ -135,7 +138,7 @@ def test_hopper_machine_code(part, tmp_path, kernel_device):
         name, instruction = report["kernel"], needs[report["kernel"]]
         assert report["shared"] <= 227 * 1024, name
         assert overwritten_operands(report["sass"]) == [], name
-        assert not (name.endswith("gemm_sm90") and is_serialized(report["sass"])), name
+        assert not (name.endswith("_sm90") and is_serialized(report["sass"])), name
         # R1 is the stack pointer. The assembler has named it in place of a conversion that it dropped.
         assert not any(re.match(r"F2FP.*\bR1\b", text) for _, text in report["sass"]), name
         assert any(instruction in text for _, text in report["sass"]), name
