@@ -165,7 +165,8 @@ def compile_what_routing_picks(architecture):
     multiply(8, NVFP4)
     experts(4, NVFP4)
     experts(4)
-    plain_groups()
+    if LARGE or architecture.name == "gfx942":  # It has the least shared memory.
+        plain_groups()
     decoding_step()
     if architecture.torch_row_scaled:
         train()
