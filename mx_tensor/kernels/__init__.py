@@ -11,18 +11,31 @@ from .common.errors import compiling
 if TYPE_CHECKING:
     from .cast import activation_cast, nan, quantize  # noqa: F401
     from .common import launch  # noqa: F401
-    from .gemm import dot_scaled, grouped_portable, portable, scale_fixup  # noqa: F401
+    from .gemm import dot_scaled, grouped_dense, grouped_portable, portable, scale_fixup  # noqa: F401
     from .generation import attention, gate, norm, router  # noqa: F401
     from .nvidia import gemm_sm90, gemv_mma, grouped_across_sm90, grouped_gemm_sm90  # noqa: F401
-    from .rowwise import fold, gemm_fp8_sm90, grouped_folded, repair, repair_lines, row_col_cast, strips  # noqa: F401
+    from .rowwise import (  # noqa: F401
+        fold,
+        gemm_fp8_sm90,
+        group_cast,
+        grouped_folded,
+        repair,
+        repair_groups,
+        repair_lines,
+        row_col_cast,
+        strips,
+    )
 
 _FOLDERS = {
     "cast": ("activation_cast", "nan", "quantize"),
     "common": ("launch",),
-    "gemm": ("dot_scaled", "grouped_portable", "portable", "scale_fixup"),
+    "gemm": ("dot_scaled", "grouped_dense", "grouped_portable", "portable", "scale_fixup"),
     "generation": ("attention", "gate", "norm", "router"),
     "nvidia": ("gemm_sm90", "gemv_mma", "grouped_across_sm90", "grouped_gemm_sm90"),
-    "rowwise": ("fold", "gemm_fp8_sm90", "grouped_folded", "repair", "repair_lines", "row_col_cast", "strips"),
+    "rowwise": (
+        *("fold", "gemm_fp8_sm90", "grouped_folded", "repair", "strips"),
+        *("group_cast", "repair_groups", "repair_lines", "row_col_cast"),
+    ),
 }
 
 
