@@ -77,4 +77,6 @@ def __getattr__(name: str) -> Any:
     # Not in __all__, so that `from mx_tensor import *` does not need transformers.
     if name == "MXQuantizationConfig":
         return _lazy.quantization_config_class()
+    if name == "MXCache":
+        return _lazy.module_needing_transformers("cache.cache").MXCache
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import sys
 from collections.abc import Callable, Sequence
 from operator import attrgetter
 from types import ModuleType
@@ -133,6 +134,12 @@ def rewrite_compiled_graphs(dynamo_graphs: ModuleType, rewrite: Callable[[torch.
 def traced_value(node: Any) -> Any:
     """What stood for a node's result while Dynamo traced it, or None."""
     return node.meta.get("example_value") if isinstance(node, torch.fx.Node) else None
+
+
+def function_being_traced() -> Any:
+    """The one that Dynamo is running on fake tensors to learn the shape of its result, or None."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return utils and getattr(utils.get_current_node(), "target", None)
 
 
 def is_plain_fake(t: Any) -> bool:

@@ -119,6 +119,15 @@ def test_what_dynamo_tells_of_a_graph():
     assert node.meta["tensor_dict"] == graphs[1][1][2,].meta["tensor_dict"] != {}
 
 
+def test_the_function_being_traced(monkeypatch):
+    seen = []
+    monkeypatch.setattr(
+        "mx_tensor.tensor.ops.fallback.report_fallback", lambda *_: seen.append(internals.function_being_traced())
+    )
+    torch.compile(lambda t: torch.tanh(t), backend="eager", fullgraph=True)(to_mx(torch.ones(32)))
+    assert seen[0] is torch.tanh and seen[-1] is None
+
+
 def test_the_tables_and_hooks_of_a_module():
     module = nn.Sequential(layer := nn.Linear(2, 2, bias=False))
     layer.register_buffer("table", torch.ones(1), persistent=False)

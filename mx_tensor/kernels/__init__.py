@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from .cast import activation_cast, nan, quantize  # noqa: F401
     from .common import launch  # noqa: F401
     from .gemm import dot_scaled, grouped_portable, portable, scale_fixup  # noqa: F401
-    from .generation import attention, gate, norm, router  # noqa: F401
+    from .generation import attention, gate, norm, packed_attention, router  # noqa: F401
+    from .kv_cache import sdpa  # noqa: F401
     from .nvidia import gemm_sm90, gemv_mma, grouped_gemm_sm90  # noqa: F401
     from .rowwise import fold, gemm_fp4_fp8_sm90, repair, repair_lines, row_col_cast  # noqa: F401
 
@@ -20,7 +21,8 @@ _FOLDERS = {
     "cast": ("activation_cast", "nan", "quantize"),
     "common": ("launch",),
     "gemm": ("dot_scaled", "grouped_portable", "portable", "scale_fixup"),
-    "generation": ("attention", "gate", "norm", "router"),
+    "generation": ("attention", "gate", "norm", "packed_attention", "router"),
+    "kv_cache": ("sdpa",),
     "nvidia": ("gemm_sm90", "gemv_mma", "grouped_gemm_sm90"),
     "rowwise": ("fold", "gemm_fp4_fp8_sm90", "repair", "repair_lines", "row_col_cast"),
 }

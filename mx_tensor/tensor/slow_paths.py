@@ -5,6 +5,8 @@ from typing import Any, Literal, get_args
 
 import torch
 
+from ..torch_internals import function_being_traced
+
 Action = Literal["allow", "log", "raise"]
 
 _logger = logging.getLogger("mx_tensor")
@@ -37,7 +39,8 @@ def fallbacks_are_silent() -> bool:
 
 
 def report_fallback(op: Any, t: torch.Tensor) -> None:
-    if fallbacks_are_silent():
+    # Attention may yet be rewritten to stay packed. If it is not, it comes here again when the graph is compiled.
+    if fallbacks_are_silent() or function_being_traced() is torch.nn.functional.scaled_dot_product_attention:
         return
     event = f"{op} has no packed form for {t!r}"
     if on_fallback._action == "raise":

@@ -21,6 +21,7 @@ from ..torch_internals import (
     traced_value,
 )
 from .core import MXTensor
+from .ops.attention import keep_attention_packed
 
 
 def linear_on_parts(
@@ -54,6 +55,7 @@ _library.impl("linear_on_parts", linear_on_parts, "CompositeImplicitAutograd")
 
 def set_up(dynamo_graphs: ModuleType) -> None:
     rewrite_compiled_graphs(dynamo_graphs, unwrap_weights)
+    rewrite_compiled_graphs(dynamo_graphs, keep_attention_packed)
 
 
 def unwrap_weights(graph: Graph) -> None:

@@ -124,8 +124,24 @@ def decoding_step(width=128):
     kernels.norm.add_norm(dense(1), Update(dense(2), dense(1, 2), norm), norm)
     kernels.gate.gate(dense(1), "clamped", 1.702, 7)
     kernels.router.route(dense(1, 32), 4, True)
-    rotation, ring = (dense(1, width),) * 2, dense(1, 8, torch.int64)[0]
+    rotation, ring = (dense(1, width),) * 2, dense(1, 10, torch.int64)[0]
     kernels.attention.attend(dense(1, 12 * width), rotation, ring, width, 4, 0.1, (head_norm,) * 2, dense(1, 8)[0])
+
+
+def packed_attention(formats, width, group, dtype=torch.bfloat16, in_a_step=False):
+    """With sinks and a mask."""
+    qkv, sinks = dense(1, (group + 2) * width, dtype), dense(1, group, dtype)[0]
+    if in_a_step:
+        rotation, ring = (dense(1, width, dtype),) * 2, dense(1, 10, torch.int64)[0]
+        return kernels.packed_attention.attend(formats, qkv, rotation, ring, width, group, 0.1, None, sinks)
+    keys, values = (packed(dense(4096, width)[None, None], fmt) for fmt in formats)
+    operands = dense(group, width, dtype)[None, :, None], keys, values, dense(1, 4096, torch.bool)[None, None], sinks
+    return kernels.sdpa.prepare(*operands, formats, 0.1)(*operands)
+
+
+def attention_on_hopper():
+    packed_attention((E4M3, FP4), 256, 4)
+    packed_attention((FP6, E4M3), 96, 8, in_a_step=True)
 
 
 def generation_on_hopper():
@@ -147,6 +163,8 @@ def compile_what_routing_picks(architecture):
     experts(4, NVFP4)
     experts(4)
     decoding_step()
+    if LARGE or architecture.name in ("sm_80", "gfx942"):
+        packed_attention((E4M3, FP4), 64, 4, in_a_step=True)
     if architecture.torch_row_scaled:
         train()
     if architecture.block_scaled:
@@ -221,6 +239,7 @@ HOPPER = {
     "gemm": gemm_on_hopper,
     "experts": experts_on_hopper,
     "generation": generation_on_hopper,
+    "attention": attention_on_hopper,
     "the rest": the_rest_on_hopper,
 }
 

@@ -44,6 +44,7 @@ HOPPER = {
     "experts": {"_activation_cast": "STG", "_grouped_gemm_sm90": "HGMMA", "_grouped_portable": "MMA"},
     "generation": {"_add_norm": "LDG.E.128", "_gate": "MUFU.EX2", "_route": "SHFL", "_gathered_gemv": "HMMA"}
     | {"_attend": "LDGSTS.E.BYPASS.128", "_join_splits": "LDG.E.128"},
+    "attention": {"_append": "STG", "_attend_packed": "STG", "_attend_to_ring": "STG"},
     "the rest": {"_quantize": "LDG.E.128", "_dequantize": "STG.E.128", "_find_nan": "LDG.E.128"}
     | {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_gemm_fp4_fp8_sm90": "QGMMA", "_repair": "HGMMA"}
     | {"_portable": "HMMA", "_split_k_reduce": "FADD", "_dot_scaled": "HGMMA", "_scale_fixup": "HGMMA"}
@@ -135,6 +136,10 @@ def test_hopper_machine_code(part, tmp_path, kernel_device):
         assert not (name.endswith("gemm_sm90") and is_serialized(report["sass"])), name
         # R1 is the stack pointer. The assembler has named it in place of a conversion that it dropped.
         assert not any(re.match(r"F2FP.*\bR1\b", text) for _, text in report["sass"]), name
+        if name in ("_attend_packed", "_attend_to_ring") and "tt.dot" in report["ir"]:
+            # Packed words go from memory to the tensor cores with no load of single bytes from shared memory.
+            used = {text.split()[0] for _, text in report["sass"]}
+            assert {"LDGSTS.E.BYPASS.128", "HMMA.16816.F32"} <= used and "LDS.U8" not in used, name
         assert any(instruction in text for _, text in report["sass"]), name
         assert instruction == "MMA" or ("wgmma.mma_async" in report["assembly"]) == ("GMMA" in instruction), name
 

@@ -22,8 +22,11 @@ HOMES = {
     "ALL_EXPERTS_FUNCTIONS": "integrations.moe",
     "batched_mm_experts_forward": "integrations.moe",
     "grouped_mm_experts_forward": "integrations.moe",
+    "AttentionInterface": "modeling_utils",
+    "CacheLayerMixin": "cache_utils",
     "DynamicLayer": "cache_utils",
     "DynamicSlidingWindowLayer": "cache_utils",
+    "LinearAttentionCacheLayerMixin": "cache_utils",
     "GenerationMixin": "generation",
     "get_model_conversion_mapping": "conversion_mapping",
     "ConversionOps": "core_model_loading",
@@ -49,6 +52,7 @@ WRAPPED = {
     "footprint": ("PreTrainedModel", "get_memory_footprint", "self", "return_buffers"),
     "dequantize": ("PreTrainedModel", "dequantize", "self", "dtype"),
     "describe": ("Conv1D", "__repr__", "self"),
+    "attention": ("AttentionInterface", "get_interface", "self", "attn_implementation", "default"),
     "generate": ("GenerationMixin", "generate", "self"),
     "sample": (
         *("GenerationMixin", "_sample", "self", "input_ids", "logits_processor", "stopping_criteria"),
@@ -66,6 +70,11 @@ COMPUTING_FUNCTIONS = (
     *("create_causal_mask", "create_sliding_window_causal_mask"),
 )
 """Of a model's classes and of its file: those that a decoding step runs, where they exist."""
+SDPA_ATTENTION, GPT_OSS_ATTENTION = (
+    "transformers.integrations.sdpa_attention",
+    "transformers.models.gpt_oss.modeling_gpt_oss",
+)
+"""The homes of two functions of attention."""
 _FLASH_ATTENTION = ("flash_attention_", "kernels-community/flash-attn", "kernels-community/vllm-flash-attn")
 
 if Version(transformers.__version__).release < Version(LOWEST_VERSION).release:

@@ -20,14 +20,22 @@ def _fp6_quads(first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tens
 
 
 @triton.jit
+def load_fp6_quads(
+    rows: tl.tensor, row_mask: tl.tensor, start: tl.tensor, end: tl.tensor, COUNT: tl.constexpr
+) -> tl.tensor:
+    """COUNT codes of each row, four in the low 24 bits of each integer."""
+    index = start // 16 + tl.arange(0, COUNT // 16)[None, :]
+    words, mask = rows.to(tl.pointer_type(tl.int32)) + 3 * index, (index < end // 16) & row_mask
+    return _fp6_quads(tl.load(words, mask, 0), tl.load(words + 1, mask, 0), tl.load(words + 2, mask, 0))
+
+
+@triton.jit
 def load_codes(
     rows: tl.tensor, row_mask: tl.tensor, start: tl.tensor, end: tl.tensor, COUNT: tl.constexpr, BITS: tl.constexpr
 ) -> tl.tensor:
     """COUNT codes of each row, each in the low bits of an integer."""
     if BITS == 6:
-        index = start // 16 + tl.arange(0, COUNT // 16)[None, :]
-        words, mask = rows.to(tl.pointer_type(tl.int32)) + 3 * index, (index < end // 16) & row_mask
-        quads = _fp6_quads(tl.load(words, mask, 0), tl.load(words + 1, mask, 0), tl.load(words + 2, mask, 0))
+        quads = load_fp6_quads(rows, row_mask, start, end, COUNT)
         return join4(quads, quads >> 6, quads >> 12, quads >> 18)
     else:
         index = start // (8 // BITS) + tl.arange(0, COUNT * BITS // 8)[None, :]

@@ -32,7 +32,8 @@ class Update(NamedTuple):
 class Ring(NamedTuple):
     """Where a layer's keys and values are, as int64 on the device, so that one CUDA graph serves every length.
 
-    Each is [batch, heads, capacity, width], with token t at t % capacity.
+    Each is [batch, heads, capacity, width], with token t at t % capacity. Packed ones never wrap: they lack the
+    `first` tokens, and `length` does not count those.
     """
 
     length: int
@@ -45,5 +46,6 @@ class Ring(NamedTuple):
     mask: int
     """The address of [batch, mask_length] bytes, which are 0 for padding. Later tokens are never padding."""
     mask_length: int
-    padding: int = 0
-    """Keeps the next ring aligned."""
+    key_scales: int = 0
+    value_scales: int = 0
+    first: int = 0

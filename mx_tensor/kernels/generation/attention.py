@@ -4,6 +4,8 @@ A program has one head of keys and values, all the query heads that share it, an
 The first split also has the new token, which it writes to the cache, and the sink.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -39,6 +41,40 @@ def _rotated(
         x = weighted(x * factor, widen(tl.load(NORM + column % WIDTH)), STYLE, dtype)
         y = weighted(y * factor, widen(tl.load(NORM + opposite)), STYLE, dtype)
     return rounded(rounded(x * cos, dtype) + rounded(y * tl.where(column < WIDTH // 2, -sin, sin), dtype), dtype)
+
+
+@triton.jit
+def new_heads(
+    QKV: tl.tensor,
+    COS: tl.tensor,
+    SIN: tl.tensor,
+    Q_NORM: tl.tensor,
+    K_NORM: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ANGLES: tl.constexpr,
+    Q_EPSILON: tl.constexpr,
+    K_EPSILON: tl.constexpr,
+    STYLE: tl.constexpr,
+    TILE_GROUP: tl.constexpr,
+    TILE_WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """This program's queries and its key, rotated and in float32, and its value."""
+    place = tl.program_id(0).to(tl.int64)
+    sequence, kv_head = place // KV_HEADS, place % KV_HEADS
+    member, column = tl.arange(0, TILE_GROUP), tl.arange(0, TILE_WIDTH)[None, :]
+    in_head = column < WIDTH
+    is_query = (member < GROUP)[:, None] & in_head
+    angle = sequence * ANGLES + column % (WIDTH // 2)
+    cos, sin = widen(tl.load(COS + angle)), widen(tl.load(SIN + angle))
+    row = QKV + sequence * ((GROUP + 2) * KV_HEADS * WIDTH)
+    query = _rotated(
+        row + (kv_head * GROUP + member[:, None]) * WIDTH, is_query, Q_NORM, cos, sin, WIDTH, Q_EPSILON, STYLE
+    )
+    new = row + (GROUP * KV_HEADS + kv_head + tl.zeros((1, 1), tl.int32)) * WIDTH
+    key = _rotated(new, in_head, K_NORM, cos, sin, WIDTH, K_EPSILON, STYLE)
+    return query, key, tl.load(new + KV_HEADS * WIDTH + column, in_head, 0.0)
 
 
 @triton.jit
@@ -89,15 +125,10 @@ def _attend(
     wait_for_inputs()
     let_next_kernel_start()
 
-    angle = sequence * ANGLES + column % (WIDTH // 2)
-    cos, sin = widen(tl.load(COS + angle)), widen(tl.load(SIN + angle))
-    row = QKV + sequence * ((GROUP + 2) * KV_HEADS * WIDTH)
-    query = _rotated(
-        row + (kv_head * GROUP + member[:, None]) * WIDTH, is_query, Q_NORM, cos, sin, WIDTH, Q_EPSILON, STYLE
-    )
-    new = row + (GROUP * KV_HEADS + kv_head + tl.zeros((1, 1), tl.int32)) * WIDTH
-    key = _rotated(new, in_head, K_NORM, cos, sin, WIDTH, K_EPSILON, STYLE)
-    value = tl.load(new + KV_HEADS * WIDTH + column, in_head, 0.0)
+    query, key, value = new_heads(
+        QKV, COS, SIN, Q_NORM, K_NORM, KV_HEADS, GROUP, WIDTH, ANGLES, Q_EPSILON, K_EPSILON, STYLE, TILE_GROUP,
+        TILE_WIDTH,
+    )  # fmt: skip
     # The token that had this slot has left the window, so no other split reads it.
     is_first = split == 0
     tl.store(keys + length % capacity * WIDTH + column, narrow(key, dtype), in_head & is_first)
@@ -152,6 +183,17 @@ def _join_splits(
     tl.store(OUT + head * WIDTH + column, narrow(mixed, OUT.dtype.element_ty), column < WIDTH)
 
 
+def head_arguments(
+    rotation: tuple[torch.Tensor, torch.Tensor], kv_heads: int, group: int, norms: tuple[Norm, Norm] | None
+) -> tuple[list[torch.Tensor | None], dict[str, Any]]:
+    """For `new_heads`: the weights of the norms, and constants."""
+    settings: dict[str, Any] = {"KV_HEADS": kv_heads, "GROUP": group, "ANGLES": rotation[0].shape[-1]}
+    if norms is None:
+        return [None, None], settings | {"Q_EPSILON": 0.0, "K_EPSILON": 0.0, "STYLE": ""}
+    settings |= {"Q_EPSILON": norms[0].epsilon, "K_EPSILON": norms[1].epsilon, "STYLE": norms[0].style}
+    return [norm.weight for norm in norms], settings
+
+
 def attend(
     qkv: torch.Tensor,
     rotation: tuple[torch.Tensor, torch.Tensor],
@@ -176,23 +218,19 @@ def attend(
     heads, out = batch * kv_heads * group, qkv.new_empty(batch, kv_heads * group * width)
     partials = out if splits == 1 else qkv.new_empty(heads, splits, width, dtype=torch.float32)
     log_sums = None if splits == 1 else partials.new_empty(heads, splits)
+    norm_weights, settings = head_arguments(rotation, kv_heads, group, norms)
     shared = {"WIDTH": width, "SPLITS": splits, "TILE_WIDTH": tile_width, "launch_pdl": True}
     Launch(
         _attend,
         (batch * kv_heads, splits),
         qkv.device,
-        KV_HEADS=kv_heads,
-        GROUP=group,
-        ANGLES=rotation[0].shape[-1],
         SCALE=scale,
-        Q_EPSILON=norms[0].epsilon if norms else 0.0,
-        K_EPSILON=norms[1].epsilon if norms else 0.0,
-        STYLE=norms[0].style if norms else "",
         TILE_GROUP=max(16, triton.next_power_of_2(group)),
         TILE=tile,
         num_stages=2 if torch.version.hip else 3,
+        **settings,
         **shared,
-    )(qkv, *rotation, ring, *([norm.weight for norm in norms] if norms else [None, None]), sinks, partials, log_sums)
+    )(qkv, *rotation, ring, *norm_weights, sinks, partials, log_sums)
     if splits > 1:
         Launch(_join_splits, (heads,), qkv.device, **shared)(partials, log_sums, out)
     return out

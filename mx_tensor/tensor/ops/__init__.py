@@ -1,3 +1,3 @@
 """The handlers of torch's ops, a file for each family. Importing one registers its handlers."""
 
-from . import collectives, copies, fallback, gathers, matmul, memory, sharding, views, writes  # noqa: F401
+from . import attention, collectives, copies, fallback, gathers, matmul, memory, sharding, views, writes  # noqa: F401

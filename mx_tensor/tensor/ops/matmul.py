@@ -26,7 +26,7 @@ def explain_route(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
         raise TypeError("explain_route takes a 2-d MXTensor as weight, such as layer.weight after quantize_")
     if not isinstance(x, torch.Tensor) or x.ndim == 0:
         raise TypeError("explain_route takes the layer's input as x: a tensor of shape (..., in_features)")
-    dtype = _autocast_dtype(x)
+    dtype = autocast_dtype(x)
     check_operands(x, weight, None, same_dtype=dtype is None)
     if not is_packed_along(weight, 1):
         return Route("torch", "the weight's blocks do not run along the summed axis, so it is dequantized whole")
@@ -36,7 +36,7 @@ def explain_route(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | No
     return choose_route(matmul, hardware_of(weight.device))
 
 
-def _autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
+def autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
     kind = x.device.type
     enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if enabled and x.dtype != torch.float64 else None
@@ -162,7 +162,7 @@ def _eager_linear(input: torch.Tensor, weight: Any, bias: torch.Tensor | None = 
         )
         outputs = zip(rows.split([piece.shape[:-1].numel() for piece in pieces]), pieces, strict=True)
         return torch.nested.as_nested_tensor([out.view(*piece.shape[:-1], len(weight)) for out, piece in outputs])
-    if (dtype := _autocast_dtype(input) if is_autocasting() else None) and not weight.requires_grad:
+    if (dtype := autocast_dtype(input) if is_autocasting() else None) and not weight.requires_grad:
         return _autocast_linear(input, weight, bias, dtype)
     needs_grad = input.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
     if needs_grad and torch.is_grad_enabled():

@@ -7,11 +7,12 @@ import torch
 
 from ....torch_internals import dispatcher_is_watched
 from .. import internals
+from ..cache.cache import MXCache
 from . import survey, turns
 from .engine import Engine
 from .families import windows_of
 from .graphs import Graph
-from .rings import Rings, why_not_from
+from .rings import PackedRings, Rings, why_not_from
 
 _ARGUMENTS = {"input_ids", "position_ids", "attention_mask", "use_cache", "logits_to_keep", "return_dict"}
 
@@ -73,7 +74,8 @@ class StandIn:
         tokens, cache, mask = inputs["input_ids"], inputs[name], inputs.get("attention_mask")
         positions = inputs.get("position_ids")
         positions = tokens.new_full((1, 1), cache.get_seq_length()) if positions is None else positions
-        self._rings = Rings(cache, windows_of(self._model), positions[:, 0].expand(len(tokens)), mask, self._steps)
+        kind = PackedRings if isinstance(cache, MXCache) else Rings
+        self._rings = kind(cache, windows_of(self._model), positions[:, 0].expand(len(tokens)), mask, self._steps)
         self._rings.make_room()
         graph, self._storages = self._engine.graph_for(self._model, self._rings)
         if isinstance(graph, str):

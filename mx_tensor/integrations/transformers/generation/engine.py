@@ -21,7 +21,7 @@ class Engine:
     def __init__(self, report: GenerationReport, compile: bool) -> None:
         self.report, self.compile = report, compile
         self.graphs: dict[Any, Graph | str] = {}
-        """By the model's fingerprint and the batch size, the least recently used first. Or why there is none."""
+        """By the model's fingerprint and the rings' kind, the least recently used first. Or why there is none."""
         self._lane: Lane | None = None
 
     def note(self, why_not: str | None) -> None:
@@ -31,7 +31,7 @@ class Engine:
         """With the memory that it reads."""
         key, storages = fingerprint_of(model)
         # Not under a lock: at worst, two threads capture the same graph.
-        if (graph := self.graphs.pop((key, rings.batch), None)) is None:
+        if (graph := self.graphs.pop((key, rings.kind), None)) is None:
             # Held now, each weight would outlive its joined copy.
             storages.clear()
             with turns.alone() as is_alone:
@@ -40,8 +40,8 @@ class Engine:
                 for layers in siblings_in(decoder_of(model)):
                     join_(layers)
                 key, storages = fingerprint_of(model)
-                graph = self.graphs.pop((key, rings.batch), None) or self._captured(model, rings)
-        self.graphs[key, rings.batch] = graph
+                graph = self.graphs.pop((key, rings.kind), None) or self._captured(model, rings)
+        self.graphs[key, rings.kind] = graph
         for old in list(self.graphs)[:-MOST_GRAPHS]:
             self.graphs.pop(old, None)
         return graph, storages
@@ -51,7 +51,7 @@ class Engine:
             self._lane = Lane(rings.table.device)
 
         def step(table: torch.Tensor) -> torch.Tensor:
-            return decode(model, Inputs.within(table, rings.batch), self.compile)
+            return decode(model, Inputs.within(table, rings.batch), self.compile, rings.formats)
 
         try:
             # Later calls may be in another mode, and they write to the graph's tensors.

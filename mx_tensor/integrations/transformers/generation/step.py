@@ -7,6 +7,7 @@ import torch
 
 from .... import kernels
 from ....kernels.generation.arguments import Norm, Update
+from ....kernels.kv_cache.tiling import Formats
 from .families import ACTIVATIONS, FAMILIES, GATE_UP, QKV, Family, decoder_of, windows_of
 from .joining import project
 from .mixture import mix
@@ -15,8 +16,11 @@ from .rings import Inputs
 Rotation = tuple[torch.Tensor, torch.Tensor]
 
 
-def decode(model: Any, inputs: Inputs, compile: bool) -> torch.Tensor:
-    """The logits, as [batch, vocabulary]. The new token joins the rings, so a second run gives the same."""
+def decode(model: Any, inputs: Inputs, compile: bool, formats: Formats | None) -> torch.Tensor:
+    """The logits, as [batch, vocabulary]. The new token joins the rings, so a second run gives the same.
+
+    `formats` are those of the rings, if they are packed.
+    """
     family, decoder = FAMILIES[type(model).__name__], decoder_of(model)
     wrap = _compiled if compile else lambda function: function
     kinds = decoder.config.layer_types if family.rotates_by_layer_type else [None] * len(decoder.layers)
@@ -25,7 +29,7 @@ def decode(model: Any, inputs: Inputs, compile: bool) -> torch.Tensor:
 
     for layer, ring, kind, window in zip(decoder.layers, inputs.rings, kinds, windows_of(model), strict=True):
         residual, x = kernels.norm.add_norm(residual, update, _norm(layer.input_layernorm, family))
-        update = Update(_attend(x, layer.self_attn, family, rotations[kind], ring, window))
+        update = Update(_attend(x, layer.self_attn, family, rotations[kind], ring, window, formats))
         before_mlp = _norm(layer.post_attention_layernorm, family)
         if family.has_output_norms:
             update, before_mlp = update._replace(norm=before_mlp), _norm(layer.pre_feedforward_layernorm, family)
@@ -63,13 +67,20 @@ def _norm(module: Any, family: Family) -> Norm:
 
 
 def _attend(
-    x: torch.Tensor, module: Any, family: Family, rotation: Rotation, ring: torch.Tensor, window: int | None
+    x: torch.Tensor,
+    module: Any,
+    family: Family,
+    rotation: Rotation,
+    ring: torch.Tensor,
+    window: int | None,
+    formats: Formats | None,
 ) -> torch.Tensor:
     qkv = project(x, [getattr(module, name) for name in QKV])
     norms = (_norm(module.q_norm, family), _norm(module.k_norm, family)) if hasattr(module, "q_norm") else None
     sinks = module.sinks.contiguous() if hasattr(module, "sinks") else None
     heads = module.head_dim, module.num_key_value_groups, module.scaling
-    return module.o_proj(kernels.attention.attend(qkv, rotation, ring, *heads, norms, sinks, window)).contiguous()
+    attend = functools.partial(kernels.packed_attention.attend, formats) if formats else kernels.attention.attend
+    return module.o_proj(attend(qkv, rotation, ring, *heads, norms, sinks, window)).contiguous()
 
 
 def _feed_forward(x: torch.Tensor, mlp: Any) -> torch.Tensor:

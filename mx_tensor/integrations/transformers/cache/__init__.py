@@ -1,0 +1,1 @@
+"""`MXCache`, its layers, and how a model's attention comes to read them packed."""

@@ -1,0 +1,1 @@
+"""Attention of a few queries over keys and values that stay packed."""
