@@ -43,6 +43,7 @@ nav:
       - models.md
       - command-line.md
       - generation.md
+      - kv-cache.md
       - migrating.md
       - NVFP4: nvfp4.md
       - calibration.md

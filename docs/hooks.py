@@ -5,13 +5,16 @@ from typing import Any
 
 from mkdocs.structure.files import File
 
-# mkdocstrings takes a module's members from its __all__, and cannot see the one name that is loaded lazily.
+# mkdocstrings takes a module's members from its __all__, and cannot see the names that are loaded lazily.
 REFERENCE = """
 ::: mx_tensor
     options: {show_root_toc_entry: false}
 
 ::: mx_tensor.integrations.transformers.quantizer.MXQuantizationConfig
     options: {show_root_heading: true, show_root_full_path: false, members: false}
+
+::: mx_tensor.integrations.transformers.cache.cache.MXCache
+    options: {show_root_heading: true, show_root_full_path: false, members: [nbytes]}
 """
 
 

@@ -102,7 +102,7 @@ def test_snippets_parse_and_name_what_exists(page):
         paths = re.findall(r"\b(?:benchmarks|tutorials|test|mx_tensor)/[\w/]+(?:\.py)?", text)
         assert [path for path in paths if not (ROOT / path).exists()] == []
         imported = re.findall(r"\w+", " ".join(re.findall(r"^from mx_tensor import (.*)", text, re.MULTILINE)))
-        assert set(imported) <= {*mx_tensor.__all__, "MXQuantizationConfig"}
+        assert set(imported) <= {*mx_tensor.__all__, "MXQuantizationConfig", "MXCache"}
 
 
 @pytest.mark.parametrize("page", sorted(set(MANUAL) - {"glossary.md"}))
