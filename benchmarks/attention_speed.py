@@ -76,7 +76,9 @@ def generate() -> None:
     rates = {}
     for name in ("bf16", "MXFP8", "MXFP6/MXFP4"):
         keys, values = FORMATS.get(name, ("", ""))
-        cache = mx_tensor.MXCache(config, keys=keys, values=values) if keys else transformers.DynamicCache(config=config)
+        cache = (
+            mx_tensor.MXCache(config, keys=keys, values=values) if keys else transformers.DynamicCache(config=config)
+        )
         gc.collect()
         torch.cuda.empty_cache()
         before = torch.cuda.memory_allocated()

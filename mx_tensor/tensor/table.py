@@ -13,6 +13,9 @@ ATEN_HANDLERS: dict[Any, Callable[..., Any]] = {}
 SHORTCUTS: dict[Any, Callable[..., Any]] = {}
 """torch function -> handler(*args, **kwargs), tried in eager mode. NotImplemented passes the call to torch."""
 
+GRAPH_REWRITES: list[Callable[[Any], None]] = []
+"""Each edits a graph that Dynamo has finished, to do there what a shortcut does in eager mode."""
+
 
 def implements(*ops: Any, table: dict[Any, Callable[..., Any]] = ATEN_HANDLERS) -> Callable[[Handler], Handler]:
     def register(handler: Handler) -> Handler:

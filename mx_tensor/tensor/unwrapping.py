@@ -21,7 +21,7 @@ from ..torch_internals import (
     traced_value,
 )
 from .core import MXTensor
-from .ops.attention import keep_attention_packed
+from .table import GRAPH_REWRITES
 
 
 def linear_on_parts(
@@ -54,8 +54,8 @@ _library.impl("linear_on_parts", linear_on_parts, "CompositeImplicitAutograd")
 
 
 def set_up(dynamo_graphs: ModuleType) -> None:
-    rewrite_compiled_graphs(dynamo_graphs, unwrap_weights)
-    rewrite_compiled_graphs(dynamo_graphs, keep_attention_packed)
+    for rewrite in (unwrap_weights, *GRAPH_REWRITES):
+        rewrite_compiled_graphs(dynamo_graphs, rewrite)
 
 
 def unwrap_weights(graph: Graph) -> None:

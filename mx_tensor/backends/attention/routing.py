@@ -28,10 +28,24 @@ def takes_kernel(device: torch.device) -> bool:
 
 
 @cached_with_routes
-def _slot_for(*layout: Any) -> list[Call]:
+def slot_for(*layout: Any) -> list[Call]:
+    """Where to keep what `prepare` gives."""
     return []
 
 
+def layout_of(query: Any, keys: Any, values: Any, mask: Any, sinks: Any) -> tuple[Any, ...]:
+    """What `prepare` reads of its tensors, apart from the shapes of the parts."""
+    k, v = keys[0], values[0]
+    return (
+        query.shape, query.stride(), query.dtype, query.device,
+        k.stride(), keys[1].stride(), k.data_ptr() % 16, k.device,
+        v.stride(), values[1].stride(), v.data_ptr() % 16, v.device,
+        mask is None or (mask.shape, mask.stride(), mask.dtype, mask.device),
+        sinks is None or (sinks.stride(), sinks.dtype),
+    )  # fmt: skip
+
+
+@custom_op(lambda query, *others: query.new_empty(*query.shape[:-1], others[6]))
 def attention(
     query: torch.Tensor,
     keys: Sequence[torch.Tensor],
@@ -48,37 +62,28 @@ def attention(
 
     `keys` and `values` are parts. `sinks` has a logit for each head of the query, of a token whose value is zero.
     """
-    k, v = keys[0], values[0]
-    slot = _slot_for(
-        query.shape, query.stride(), query.dtype, query.device,
-        k.shape, k.stride(), k.data_ptr() % 16, keys[1].shape, keys[1].stride(),
-        v.shape, v.stride(), v.data_ptr() % 16, values[1].shape, values[1].stride(),
-        mask is None or (mask.shape, mask.stride(), mask.dtype), sinks is None or (sinks.stride(), sinks.dtype),
-        key_format, value_format, value_width, is_causal, scale,
-    )  # fmt: skip
-    if not slot:
-        formats = as_format(key_format), as_format(value_format)
-        scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-        slot.append(_prepare(query, keys, values, mask, sinks, formats, value_width, is_causal, scale))
-    return slot[0](query, keys, values, mask, sinks)
+    operands = query, keys, values, mask, sinks
+    settings = key_format, value_format, value_width, is_causal, scale
+    if not (slot := slot_for(layout_of(*operands), *(part.shape for part in (*keys, *values)), settings)):
+        slot.append(prepare(*operands, *settings))
+    return slot[0](*operands)
 
 
-attention_op = custom_op(lambda query, *others: query.new_empty(*query.shape[:-1], others[6]))(attention)
-
-
-def _prepare(
+def prepare(
     query: torch.Tensor,
     keys: Sequence[torch.Tensor],
     values: Sequence[torch.Tensor],
     mask: torch.Tensor | None,
     sinks: torch.Tensor | None,
-    formats: Formats,
+    key_format: str,
+    value_format: str,
     value_width: int,
     is_causal: bool,
-    scale: float,
+    scale: float | None,
 ) -> Call:
-    """The call holds none of these operands."""
-    shape = query.shape
+    """`attention`, as a function of its tensors. It holds none of these."""
+    shape, formats = query.shape, (as_format(key_format), as_format(value_format))
+    scale = 1 / math.sqrt(shape[-1]) if scale is None else scale
     by_kernel = _suits_kernel(query, Parts(*keys), Parts(*values), formats, value_width)
     masks_causally = is_causal and (by_kernel or sinks is not None)
 

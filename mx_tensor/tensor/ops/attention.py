@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.fx import Graph
 
 from ...backends import ops
-from ...backends.attention.routing import attention, attention_op
+from ...backends.attention.routing import attention, layout_of, prepare, slot_for
 from ...torch_internals import (
     has_forward_gradients,
     is_autocasting,
@@ -21,7 +21,7 @@ from ...torch_internals import (
     without_subclass_functions,
 )
 from ..core import MXTensor
-from ..table import SHORTCUTS, implements
+from ..table import GRAPH_REWRITES, SHORTCUTS, implements
 from .matmul import autocast_dtype
 
 _library = torch.library.Library("mx_tensor", "FRAGMENT")
@@ -65,9 +65,12 @@ def _in_dtype(dtype: torch.dtype, query: torch.Tensor, mask: torch.Tensor | None
     return query.to(dtype), mask.to(dtype) if mask is not None and mask.is_floating_point() else mask
 
 
-def _on_parts(function: Any, query: Any, key: Any, value: Any, mask: Any, sinks: Any, *settings: Any) -> torch.Tensor:
-    keys, values = ([t._data, t._scale] if t._tensor_scale is None else list(t._parts[:3]) for t in (key, value))
-    return function(query, keys, values, mask, sinks, key._spec.format, value._spec.format, value.shape[-1], *settings)
+def _parts_of(t: MXTensor) -> list[torch.Tensor]:
+    return [t._data, t._scale] if t._tensor_scale is None else [t._data, t._scale, t._tensor_scale]
+
+
+def _settings(key: MXTensor, value: MXTensor) -> tuple[str, str, int]:
+    return key._spec.format, value._spec.format, value.shape[-1]
 
 
 @implements(F.scaled_dot_product_attention, table=SHORTCUTS)
@@ -83,19 +86,29 @@ def _eager_attention(
     enable_gqa: bool = False,
     sinks: torch.Tensor | None = None,
 ) -> Any:
-    if dropout_p or type(query) not in ops.PLAIN_TYPES or type(attn_mask) not in ops.PLAIN_TYPES or ops_are_watched():
+    if type(key) is not MXTensor or type(value) is not MXTensor or dropout_p or ops_are_watched():
         return NotImplemented
-    if not _can_stay_packed(query, key, value, attn_mask, is_causal, enable_gqa):
+    if type(query) not in ops.PLAIN_TYPES or type(attn_mask) not in ops.PLAIN_TYPES or query.is_nested:
         return NotImplemented
     if torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in (query, key, value, attn_mask, sinks)
     ):
         return NotImplemented
-    if is_autocasting() and (dtype := autocast_dtype(query)):
+    if dtype := is_autocasting() and autocast_dtype(query):
         query, attn_mask = _in_dtype(dtype, query, attn_mask)
-    elif not _has_one_dtype(query, key, value, attn_mask):
-        return NotImplemented
-    return _on_parts(attention, query, key, value, attn_mask, sinks, is_causal, scale)
+    keys, values, scale = _parts_of(key), _parts_of(value), None if scale is None else float(scale)
+    # Checking a call takes longer than launching its kernels, so each layout is checked once.
+    slot = slot_for(
+        layout_of(query, keys, values, attn_mask, sinks), key.shape, value.shape, key._spec, value._spec,
+        dtype or (key.dtype, value.dtype), is_causal, scale, enable_gqa,
+    )  # fmt: skip
+    if not slot:
+        if not _can_stay_packed(query, key, value, attn_mask, is_causal, enable_gqa):
+            return NotImplemented
+        if not dtype and not _has_one_dtype(query, key, value, attn_mask):
+            return NotImplemented
+        slot.append(prepare(query, keys, values, attn_mask, sinks, *_settings(key, value), is_causal, scale))
+    return slot[0](query, keys, values, attn_mask, sinks)
 
 
 def attention_with_sinks(*args: Any, **kwargs: Any) -> torch.Tensor | None:
@@ -111,7 +124,7 @@ def _on_packed(
 ) -> torch.Tensor:
     if not query.dtype == key.dtype == value.dtype == dtype:
         query, mask = _in_dtype(dtype, query, mask)
-    return _on_parts(attention_op, query, key, value, mask, None, is_causal, scale)
+    return attention(query, _parts_of(key), _parts_of(value), mask, None, *_settings(key, value), is_causal, scale)
 
 
 def _arguments(
@@ -127,7 +140,7 @@ def _arguments(
     return (query, key, value, attn_mask), dropout_p, is_causal, scale, enable_gqa
 
 
-def keep_attention_packed(graph: Graph) -> None:
+def _keep_attention_packed(graph: Graph) -> None:
     """Dynamo has run each call on fake tensors, so none is wrong."""
     for node in graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
         operands, dropout_p, is_causal, scale, enable_gqa = _arguments(*node.args, **node.kwargs)
@@ -137,3 +150,6 @@ def keep_attention_packed(graph: Graph) -> None:
             continue
         if _can_stay_packed(query, key, value, mask, is_causal, enable_gqa):
             node.target, node.args, node.kwargs = _ON_PACKED, (*operands, is_causal, scale, out.dtype), {}
+
+
+GRAPH_REWRITES.append(_keep_attention_packed)

@@ -15,7 +15,7 @@ import torch
 from tiny_experts import tiny_moe
 from tiny_models import tiny, transformers
 
-from mx_tensor import MXInferenceConfig, optimize_for_generation_, quantize_
+from mx_tensor import MXCache, MXInferenceConfig, optimize_for_generation_, quantize_
 from mx_tensor.calibration.internals import apply_gate
 from mx_tensor.integrations.transformers import internals, quantizer
 
@@ -31,7 +31,8 @@ def test_each_name_is_where_we_look(name):
 def test_each_wrapped_method_is_there_and_still_called(key):
     class_name, name, *parameters = internals.WRAPPED[key]
     owner = getattr(internals, class_name)
-    optimize_for_generation_(tiny("Llama"))
+    optimize_for_generation_(model := tiny("Llama"))
+    MXCache(model.config)
     original = getattr(owner, name).__wrapped__
     assert list(inspect.signature(original).parameters)[: len(parameters)] == parameters
     if name.startswith("_") and not name.endswith("__"):
