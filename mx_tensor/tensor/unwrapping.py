@@ -21,6 +21,7 @@ from ..torch_internals import (
     traced_value,
 )
 from .core import MXTensor
+from .table import GRAPH_REWRITES
 
 
 def linear_on_parts(
@@ -53,7 +54,8 @@ _library.impl("linear_on_parts", linear_on_parts, "CompositeImplicitAutograd")
 
 
 def set_up(dynamo_graphs: ModuleType) -> None:
-    rewrite_compiled_graphs(dynamo_graphs, unwrap_weights)
+    for rewrite in (unwrap_weights, *GRAPH_REWRITES):
+        rewrite_compiled_graphs(dynamo_graphs, rewrite)
 
 
 def unwrap_weights(graph: Graph) -> None:
