@@ -39,7 +39,7 @@ DEFAULT_ROWS = (
 )
 
 
-def parse_row(row: str) -> MXInferenceConfig:
+def parse_row(row: str, hadamard: int | None = None) -> MXInferenceConfig:
     """The config for `format[:rounding[:activation]]`."""
     parts = row.split(":")
     if len(parts) > 3:
@@ -50,6 +50,7 @@ def parse_row(row: str) -> MXInferenceConfig:
             weight=weight,
             rounding=None if rounding.lower() in ("", "best") else rounding,
             activation=activation or None,
+            hadamard=hadamard,
         )
     except ValueError as error:
         raise ValueError(f"row {row!r}: {error}") from None
@@ -64,7 +65,7 @@ def describe(fmt: object, config: MXInferenceConfig) -> str:
 def run(args: argparse.Namespace) -> None:
     if args.windows < 1 or args.window_length < 2:
         raise ValueError("--windows must be at least 1, and --window-length at least 2")
-    configs, texts = [parse_row(row) for row in args.rows], [Text(path) for path in args.texts]
+    configs, texts = [parse_row(row, args.hadamard) for row in args.rows], [Text(path) for path in args.texts]
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
@@ -76,7 +77,7 @@ def run(args: argparse.Namespace) -> None:
     names = ", ".join(
         f"{len(w)} x {args.window_length} tokens of {p.name}" for w, p in zip(scored, args.texts, strict=True)
     )
-    print(f"{args.model} in fp32, {names}")
+    print(f"{args.model} in fp32, {names}" + (f", rotated in groups of {args.hadamard}" if args.hadamard else ""))
     print(f"{'weights':<18}{'activations':<18}{'perplexity       KL  ' * len(texts)}seconds to quantize", flush=True)
     # Keeping these costs 4 bytes per token and vocabulary entry, and halves the time of every row.
     pairs = [(windows, list(predictions(model, windows))) for windows in scored]
@@ -87,7 +88,7 @@ def run(args: argparse.Namespace) -> None:
         if args.tool is None:
             quantize_(quantized, config, calibration=batches, effort=args.effort)
         elif batches is None or config != MXInferenceConfig(weight="mxfp4"):
-            raise ValueError("--tool needs --calibration and --rows mxfp4")
+            raise ValueError("--tool needs --calibration and --rows mxfp4, and takes no --hadamard")
         else:
             calibrate_with(args.tool, quantized, tokenizer, batches)
         seconds = time.monotonic() - start
@@ -110,6 +111,7 @@ def main() -> None:
         metavar="ROW",
         help="format[:rounding[:activation]]; the rounding 'best', or none, gives each format its default",
     )
+    parser.add_argument("--hadamard", type=int, metavar="N", help="rotate every row in groups of 16, 32, 64 or 128")
     parser.add_argument("--calibration", type=Path, help="another text, whose first windows calibrate every row")
     parser.add_argument("--samples", type=int, default=16, help="windows to calibrate on (default: %(default)s)")
     parser.add_argument("--effort", choices=EFFORTS, default="normal", help="of the calibration")

@@ -73,7 +73,7 @@ def _by_cost(backends: Iterable[Backend], matmul: Matmul, hardware: Hardware) ->
 
 
 def _forced(matmul: Matmul, hardware: Hardware) -> Backend:
-    weight, _, activation, _, name = matmul.settings
+    weight, _, activation, _, name, _ = matmul.settings
     check_backend(name)
     if reason := BACKENDS[name].obstacle(matmul, hardware):
         others = ", ".join(f'"{other.name}"' for other in BACKENDS.values() if not other.obstacle(matmul, hardware))

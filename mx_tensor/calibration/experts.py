@@ -17,7 +17,7 @@ from .batches import Batch
 from .hessian import Hessian
 from .hooks import Mixture, Routed, Target
 from .overrides import overriding
-from .rounding import Group, as_multiplied, round_group
+from .rounding import Group, as_multiplied, rotated, round_group
 
 _TOKENS_AT_ONCE = 4096
 
@@ -64,7 +64,7 @@ class RoutedTokens:
                 hessian = Hessian(stack.shape[target.axis], self._device)
                 for module, own in tokens.items():
                     for rows, exact, shares in self._inputs(target, expert, self._mixtures[module], own, rounded):
-                        hessian.add(as_multiplied(rows, packed), exact, shares)
+                        hessian.add(as_multiplied(rows, packed), rotated(exact, packed), shares)
                 few += hessian.tokens < len(hessian.matrix)
                 alone = dataclasses.replace(target, tensors=[stack[expert : expert + 1]])
                 if (result := round_group([alone], hessian).get(alone)) is not None:
@@ -95,7 +95,8 @@ def _activated(rows: torch.Tensor, mixture: Mixture, stack: torch.Tensor, expert
     """What one expert makes of `rows` before its second projection, if `stack` is the first."""
     matrix = stack[expert].to(rows.device)
     if isinstance(matrix, MXTensor):
-        rows, matrix = as_multiplied(rows, matrix), matrix.dequantize()
+        as_stored = matrix._with_spec(matrix._spec._replace(hadamard=None))
+        rows, matrix = as_multiplied(rows, matrix), as_stored.dequantize()
     rows = rows.to(matrix.dtype) @ (matrix if mixture.axis == 1 else matrix.t())
     if mixture.bias is not None:
         rows = rows + getattr(mixture.module, mixture.bias)[expert].to(rows)

@@ -15,12 +15,18 @@ Group = list[Target]
 """Weights with the same inputs, as attention's three projections have."""
 
 
+def rotated(rows: torch.Tensor | None, weight: MXTensor) -> torch.Tensor | None:
+    """As the parts of `weight` are. GPTQ rounds those, so its Hessians are of rotated inputs."""
+    return None if rows is None else casts.rotate(rows.detach(), weight.hadamard)
+
+
 def as_multiplied(rows: torch.Tensor, weight: MXTensor) -> torch.Tensor:
-    """After the cast that `weight` gives its activations."""
+    """After the rotation and the cast that `weight` gives its activations."""
     settings = resolve(*weight._spec.named_settings)
+    rows = casts.rotate(rows.detach(), settings.hadamard)
     if (fmt := settings.activation) is None:
         return rows
-    return casts.round_trip(rows.detach(), fmt, settings.rounding, settings.activation_block_size)
+    return casts.round_trip(rows, fmt, settings.rounding, settings.activation_block_size)
 
 
 def round_group(group: Group, hessian: Hessian, gradients: Gradients | None = None) -> dict[Target, MXTensor]:
@@ -38,7 +44,9 @@ def round_group(group: Group, hessian: Hessian, gradients: Gradients | None = No
         # That of plain rounding, which some layers share.
         tensor_scale = torch.cat([t.matrix(t.cast(t.tensors[0])._parts[2], hessian.matrix.device) for t in group])
     tiles = None if gradients is None else [tile for target in group for tile in gradients.take_tiles(target)]
-    parts = gptq(torch.cat(weights), hessian, like.format, like.block_size, tensor_scale, tiles)
+    parts = gptq(
+        casts.rotate(torch.cat(weights), like.hadamard), hessian, like.format, like.block_size, tensor_scale, tiles
+    )
     packed = {}
     for target, *own in zip(group, *(part.split(list(map(len, weights))) for part in parts), strict=True):
         like, home = target.empty_cast(), target.tensors[0].device

@@ -19,7 +19,7 @@ from .gradients import Gradients
 from .hessian import Hessian
 from .hooks import Routed, Target, hooked
 from .overrides import copies_on, moved, overriding, visiting
-from .rounding import Group, as_multiplied, round_group
+from .rounding import Group, as_multiplied, rotated, round_group
 from .trees import device_of
 
 # Each pass runs a block again. One with more inputs than this has several of them studied in a pass.
@@ -163,7 +163,8 @@ class Calibration:
                 for target, rows in quantized.items():
                     group = by_first[target]
                     slopes = None if self.gradients is None else self.gradients.slopes(group, run.batch, len(rows))
-                    hessians[target].add(as_multiplied(rows, target.empty_cast()), exact.get(target), slopes=slopes)
+                    like = target.empty_cast()
+                    hessians[target].add(as_multiplied(rows, like), rotated(exact.get(target), like), slopes=slopes)
                 for target, routed in calls.items():
                     tokens[target].add(run.batch, routed, exact_calls[target])
         with without_autocast():

@@ -16,7 +16,8 @@ def describe(checkpoint: Checkpoint) -> str:
         else:
             spec = packed.spec
             blocks = "" if spec.block_size == 32 else f", blocks of {spec.block_size}"
-            rows.append((name, shape, spec.format + blocks, spec.activation or ""))
+            rotation = "" if spec.hadamard is None else f", hadamard {spec.hadamard}"
+            rows.append((name, shape, spec.format + blocks + rotation, spec.activation or ""))
     rows += [(name, "", "tied", f"to {source}") for name, source in checkpoint.ties.items()]
     # Names come from the file, and must not steer the terminal.
     cells = [[cell if cell.isprintable() else repr(cell) for cell in row] for row in rows]

@@ -26,7 +26,7 @@ from ..workflow.sensitivity.sizes import DENSE, size_in_bytes
 from .options import add_sample_options, at_least, open_for_conversion, sample_and_device
 
 _CALIBRATION_WINDOWS = 16
-_SETTINGS = ("activation", "rounding", "activation_rounding", "block_size")
+_SETTINGS = ("activation", "rounding", "activation_rounding", "block_size", "hadamard")
 _FORMATS_FOR_SIZE = "mxfp4,nvfp4,mxfp6,mxfp8"
 
 
@@ -47,6 +47,12 @@ def add_quantize(commands: Any) -> argparse.ArgumentParser:
     add("--rounding", help="floor, ceil, rne or rceil; left out, each format's best")
     add("--activation-rounding", metavar="ROUNDING", help="for activations, in place of --rounding")
     add("--block-size", type=at_least(1), metavar="N", help="16, 32, 64 or 128; left out, 32. nvfp4 always has 16")
+    add(
+        "--hadamard",
+        type=at_least(1),
+        metavar="N",
+        help="rotate inputs and weights in groups of 16, 32, 64 or 128, which 4-bit activations need",
+    )
     add("--skip", action="append", default=[], metavar="PATTERN", help="layers to leave dense, as '*.mlp'; repeatable")
     add("--size", help="choose the best mix whose weight files fit in this, such as 4.5GB; needs --calibration")
     add("--formats", metavar="FORMAT,...", help=f"those that --size chooses among; left out, {_FORMATS_FOR_SIZE}")
@@ -113,7 +119,7 @@ def _check_options(options: argparse.Namespace) -> None:
     if options.formats is not None and options.size is None:
         raise ValueError("--formats are those that --size chooses among; add --size, or use --weight")
     if options.plan is not None and any(getattr(options, name) for name in _SETTINGS):
-        raise ValueError("a plan has each layer's activation, rounding and block_size; set them there")
+        raise ValueError("a plan has each layer's activation, rounding, block_size and hadamard; set them there")
     if options.calibration is None and (options.windows or options.window_length or options.device):
         raise ValueError("--windows, --window-length and --device are for calibration; add --calibration TEXT_FILE")
     if options.calibration is None and options.effort == "high":
@@ -201,6 +207,7 @@ def _by_format(formats: list[str], options: argparse.Namespace) -> dict[str, MXI
             rounding=None if fmt in spared and not rounds_activation else options.rounding,
             activation_rounding=options.activation_rounding,
             block_size=None if fmt in spared else options.block_size,  # type: ignore[arg-type]
+            hadamard=options.hadamard,
         )
         for fmt in formats
     }

@@ -1,15 +1,23 @@
 """A matmul with a packed weight, as frozen and hashable values that hold no tensor."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from .formats import Format, as_format
 from .rounding import Rounding, as_rounding
 
-NamedSettings = tuple[str, int, str | None, str, str]
-"""Settings as custom ops take them, and as compiled graphs guard on them."""
+NamedSettings = tuple[str, int, str | None, str, str, int | None]
+"""Settings in strings and numbers, as compiled graphs guard on them."""
+
+
+def op_arguments(named: NamedSettings, floats: Sequence[Any]) -> tuple[Any, ...]:
+    """The last arguments of a matmul's custom op. Exported programs fix their order, so the rotation is at the end."""
+    if named[5] is None:
+        return *named[:5], *floats
+    return *named[:5], *(*floats, None, None)[:2], named[5]
 
 
 def activation_block_size(weight: Format, activation: Format, block_size: int) -> int:
@@ -24,6 +32,8 @@ class Settings(NamedTuple):
     """The format that the input is cast to first, with `rounding`."""
     rounding: Rounding = Rounding.FLOOR
     backend: str = "auto"
+    hadamard: int | None = None
+    """The size of the groups in which the weight's parts are rotated. So is the input, before its cast."""
 
     @property
     def activation_block_size(self) -> int:
@@ -42,6 +52,8 @@ class Matmul(NamedTuple):
 
 
 @functools.cache
-def resolve(weight: str, block_size: int, activation: str | None, rounding: str, backend: str) -> Settings:
+def resolve(
+    weight: str, block_size: int, activation: str | None, rounding: str, backend: str, hadamard: int | None = None
+) -> Settings:
     cast = None if activation is None else as_format(activation), as_rounding(rounding)
-    return Settings(as_format(weight), block_size, *cast, backend)
+    return Settings(as_format(weight), block_size, *cast, backend, hadamard)

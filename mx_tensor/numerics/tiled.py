@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from . import cast
+from . import cast, hadamard
 from .formats import Format
 from .parts import Parts, empty_parts
 from .rounding import Rounding
@@ -22,6 +22,14 @@ def tile_rows(length: int, device: torch.device) -> int:
 def row_tiles(rows: int, length: int, device: torch.device) -> Iterator[slice]:
     step = tile_rows(length, device)
     return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def rotate(x: torch.Tensor, size: int) -> torch.Tensor:
+    """Rounded to the dtype of `x`."""
+    out = x.new_empty(x.shape)
+    for tile in row_tiles(len(x), x.shape[1], x.device):
+        out[tile] = hadamard.rotate(x[tile], size)
+    return out
 
 
 def row_scales(x: torch.Tensor, fmt: Format) -> torch.Tensor:

@@ -9,6 +9,7 @@ from torch.compiler import is_compiling, is_exporting
 
 from ..backends import ops
 from ..numerics.formats import Format, FormatLike, as_format, block_size_for, check_dense_dtype
+from ..numerics.hadamard import check_size
 from ..numerics.parts import NAMES, Parts, stored_lengths
 from ..numerics.tensor_scale import compact, multiplier
 from ..torch_internals import (
@@ -26,7 +27,7 @@ from .geometry import meta_twin
 from .spec import Spec, Window
 from .table import ANY_OTHER_OP, ATEN_HANDLERS, SHORTCUTS
 
-PICKLE_VERSIONS = (1, 2)
+PICKLE_VERSIONS = (1, 2, 3)
 _ATTRIBUTES = [f"_{name}" for name in NAMES]
 _PICKLED_NAMES = ("qdata", *NAMES[1:])
 
@@ -105,6 +106,7 @@ class MXTensor(torch.Tensor):
         block_size: int | None = None,
         *,
         tensor_scale: torch.Tensor | float | None = None,
+        hadamard: int | None = None,
     ) -> "MXTensor":
         """Wraps existing elements and scales, without copying them.
 
@@ -112,12 +114,14 @@ class MXTensor(torch.Tensor):
         only when the last block is short. `block_size` is 32 if left out.
 
         nvfp4 has blocks of 16, a `scale` of float8_e4m3fn, and needs `tensor_scale`: one, or one for each expert.
+        `hadamard` says that the parts hold values which were rotated in groups of that many.
         """
         fmt = as_format(format)
         block_size = block_size_for(fmt, block_size)
         check_dense_dtype(dtype, "dtype")
         shape = check_parts(qdata, scale, fmt, shape, axis, block_size)
-        spec = Spec(fmt.value, check_axis(axis, qdata.ndim), block_size, fmt.best_rounding.value)
+        spec = Spec(fmt.value, check_axis(axis, qdata.ndim), block_size, fmt.best_rounding.value, hadamard=hadamard)
+        check_size(hadamard, shape[spec.axis])
         blocks = [part.detach().view(torch.uint8) for part in (qdata, scale)]
         return MXTensor([*blocks, *checked_tensor_scale(tensor_scale, fmt, scale, spec.axis)], spec, dtype, shape)
 
@@ -130,6 +134,11 @@ class MXTensor(torch.Tensor):
     def block_size(self) -> int:
         """The number of values that share a scale."""
         return self._spec.block_size
+
+    @property
+    def hadamard(self) -> int | None:
+        """The size of the groups in which `qdata` and `scale` are rotated, or None. The tensor's own values are not."""
+        return self._spec.hadamard
 
     @property
     def axis(self) -> int:
@@ -176,7 +185,8 @@ class MXTensor(torch.Tensor):
         spec = self._spec
         shape = self.shape if spec.window is None else spec.window.base_shape
         data, scale, *floats = (part.movedim(spec.axis, -1) for part in self._parts[:3])
-        values = ops.dequantize(data, scale, spec.format, shape[spec.axis], dtype, *floats).movedim(-1, spec.axis)
+        values = ops.dequantize(data, scale, spec.format, shape[spec.axis], dtype, *floats, hadamard=spec.hadamard)
+        values = values.movedim(-1, spec.axis)
         if spec.window is None:
             if self.is_contiguous():
                 return values.contiguous()
@@ -202,6 +212,8 @@ class MXTensor(torch.Tensor):
         fields = [spec.format, f"shape={tuple(self.shape)}", f"dtype={self.dtype}", f"device='{self.device}'"]
         fields += [f"axis={spec.axis}" if spec.window is None else "view across blocks"]
         fields += [f"block_size={spec.block_size}"]
+        if spec.hadamard is not None:
+            fields += [f"hadamard={spec.hadamard}"]
         if spec.activation is not None:
             rule = spec.activation_rounding
             if as_format(spec.activation).has_tensor_scale:
@@ -315,6 +327,8 @@ class MXTensor(torch.Tensor):
         }
         if spec.shares_tensor_scale:
             state["shares_tensor_scale"] = True
+        if spec.hadamard is not None:
+            state["hadamard"] = spec.hadamard
         if is_fake(self._data):
             # Not a save: torch 2.11 keys its compile cache by pickling, and a graph does depend on the backend.
             state["cache_key"] = self._stable_hash_for_caching()
@@ -358,6 +372,7 @@ def _rebuild(state: dict[str, Any]) -> torch.Tensor:
     base_shape = window.base_shape if window else state["shape"]
     floats = [state[name] for name in _PICKLED_NAMES[2:] if name in state]
     given = {name: state[name] for name in ("qdata", "scale", "format", "dtype", "axis", "block_size")}
+    given["hadamard"] = state.get("hadamard")
     base = MXTensor.from_parts(**given, shape=base_shape, tensor_scale=1.0 if floats else None)
     check_floats(floats, base._tensor_scale)
     settings = {name: state[name] for name in ("rounding", "activation", "activation_rounding")}

@@ -53,6 +53,9 @@ def _in_parts(t: MXTensor) -> torch.Tensor:
     if window is None or _covers_its_base(t, window):
         shape = t.shape if window is None else window.base_shape
         return _in_box(t, [0] * len(shape), shape)
+    if t.hadamard is not None:
+        # A NaN outside the view spreads to it if they share a group.
+        return ops.has_nan(t.dequantize(), t.dtype)
     box = _as_box(t, window)
     return _gathered(t, window) if box is None else _in_box(t, *box)
 

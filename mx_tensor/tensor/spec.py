@@ -34,10 +34,17 @@ class Spec(NamedTuple):
     window: Window | None = None
     shares_tensor_scale: bool = False
     """Of a view of only some of each row's blocks. A write cannot change its tensor scale, which the others need."""
+    hadamard: int | None = None
+    """If given, the parts hold the values rotated in groups of this many, and the block axis is whole groups."""
+
+    @property
+    def grain(self) -> int:
+        """Along the block axis, the parts can be cut only at multiples of this."""
+        return max(self.block_size, self.hadamard or 0)
 
     @property
     def named_settings(self) -> NamedSettings:
-        return self.format, self.block_size, self.activation, self.activation_rounding, self.backend
+        return self.format, self.block_size, self.activation, self.activation_rounding, self.backend, self.hadamard
 
     @property
     def alone(self) -> "Spec":
@@ -47,4 +54,6 @@ class Spec(NamedTuple):
     @property
     def stored_version(self) -> int:
         """The earliest version of our pickles, and of our files, that can hold it."""
+        if self.hadamard is not None:
+            return 3
         return 2 if any(as_format(name).has_tensor_scale for name in (self.format, self.activation) if name) else 1

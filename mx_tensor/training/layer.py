@@ -27,6 +27,7 @@ def multiply(
     """`F.linear(x, weight.to(dtype), bias)` by the recipe."""
     x, size = x.dequantize() if isinstance(x, MXTensor) else x, recipe.block_size
     if isinstance(recipe, QATRecipe):
+        size = max(size, recipe.hadamard or 0)
         return on_shards(
             lambda x, w, b: qat.linear(x, w, b, recipe, dtype or w.dtype, tensor_scale), x, weight, bias, size
         )
@@ -51,7 +52,8 @@ def tensor_scale_for(recipe: AnyRecipe | None, *weights: torch.Tensor) -> torch.
 
 def describe(recipe: AnyRecipe) -> str:
     if isinstance(recipe, QATRecipe):
-        return f"qat, weight={recipe.weight}" + (f", activation={recipe.activation}" if recipe.activation else "")
+        given = (f"{name}={value}" for name in ("weight", "activation", "hadamard") if (value := getattr(recipe, name)))
+        return ", ".join(["qat", *given])
     casts = (f"{name}={getattr(recipe, name)}" for name in OPERANDS)
     kept = [f"high_precision={recipe.high_precision}"] if recipe.high_precision else []
     return ", ".join([*casts, *kept])

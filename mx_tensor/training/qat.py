@@ -7,7 +7,7 @@ import torch
 
 from ..backends import ops
 from ..numerics.formats import as_format
-from ..numerics.settings import NamedSettings, activation_block_size
+from ..numerics.settings import NamedSettings, activation_block_size, op_arguments
 from .fake_quantize import fake_quantize_rows
 from .operands import in_common_dtype, on_rows
 from .recipe import Cast
@@ -20,11 +20,16 @@ class QATRecipe(NamedTuple):
     activation: Cast | None
     block_size: int
     backend: str
+    hadamard: int | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Releases that lack the last field can read a model that does not use it.
+        return QATRecipe, self[:-1] if self.hadamard is None else tuple(self)
 
     @property
     def named_settings(self) -> NamedSettings:
         activation, rounding = (None, "floor") if self.activation is None else self.activation[:2]
-        return self.weight.format, self.block_size, activation, rounding, self.backend
+        return self.weight.format, self.block_size, activation, rounding, self.backend, self.hadamard
 
 
 class _Linear(torch.autograd.Function):
@@ -53,7 +58,7 @@ class _Linear(torch.autograd.Function):
         ctx.recipe, ctx.weight_dtype, ctx.width = recipe, weight.dtype, weight.shape[1]
         ctx.save_for_backward(weight if ctx.needs_input_grad[0] else None, tensor_scale, *saved_x)
         data, scale, *floats = recipe.weight.packed(weight, recipe.block_size, None, tensor_scale)
-        return ops.linear(x, data, scale, bias, *recipe.named_settings, *floats)
+        return ops.linear(x, data, scale, bias, *op_arguments(recipe.named_settings, floats))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -75,7 +80,11 @@ class _Linear(torch.autograd.Function):
 
 def rounded_rows(rows: torch.Tensor, recipe: QATRecipe, tensor_scale: torch.Tensor | None) -> torch.Tensor:
     """Rows that were looked up in a weight, as its packed form would give them."""
-    return fake_quantize_rows(rows, recipe.weight, recipe.block_size, rows.dtype, None, tensor_scale)
+    if (size := recipe.hadamard) is None:
+        return fake_quantize_rows(rows, recipe.weight, recipe.block_size, rows.dtype, None, tensor_scale)
+    wide = torch.promote_types(rows.dtype, torch.float32)
+    rounded = fake_quantize_rows(ops.rotate(rows, size), recipe.weight, recipe.block_size, wide, None, tensor_scale)
+    return ops.rotate(rounded, size).to(rows.dtype)
 
 
 def linear(
@@ -88,4 +97,8 @@ def linear(
 ) -> torch.Tensor:
     """`dtype` is the one that the layer computes in, unless autocast chooses."""
     x, bias = in_common_dtype(x, weight, bias, dtype)
+    if (size := recipe.hadamard) is not None:
+        # Rotating apart gives the bits of inference, and autograd then turns the gradients back.
+        x, weight = ops.rotate(x, size), ops.rotate(weight, size)
+        recipe = QATRecipe(recipe.weight, recipe.activation, recipe.block_size, recipe.backend)
     return on_rows(lambda rows: _Linear.apply(rows, weight, bias, tensor_scale, recipe, torch.is_grad_enabled()), x)

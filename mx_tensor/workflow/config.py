@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..backends.routing import check_backend
 from ..numerics.formats import FormatLike, as_format, block_size_for, check_block_size, rounding_for
+from ..numerics.hadamard import check_size
 from ..numerics.rounding import Rounding, as_rounding
 from ..training.qat import QATRecipe
 from ..training.recipe import MATMULS, OPERANDS, Cast, Recipe
@@ -24,8 +26,9 @@ class _InferenceFields:
     rounding: Rounding | str | None = None
     block_size: int = _LeftOut(32)
     backend: str = "auto"
-    # Older pickles lack it, and so read this default from the class.
+    # Older pickles lack these, and so read the defaults from the class.
     activation_rounding: Rounding | str | None = None
+    hadamard: int | None = None
 
     def __post_init__(self) -> None:
         # Normalised, so that configs that mean the same are equal.
@@ -48,6 +51,11 @@ class _InferenceFields:
         size = block_size_for(as_format(self.weight), self.block_size if is_given else None)
         object.__setattr__(self, "block_size", size if is_given else _LeftOut(size))
         check_backend(self.backend)
+        check_size(self.hadamard)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # A release without rotations would take the field for a stray attribute. It lacks this function, so it refuses.
+        return super().__reduce_ex__(protocol) if self.hadamard is None else (_with_hadamard, (type(self),), vars(self))
 
     def _cast_to(self, fmt: FormatLike, own_rounding: Rounding | str | None = None) -> Cast:
         fmt, given = as_format(fmt), own_rounding or self.rounding
@@ -57,7 +65,12 @@ class _InferenceFields:
     @property
     def _recipe(self) -> QATRecipe:
         activation = None if self.activation is None else self._cast_to(self.activation, self.activation_rounding)
-        return QATRecipe(self._cast_to(self.weight), activation, int(self.block_size), self.backend)
+        return QATRecipe(self._cast_to(self.weight), activation, int(self.block_size), self.backend, self.hadamard)
+
+
+def _with_hadamard(cls: type[_InferenceFields]) -> _InferenceFields:
+    """Pickled configs name this function, so it cannot move."""
+    return object.__new__(cls)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,12 +85,19 @@ class MXInferenceConfig(_InferenceFields):
     - `block_size`: how many values share a scale: 16, 32 (the default), 64 or 128. nvfp4 always has 16, and
       activations in another format beside it have 32.
     - `backend`: "auto", or the name of a route, which forces it and raises if it cannot serve.
+    - `hadamard`: 16, 32, 64 or 128 rotates each group of that many inputs before their cast, and the weight to match.
+      That spreads outliers, which 4-bit activations need. None, the default, does not rotate.
     """
 
 
 @dataclass(frozen=True, kw_only=True)
 class MXQATConfig(_InferenceFields):
     """Quantization-aware training: dense weights, with the outputs of an `MXInferenceConfig` with the same fields."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.hadamard is not None and as_format(self.weight).has_tensor_scale:
+            raise ValueError(f"QAT cannot rotate {self.weight} weights; use mxfp4, or leave hadamard out")
 
 
 @dataclass(frozen=True, kw_only=True)

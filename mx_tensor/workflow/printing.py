@@ -36,6 +36,7 @@ def formats_of(module: nn.Module) -> str:
     packed = _packed_in(module)
     formats = [f"{name}={t.format}" for name, t in packed.items()]
     formats += [f"block_size={t.block_size}" for t in packed.values() if t.block_size != t.format.scale_type.block_size]
+    formats += [f"hadamard={t.hadamard}" for t in packed.values() if t.hadamard]
     # A lookup has no input to cast.
     if not isinstance(module, nn.Embedding):
         formats += [f"activation={t._spec.activation}" for t in packed.values() if t._spec.activation]

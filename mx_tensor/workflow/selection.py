@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..common.messages import shown
+from ..numerics import hadamard
 from ..numerics.formats import DENSE_DTYPES, as_format
 from ..numerics.parts import stored_lengths
 from ..tensor.core import MXTensor
@@ -82,8 +83,22 @@ def select(model: nn.Module, patterns: Patterns, filter_fn: FilterFn | None) -> 
             outcome = config
         else:
             outcome = "too narrow: whole blocks would be no smaller"
+        if not isinstance(outcome, str | MXTrainingConfig):
+            _check_whole_groups(layers[0], outcome.hadamard)
         candidates.append(Candidate(layers, places, outcome, pattern))
     return candidates
+
+
+def _check_whole_groups(layer: Layer, size: int | None) -> None:
+    """Skipping such layers could leave most of a model dense."""
+    length = layer.kind.cuts(layer.module).get(layer.attribute) or layer.tensor.shape[block_axis(layer)]
+    if size is not None and length % size:
+        fitting = [each for each in hadamard.SIZES if length % each == 0]
+        cure = f"use hadamard={fitting[-1]}, or give" if fitting else "give"
+        raise ValueError(
+            f"hadamard={size} cannot rotate {shown(layer.name)}, whose {length} inputs are not whole groups; "
+            f"{cure} that layer a config without it"
+        )
 
 
 def _deciding_pattern(layers: list[Layer], patterns: Patterns, matcher: Matcher) -> str | None:
@@ -155,6 +170,7 @@ def _already(packed: MXTensor, config: MXInferenceConfig) -> str:
         "rounding": (spec.rounding, config._cast_to(config.weight).rounding),
         "activation": (spec.activation, config.activation),
         "backend": (spec.backend, config.backend),
+        "hadamard": (spec.hadamard, config.hadamard),
     }
     if (cast := config._recipe.activation) is not None and spec.activation == config.activation:
         settings["activation rounding"] = spec.activation_rounding, cast.rounding

@@ -1,6 +1,7 @@
 """One tensor scale for the weights that engines join. They keep only one, and an export could not mend that later."""
 
 import dataclasses
+import typing
 
 import torch
 
@@ -9,6 +10,7 @@ from ..numerics.tensor_scale import multiplier
 from ..tensor.convert import tensor_scale_of
 from ..tensor.core import MXTensor
 from .config import MXInferenceConfig
+from .layers.holders import block_axis
 from .layers.siblings import joined_by_engines
 from .selection import Candidate
 
@@ -28,7 +30,7 @@ def sharing_a_tensor_scale(candidates: list[Candidate]) -> list[list[Candidate]]
 
 def with_tensor_scales(candidates: list[Candidate]) -> list[Candidate]:
     """For those that are to be packed. QAT finds its own in every call."""
-    to_pack = {c.layers[0].full_name: c.layers[0].tensor for c in candidates if _is_to_share(c)}
+    to_pack = {c.layers[0].full_name: c for c in candidates if _is_to_share(c)}
     packed = {
         c.layers[0].full_name: t
         for c in candidates
@@ -37,11 +39,17 @@ def with_tensor_scales(candidates: list[Candidate]) -> list[Candidate]:
     scales: dict[str, torch.Tensor] = {}
     for names in joined_by_engines(to_pack | packed):
         if new := [name for name in names if name in to_pack]:
-            needed = tensor_scale_of(*(to_pack[name] for name in new))
+            own = [_own_tensor_scale(to_pack[name]) for name in new]
+            needed = torch.stack([scale.to(own[0].device) for scale in own]).amax()
             kept = (packed[name]._parts[2].flatten()[0].to(needed.device) for name in names if name in packed)
             fitting = (scale for scale in kept if needed <= multiplier(scale) * _MOST_CLIPPING)
             scales |= dict.fromkeys(new, next(fitting, needed))
     return [dataclasses.replace(c, tensor_scale=scales.get(c.layers[0].full_name)) for c in candidates]
+
+
+def _own_tensor_scale(candidate: Candidate) -> torch.Tensor:
+    layer, config = candidate.layers[0], typing.cast(MXInferenceConfig, candidate.outcome)
+    return tensor_scale_of(layer.tensor, block_axis(layer), config.hadamard)
 
 
 def _is_to_share(candidate: Candidate) -> bool:

@@ -158,7 +158,7 @@ def test_bad_files_leave_the_model_unchanged(tmp_path):
         lambda: edit(lambda tensors, _: tensors.update({"mxint8.weight.scale": torch.zeros(3, 2).byte()})),
         lambda: edit(lambda _, header: header["tensors"]["mxint8.weight"].update(format="mxfp2")),
         lambda: edit(lambda _, header: header["tensors"]["mxint8.weight"].pop("shape")),
-        lambda: edit(lambda _, header: header.update(version=3, tensors=None)),
+        lambda: edit(lambda _, header: header.update(version=4, tensors=None)),
         lambda: edit(lambda _, header: header.clear()),
         lambda: edit(lambda tensors, _: tensors.pop("mxint8.bias")),
         lambda: edit(lambda tensors, _: tensors.update(extra=torch.ones(1))),
@@ -185,7 +185,7 @@ mxint8.weight.scale is missing from the checkpoint; fetch or save it again
 mxint8.weight.scale must be U8 of shape (3, 3), but is U8 (3, 2); fetch or save it again
 cannot read mxint8.weight: unknown MX format 'mxfp2'; use one of mxfp8_e4m3 (or mxfp8), mxfp8_e5m2, mxfp6_e2m3 (or mxfp6), mxfp6_e3m2, mxfp4, mxint8, nvfp4. The file is damaged, or needs a newer mx_tensor
 cannot read mxint8.weight: 'shape' is missing or unknown. The file is damaged, or needs a newer mx_tensor
-bad/model.safetensors has format version 3, and this mx_tensor reads up to 2; upgrade mx_tensor
+bad/model.safetensors has format version 4, and this mx_tensor reads up to 3; upgrade mx_tensor
 mxfp4.weight is packed, but the metadata that gives its format is gone; fetch or save it again
 bad does not fit this model, which is unchanged: it lacks mxint8.bias
 bad does not fit this model, which is unchanged: the model has no extra

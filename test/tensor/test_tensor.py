@@ -172,4 +172,4 @@ def test_version_1_still_loads():
 def test_a_newer_version_is_refused():
     rebuild, (state,) = to_mx(torch.ones(32)).__reduce_ex__(2)
     with pytest.raises(RuntimeError, match="upgrade mx_tensor"):
-        rebuild(state | {"version": 3})
+        rebuild(state | {"version": 4})

@@ -1,6 +1,5 @@
 """What a backend is asked, and what it answers."""
 
-import typing
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,6 @@ import torch
 
 from ... import kernels
 from ...kernels.common.arguments import PackedCall
-from ...numerics.formats import Format
 from ...numerics.parts import Parts
 from ...numerics.settings import Matmul, Settings
 from ..common import casts
@@ -66,8 +64,8 @@ class Backend(ABC):
         return hardware.no_kernels_because or kernels.why_none_for(matmul.dtype) or self.why_not(matmul, hardware)
 
     def after_activation_cast(self, call: Call, settings: Settings) -> Call:
-        """For a `call` that takes its input as it comes: rounds that to MX first, if the settings say so."""
-        if settings.activation is None:
+        """For a `call` that takes its input as it comes: rotates that and rounds it first, if the settings say so."""
+        if settings.activation is None and settings.hadamard is None:
             return call
 
         def multiply(x: torch.Tensor, weight: Parts, other: torch.Tensor | None) -> torch.Tensor:
@@ -76,15 +74,15 @@ class Backend(ABC):
         return multiply
 
     def rounded(self, x: torch.Tensor, settings: Settings, calibrated: torch.Tensor | None) -> torch.Tensor:
-        """The input, cast to the activations' format and back."""
-        fmt, rounding, size = (
-            typing.cast(Format, settings.activation),
-            settings.rounding,
-            settings.activation_block_size,
+        """The input, rotated as the weight is, and then cast to the activations' format and back."""
+        fmt, rounding, size = settings.activation, settings.rounding, settings.activation_block_size
+        if self.uses_triton:
+            scales = tensor_scales(x, settings, calibrated)
+            return kernels.activation_cast.cast(x, fmt, rounding, size, tensor_scale=scales, hadamard=settings.hadamard)
+        x = casts.rotate(x, settings.hadamard)
+        return (
+            x if fmt is None else casts.round_trip(x, fmt, rounding, size, calibrated if fmt.has_tensor_scale else None)
         )
-        if not self.uses_triton:
-            return casts.round_trip(x, fmt, rounding, size, calibrated if fmt.has_tensor_scale else None)
-        return kernels.activation_cast.cast(x, fmt, rounding, size, tensor_scale=tensor_scales(x, fmt, calibrated))
 
 
 def calibrated_scales(rows: int, weight: Parts, offsets: torch.Tensor | None) -> torch.Tensor | None:
@@ -98,11 +96,11 @@ def calibrated_scales(rows: int, weight: Parts, offsets: torch.Tensor | None) ->
     return scale[:, 0].index_select(0, expert)
 
 
-def tensor_scales(x: torch.Tensor, fmt: Format, calibrated: torch.Tensor | None) -> torch.Tensor | None:
+def tensor_scales(x: torch.Tensor, settings: Settings, calibrated: torch.Tensor | None) -> torch.Tensor | None:
     """For each row of an input. Without a calibrated one each has its own, so that no token bears on another."""
-    if not fmt.has_tensor_scale:
+    if (fmt := settings.activation) is None or not fmt.has_tensor_scale:
         return None
-    return kernels.quantize.row_scales(x, fmt) if calibrated is None else calibrated
+    return kernels.quantize.row_scales(x, fmt, settings.hadamard) if calibrated is None else calibrated
 
 
 def why_not_on_tensor_cores(matmul: Matmul) -> str | None:

@@ -40,9 +40,11 @@ def linear(
     x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, settings: Settings, multiply: Callable[..., torch.Tensor]
 ) -> torch.Tensor:
     activation = typing.cast(Format, settings.activation)
-    tensor_scale = tensor_scales(x, activation, calibrated_scales(len(x), weight, None))
+    tensor_scale = tensor_scales(x, settings, calibrated_scales(len(x), weight, None))
     tensor_scale = None if tensor_scale is None else tensor_scale.contiguous()
-    blocks = kernels.quantize.quantize(x, activation, settings.rounding, settings.block_size, None, tensor_scale)
+    blocks = kernels.quantize.quantize(
+        x, activation, settings.rounding, settings.block_size, None, tensor_scale, settings.hadamard
+    )
     inputs, weight = Operand(blocks.data, blocks.scale, activation, tensor_scale), aligned_parts(weight, 16)
     weights = Operand(weight.data, weight.scale, settings.weight, weight.tensor_scale)
     out = multiply(inputs, weights, bias, dtype=x.dtype)

@@ -30,4 +30,5 @@ class CPU(Backend):
     def shortcut(
         self, matmul: Matmul, hardware: Hardware, device: torch.device, shape: tuple[int, ...], otherwise: PackedCall
     ) -> PackedCall:
-        return otherwise if matmul.settings.activation else calls.prepare_linear(matmul, shape[:-1])
+        has_cast = matmul.settings.activation or matmul.settings.hadamard
+        return otherwise if has_cast else calls.prepare_linear(matmul, shape[:-1])

@@ -99,7 +99,7 @@ def _casts_apart(matmul: Matmul) -> bool:
 
 
 def _without_cast(matmul: Matmul) -> Matmul:
-    return matmul._replace(settings=matmul.settings._replace(activation=None))
+    return matmul._replace(settings=matmul.settings._replace(activation=None, hadamard=None))
 
 
 def _has_aligned_rows(matmul: Matmul) -> bool:

@@ -48,6 +48,8 @@ def _why_inexpressible(name: str, t: MXTensor, tensors: Tensors) -> str | None:
         return f"it has only blocks of {_BLOCK} along the input features. {_CURE}"
     if t._spec.activation is not None:
         return "it has no format for activations. Leave that out, or use the layout mx_tensor"
+    if t.hadamard is not None:
+        return "it has no rotations. Leave hadamard out, or use the layout mx_tensor"
     if t.shape[1] % _BLOCK:
         return f"its {t.shape[1]} input features are not a multiple of {_BLOCK}. Use the layout mx_tensor"
     if not all(isinstance(tensors.get(f"{name.rpartition('.')[0]}.{other}"), MXTensor) for other in _PROJECTIONS):

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...numerics.formats import as_format, block_size_for, check_block_size
+from ...numerics.hadamard import check_size
 from ...numerics.parts import NAMES
 from ...numerics.rounding import as_rounding
 from ...numerics.tensor_scale import compact
@@ -18,7 +19,7 @@ from ..files.shards import CONFIG_FILE, Headers
 from .layout import DTYPES, Json, Layout, Packed, Tensors, quantization_of, stored_parts
 
 NAME = "mx_tensor"
-VERSIONS = (1, 2)
+VERSIONS = (1, 2, 3)
 """A file has the earliest that can hold its tensors, so that earlier releases read what they can."""
 QUANTIZATION_CONFIG = {"quant_method": NAME, "version": 1}
 _SETTINGS = ("format", "axis", "block_size", "rounding", "activation", "activation_rounding")
@@ -53,12 +54,16 @@ def quantization_config(tensors: Mapping[str, object]) -> Json:
 
 
 def version_of(table: dict[str, Json]) -> int:
-    return max((Spec(*map(entry.__getitem__, _SETTINGS)).stored_version for entry in table.values()), default=1)
+    specs = (
+        Spec(*map(entry.__getitem__, _SETTINGS))._replace(hadamard=entry.get("hadamard")) for entry in table.values()
+    )
+    return max((spec.stored_version for spec in specs), default=1)
 
 
 def _entry(t: MXTensor) -> Json:
     settings = {field: getattr(t._spec, field) for field in _SETTINGS}
     settings |= {} if t._activation_scale is None else {"has_activation_scale": True}
+    settings |= {} if t.hadamard is None else {"hadamard": t.hadamard}
     return settings | {"dtype": str(t.dtype).removeprefix("torch."), "shape": list(t.shape)}
 
 
@@ -111,7 +116,8 @@ def _checked(name: str, entry: Any, shards: Headers) -> Packed:
             raise ValueError(f"shape {shape} has no axis {axis!r}")
         activation = None if entry["activation"] is None else as_format(entry["activation"]).value
         rounding, activation_rounding = (as_rounding(entry[key]).value for key in ("rounding", "activation_rounding"))
-        spec = Spec(fmt.value, axis, block_size, rounding, activation, activation_rounding)
+        check_size(hadamard := entry.get("hadamard"), shape[axis])
+        spec = Spec(fmt.value, axis, block_size, rounding, activation, activation_rounding, hadamard=hadamard)
         count = 3 + bool(entry.get("has_activation_scale")) if fmt.has_tensor_scale else 2
         packed = Packed(part_names(name)[:count], spec, DTYPES[entry["dtype"]], shape, divides=None)
     except (ValueError, KeyError, TypeError) as error:

@@ -166,12 +166,16 @@ def _product(grid: tuple[int, ...], tile: Any, data: torch.Tensor, scale: torch.
 
 
 def contents(
-    shards: Shards, weights: Mapping[str, Packed | Decoded], unrounded: Collection[str] = (), cache: bool = False
+    shards: Shards,
+    weights: Mapping[str, Packed | Decoded],
+    unrounded: Collection[str] = (),
+    cache: bool = False,
+    known: Collection[str] = (),
 ) -> Contents:
     """Accounts for every other tensor that a quantizer has left, since transformers would drop it without a word.
 
     `unrounded` are the layers whose activations the config has rounded in a way that is not MX, and `cache` is whether
-    it has a scheme for the KV cache.
+    it has a scheme for the KV cache. `known` are tensors that the layout has accounted for, and does not use.
     """
     claimed = {part for weight in weights.values() for part in weight.parts}
     others = [name for name in shards.tensors if name not in claimed]
@@ -179,7 +183,7 @@ def contents(
     matrices = (name for name, stored in shards.tensors.items() if len(stored.shape) > 1)
     of_inputs = {beside(name, "input_scale"): name for name in matrices}
     of_inputs = {name: of_inputs[name] for name in others if name in of_inputs}
-    skipped = {*of_the_cache, *of_inputs}
+    skipped = {*of_the_cache, *of_inputs, *known}
 
     layers = {name.removesuffix("weight") for name in weights if _is_a_layers(name)} - {""}
 

@@ -138,9 +138,13 @@ def _quantize_model(source: Checkpoint, folder: Path, patterns: Patterns) -> tup
     model, stored = _diffusers_model(source)
     plan, in_model = Plan.of(model, patterns), {theirs: name for name, theirs in stored.items()}
 
+    def own_scale(name: str) -> torch.Tensor:
+        axis, config = plan.weights[name]
+        return tensor_scale_of(packing._checked(name, source.read(stored[name])), axis, config.hadamard)
+
     @functools.cache
     def shared_scale(names: tuple[str, ...]) -> torch.Tensor:
-        return tensor_scale_of(*(packing._checked(name, source.read(stored[name])) for name in names))
+        return functools.reduce(torch.maximum, map(own_scale, names))
 
     def pack(theirs: str, t: torch.Tensor) -> Tensors:
         if (name := in_model[theirs]) not in plan.weights:

@@ -128,7 +128,8 @@ def quantize_checkpoint(
     @functools.cache
     def shared_scale(names: tuple[str, ...]) -> torch.Tensor:
         """These are read twice, so that only one is held at a time."""
-        return functools.reduce(torch.maximum, (_own_tensor_scale(_checked(n, source.read(n))) for n in names))
+        scales = (_own_tensor_scale(_checked(name, source.read(name)), plan[name]) for name in names)
+        return functools.reduce(torch.maximum, scales)
 
     def convert(name: str, t: torch.Tensor) -> torch.Tensor:
         if name not in plan:
@@ -163,8 +164,9 @@ def _sharing_a_tensor_scale(plan: dict[str, MXTensor], in_model: dict[str, InMod
     return {name: tuple(group) for group in groups if len(group) > 1 for name in group}
 
 
-def _own_tensor_scale(t: torch.Tensor) -> torch.Tensor:
-    return torch.stack([tensor_scale_of(matrix) for matrix in t]).view(-1, 1, 1) if t.ndim == 3 else tensor_scale_of(t)
+def _own_tensor_scale(t: torch.Tensor, like: MXTensor) -> torch.Tensor:
+    of_matrix = functools.partial(tensor_scale_of, axis=like.axis - like.ndim, hadamard=like.hadamard)
+    return torch.stack([of_matrix(matrix) for matrix in t]).view(-1, 1, 1) if t.ndim == 3 else of_matrix(t)
 
 
 def _pieces_of_experts(

@@ -14,9 +14,10 @@ from ...numerics.rounding import Rounding
 from ...numerics.tensor_scale import LEAST
 from ..common import blocks
 from ..common.arguments import aligned_parts
+from ..common.hadamard import rotate
 from ..common.launch import Launch
 from ..common.packing import load_blocks, store_codes
-from ..common.primitives import as_bits, as_float, let_next_kernel_start, wait_for_inputs, widen
+from ..common.primitives import as_bits, as_float, let_next_kernel_start, narrow, wait_for_inputs, widen
 from ..common.stochastic import uniform
 
 _LEAST = tl.constexpr(LEAST)
@@ -41,6 +42,7 @@ def _row_scales(
     row_stride: tl.tensor,
     column_stride: tl.tensor,
     TOP: tl.constexpr,
+    HADAMARD: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -52,7 +54,7 @@ def _row_scales(
     for start in range(0, length, COLUMNS):
         column = (start + tl.arange(0, COLUMNS)[None, :]).to(tl.int64)
         x = tl.load(starts + column * column_stride, (row[:, None] < rows) & (column < length), 0.0)
-        magnitude = as_bits(widen(x)) & 0x7FFFFFFF
+        magnitude = as_bits(widen(rotate(x, HADAMARD))) & 0x7FFFFFFF
         peaks = tl.maximum(peaks, tl.where(magnitude < 0x7F800000, magnitude, 0))
     scale = tl.div_rn(as_float(tl.max(peaks, 1)), tl.full((ROWS,), TOP, tl.float32))
     tl.store(OUT + batch * rows + row, tl.maximum(scale, _LEAST), row < rows)
@@ -77,6 +79,7 @@ def _quantize(
     COLUMNS: tl.constexpr,
     DOWN_COLUMNS: tl.constexpr,
     data_stride: tl.tensor,
+    HADAMARD: tl.constexpr,
 ) -> None:
     batch, first_row, start = _tile(rows, length, ROWS, COLUMNS)
     row = first_row + tl.arange(0, ROWS)[:, None]
@@ -95,7 +98,7 @@ def _quantize(
     noise = None if SEED is None else uniform(SEED, batch * rows + first_row, start, ROWS, COLUMNS // BLOCK, BLOCK)
     out_row, count = batch * rows + row, (length - 1) // BLOCK + 1
     tensor_scale = None if TENSOR_SCALE is None else tl.load(TENSOR_SCALE + out_row, row < rows, 1.0)
-    codes, scale = blocks.quantize(x, FMT, CARRY, noise, tensor_scale)
+    codes, scale = blocks.quantize(rotate(x, HADAMARD), FMT, CARRY, noise, tensor_scale)
     store_codes(
         DATA + out_row * data_stride,
         row < rows,
@@ -122,6 +125,7 @@ def _dequantize(
     BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    HADAMARD: tl.constexpr,
 ) -> None:
     length = tl.cast(length, tl.int64)  # Rounded up to whole blocks, it may no longer fit 32 bits.
     _, first_row, start = _tile(rows, length, ROWS, COLUMNS)
@@ -130,12 +134,17 @@ def _dequantize(
     elements, scale = load_blocks(
         DATA + row * data_stride, SCALE + row * scale_stride, row < rows, start, length, COLUMNS, FMT, BLOCK
     )
-    values = blocks.apply_scales(elements, scale, FMT, OUT.dtype.element_ty, tensor_scale).reshape(ROWS, COLUMNS)
+    if HADAMARD is None:
+        values = blocks.apply_scales(elements, scale, FMT, OUT.dtype.element_ty, tensor_scale)
+    else:
+        values = rotate(blocks.apply_scales(elements, scale, FMT, tl.float32, tensor_scale), HADAMARD)
+        values = narrow(blocks.saturated(values, OUT.dtype.element_ty), OUT.dtype.element_ty)
+    values = values.reshape(ROWS, COLUMNS)
     column = start + tl.arange(0, COLUMNS)[None, :]
     tl.store(OUT + row * length + column, values, (row < rows) & (column < length))
 
 
-def _tile_shape(length: int, block_size: int, down_columns: bool | None) -> tuple[int, int]:
+def _tile_shape(length: int, grain: int, down_columns: bool | None) -> tuple[int, int]:
     """Rows and columns of a program's tile: long in the direction in which the dense tensor is contiguous.
 
     `down_columns` is None for dequantize, which is faster with half the tile.
@@ -143,7 +152,7 @@ def _tile_shape(length: int, block_size: int, down_columns: bool | None) -> tupl
     if down_columns is None and length > 1024:
         return (2, 2048) if -length % 2048 <= length // 8 else (4, 1024)
     if down_columns:
-        return (256, 64) if block_size <= 64 else (128, 128)
+        return (256, 64) if grain <= 64 else (128, 128)
     return (32, 128) if length <= 1024 else (8, 1024)
 
 
@@ -152,27 +161,33 @@ def _plan(
     kernel: object, device: torch.device, variant: object, batch: int, rows: int, length: int, **bound: Any
 ) -> Launch:
     """`variant` tells apart the calls whose tensors have other types."""
-    height, width = _tile_shape(length, bound["BLOCK"], bound.get("DOWN_COLUMNS"))
+    height, width = _tile_shape(length, max(bound["BLOCK"], bound["HADAMARD"] or 0), bound.get("DOWN_COLUMNS"))
     grid = (batch * triton.cdiv(rows, height) * triton.cdiv(length, width),)
     return Launch(kernel, grid, device, rows=rows, length=length, ROWS=height, COLUMNS=width, **bound)
 
 
-def row_scales(x: torch.Tensor, fmt: Format) -> torch.Tensor:
+def row_scales(x: torch.Tensor, fmt: Format, hadamard: int | None = None) -> torch.Tensor:
     """The tensor scale that each row would have alone."""
     out, x = x.new_empty(*x.shape[:-1], 1, dtype=torch.float32), _as_batch_of_matrices(x)
-    _plan_row_scales(x.device, x.dtype, x.shape, x.stride(), fmt)(x, out)
+    _plan_row_scales(x.device, x.dtype, x.shape, x.stride(), fmt, hadamard)(x, out)
     return out
 
 
 @functools.lru_cache(maxsize=1024)
 def _plan_row_scales(
-    device: torch.device, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...], fmt: Format
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    fmt: Format,
+    hadamard: int | None,
 ) -> Launch:
     batch, rows, length = shape
     height, width = (32, 128) if length <= 1024 or strides[2] != 1 else (1, 4096)
     bound = dict(zip(("batch_stride", "row_stride", "column_stride"), strides, strict=True), rows=rows, length=length)
     top, grid = fmt.largest * fmt.scale_type.largest, (batch * triton.cdiv(rows, height),)
-    return Launch(_row_scales, grid, device, **bound, TOP=top, ROWS=height, COLUMNS=width, launch_pdl=True)
+    constants = {"TOP": top, "HADAMARD": hadamard, "ROWS": height, "COLUMNS": width}
+    return Launch(_row_scales, grid, device, **bound, **constants, launch_pdl=True)
 
 
 def quantize(
@@ -182,6 +197,7 @@ def quantize(
     block_size: int,
     seed: torch.Tensor | None = None,
     tensor_scale: torch.Tensor | None = None,
+    hadamard: int | None = None,
 ) -> Parts:
     """Casts `x` along its last axis, to contiguous blocks. `tensor_scale` is contiguous, with one for each row."""
     parts = empty_parts(x, fmt, block_size)
@@ -200,6 +216,7 @@ def quantize(
         CARRY=exponent_carry(fmt, rounding),
         BLOCK=block_size,
         DOWN_COLUMNS=row_stride == 1 and column_stride != 1,
+        HADAMARD=hadamard,
     )
     launch(x, *parts, seed, tensor_scale)
     return parts
@@ -215,20 +232,26 @@ def _as_batch_of_matrices(x: torch.Tensor) -> torch.Tensor:
     return x.reshape(1, -1, x.shape[-1])
 
 
-def dequantize(parts: Parts, fmt: Format, length: int, dtype: torch.dtype) -> torch.Tensor:
+def dequantize(parts: Parts, fmt: Format, length: int, dtype: torch.dtype, hadamard: int | None = None) -> torch.Tensor:
     """The first `length` values of each row of a packed matrix."""
     data, scale, tensor_scale = aligned_parts(parts, 4).for_kernel
     out = data.new_empty(data.shape[0], length, dtype=dtype)
     strides = data.stride(0), scale.stride(0)
-    plan_dequantize(data.device, dtype, out.shape, strides, fmt, block_size_of(parts, fmt))(
+    plan_dequantize(data.device, dtype, out.shape, strides, fmt, block_size_of(parts, fmt), hadamard)(
         data, scale, tensor_scale, out
     )
     return out
 
 
 def plan_dequantize(
-    device: torch.device, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, int], fmt: Format, block: int
+    device: torch.device,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, int],
+    fmt: Format,
+    block: int,
+    hadamard: int | None = None,
 ) -> Launch:
     """Takes `Parts.for_kernel`, with rows of data at multiples of 4 bytes, and the contiguous output of `shape`."""
-    bound = {"data_stride": strides[0], "scale_stride": strides[1], "FMT": fmt, "BLOCK": block}
+    bound = {"data_stride": strides[0], "scale_stride": strides[1], "FMT": fmt, "BLOCK": block, "HADAMARD": hadamard}
     return _plan(_dequantize, device, dtype, 1, *shape, **bound)

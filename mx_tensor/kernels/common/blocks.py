@@ -161,14 +161,19 @@ def apply_scales(
 
 
 @triton.jit
+def saturated(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    limit: tl.constexpr = 65504.0 if dtype == tl.float16 else (2 - 2.0**-dtype.fp_mantissa_width) * 2.0**127
+    return tl.clamp(values, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def scaled(elements: tl.tensor, scale_value: tl.tensor, FMT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """Saturating, unless the element itself is Inf."""
-    limit: tl.constexpr = 65504.0 if dtype == tl.float16 else (2 - 2.0**-dtype.fp_mantissa_width) * 2.0**127
     values = elements * scale_value
-    saturated = tl.clamp(values, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
+    kept = saturated(values, dtype)
     if FMT.bits == 8 and FMT.mantissa_bits == 2:
-        saturated = tl.where(tl.abs(elements) > FMT.largest, values, saturated)
-    return narrow(saturated, dtype)
+        kept = tl.where(tl.abs(elements) > FMT.largest, values, kept)
+    return narrow(kept, dtype)
 
 
 @triton.jit

@@ -252,7 +252,7 @@ class _Plan(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _plan(device: torch.device, matmul: Matmul, strides: tuple[tuple[int, ...], int, int]) -> _Plan:
-    (m, n, k, dtype), (fmt, _, activation, rounding, _), sms = matmul[:4], matmul.settings, sm_count(device)
+    (m, n, k, dtype), (fmt, _, activation, rounding, _, hadamard), sms = matmul[:4], matmul.settings, sm_count(device)
     tiles = gemm_tiles(m, n, k, fmt.bits, sms)
     # TMA fills in zeros at half speed or less, so the cast input is made of whole tiles.
     rows, padded = shape = m + -m % tiles.m, k + -k % tiles.k
@@ -264,7 +264,9 @@ def _plan(device: torch.device, matmul: Matmul, strides: tuple[tuple[int, ...], 
     # Without a second, exact loop, the kernel needs fewer registers than its tiles allow.
     bound["BALLAST_KB"] = ballast_kb(tiles, fmt.bits) if fmt.has_tensor_scale else 0
     return _Plan(
-        activation_cast.plan(device, dtype, (m, k), shape, strides[0], activation, rounding, 32, *order),
+        activation_cast.plan(
+            device, dtype, (m, k), shape, strides[0], activation, rounding, 32, *order, hadamard=hadamard
+        ),
         Launch(_gemm_sm90, (programs,), device, split=tiles.split, **bound),
         split_k.plan(device, rows * padded, m * n, tiles.split) if tiles.split > 1 else None,
         Tiling(dtype, shape, padded, (tiles.m, tiles.k)),

@@ -279,10 +279,10 @@ def _operands(
     x: torch.Tensor, weight: Parts, matmul: Matmul
 ) -> tuple[tuple[torch.Tensor | None, ...], tuple[int, ...]]:
     """With the strides of their rows."""
-    fmt, _, activation, rounding, _ = matmul.settings
+    fmt, _, activation, rounding, _, hadamard = matmul.settings
     # The kernel reads each row in whole vectors of 16 bytes.
-    if activation is not None or matmul.k % 8 or not rows_are_aligned(x, 16):
-        x = activation_cast.cast(x, activation, rounding, 32, pad_to=8)
+    if activation or hadamard or matmul.k % 8 or not rows_are_aligned(x, 16):
+        x = activation_cast.cast(x, activation, rounding, 32, pad_to=8, hadamard=hadamard)
     data, scale, tensor_scale = aligned_weight(weight, fmt).for_kernel
     return (x, data, scale, tensor_scale), (x.stride(0), data.stride(0), scale.stride(0))
 
@@ -306,12 +306,13 @@ def gathered(
 
 def shortcut(device: torch.device, matmul: Matmul, shape: tuple[int, ...], otherwise: PackedCall) -> PackedCall:
     """`linear` in less host time, for an output of `shape`. `otherwise` calls that."""
-    (m, _, k, dtype), (fmt, block_size, activation, rounding, _) = matmul[:4], matmul.settings
+    (m, _, k, dtype), (fmt, block_size, activation, rounding, _, hadamard) = matmul[:4], matmul.settings
     if k % 8:
         return otherwise
     launches = [_plan(device, matmul, (k, *stored_lengths(k, fmt, block_size)))]
-    if activation is not None:
-        launches.append(activation_cast.plan(device, dtype, (m, k), (m, k), (k, 1), activation, rounding, 32))
+    if activation or hadamard:
+        shapes = (m, k), (m, k), (k, 1)
+        launches.append(activation_cast.plan(device, dtype, *shapes, activation, rounding, 32, hadamard=hadamard))
 
     def join(multiply: Launcher, cast: Launcher | None = None) -> Callable[..., None]:
         if cast is None:

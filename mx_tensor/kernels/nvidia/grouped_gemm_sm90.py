@@ -99,7 +99,7 @@ class _Plan(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _plan(device: torch.device, matmul: Matmul, experts: int, has_offsets: bool, strides: tuple[Any, ...]) -> _Plan:
-    (m, n, k, dtype), (fmt, _, activation, rounding, _) = matmul[:4], matmul.settings
+    (m, n, k, dtype), (fmt, _, activation, rounding, _, hadamard) = matmul[:4], matmul.settings
     tiles = grouped_tiles(experts, m, n, fmt.bits, sm_count(device))
     # A tile may start at any row, and TMA is slow to fill in zeros.
     _, padded = shape = m + tiles.m - 1, k + -k % tiles.k
@@ -108,7 +108,17 @@ def _plan(device: torch.device, matmul: Matmul, experts: int, has_offsets: bool,
     slots = groups.group_slots(experts if has_offsets else 1)
     return _Plan(
         activation_cast.plan(
-            device, dtype, (m, k), shape, strides[0], activation, rounding, 32, fmt.bits, tiles.k // 4
+            device,
+            dtype,
+            (m, k),
+            shape,
+            strides[0],
+            activation,
+            rounding,
+            32,
+            fmt.bits,
+            tiles.k // 4,
+            hadamard=hadamard,
         ),
         Launch(_grouped_gemm_sm90, grid, device, experts=experts, SLOTS=slots, **bound),
         Tiling(dtype, shape, padded, (tiles.m, tiles.k)),

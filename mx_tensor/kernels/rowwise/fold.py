@@ -103,6 +103,7 @@ def _fold_inputs(
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
     SURVEY_ROWS: tl.constexpr,
+    HADAMARD: tl.constexpr,
 ) -> None:
     """A program takes a row of the input.
 
@@ -122,7 +123,7 @@ def _fold_inputs(
             _finish(ROW_SCALE + n, MARKED + n, tops, marks, FMT)
     if m >= 0:
         x, out, exact = X + m * x_stride, INPUTS + m * PADDED, EXACT_INPUTS + m * PADDED
-        top, marked = fold_dense(x, out, exact, K, PADDED, X_FMT, CARRY, BLOCK, CHUNK, KEEP_PACKED)
+        top, marked = fold_dense(x, out, exact, K, PADDED, X_FMT, CARRY, BLOCK, CHUNK, KEEP_PACKED, HADAMARD)
         _finish(ROW_SCALE + weight_rows + m, MARKED + weight_rows + m, top, marked, X_FMT)
     if m == M - 1:
         tl.store(MARKED + weight_rows + M + tl.arange(0, ROW_MULTIPLE), 0)
@@ -146,7 +147,7 @@ class Fold(NamedTuple):
 
 
 def plan(device: torch.device, matmul: Matmul, strides: tuple[int, int, int], keep_packed: bool) -> Fold:
-    """Casts the input and folds it, and the weight too unless `keep_packed`.
+    """Rotates the input if the weight is, casts it and folds it, and the weight too unless `keep_packed`.
 
     `strides` are those of the rows of the input, the weight's data and its scales.
     """
@@ -187,6 +188,7 @@ def plan(device: torch.device, matmul: Matmul, strides: tuple[int, int, int], ke
         CARRY=exponent_carry(activation, settings.rounding),
         CHUNK=chunk,
         SURVEY_ROWS=survey_rows if keep_packed else None,
+        HADAMARD=settings.hadamard,
         num_warps=max(1, chunk // 2048),
         launch_pdl=True,
     )

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from ...numerics.formats import Format
 from ..common import blocks
+from ..common.hadamard import rotate
 from ..common.packing import load_blocks
 from ..common.permute import deal_to_threads
 from ..common.primitives import INTERPRETED, as_float, widen
@@ -131,11 +132,13 @@ def survey_fp4(
 
 
 @triton.jit
-def _load_dense(x: tl.tensor, start: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+def _load_dense(
+    x: tl.tensor, start: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr, HADAMARD: tl.constexpr
+) -> tl.tensor:
     # Two loads give a thread 16 values of a block, which halves the work that it repeats for each.
     column = start + 16 * tl.arange(0, CHUNK // 16)[:, None] + tl.arange(0, 8)[None, :]
     halves = tl.join(tl.load(x + column, column < K, 0.0), tl.load(x + column + 8, column + 8 < K, 0.0))
-    return halves.permute(0, 2, 1).reshape(1, CHUNK // BLOCK, BLOCK)
+    return rotate(halves.permute(0, 2, 1).reshape(1, CHUNK // BLOCK, BLOCK), HADAMARD)
 
 
 @triton.jit
@@ -169,11 +172,12 @@ def fold_dense(
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
     DEALT: tl.constexpr,
+    HADAMARD: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Casts a dense row and folds it. If it is marked, also writes its values after the cast to `exact`."""
     column = tl.arange(0, CHUNK)[None, :]
     if CHUNK >= PADDED:
-        values = _load_dense(x, 0, K, BLOCK, CHUNK)
+        values = _load_dense(x, 0, K, BLOCK, CHUNK, HADAMARD)
         peak = blocks.peak_bits(widen(values))
         top = blocks.choose_scales(tl.max(peak), FMT, CARRY)
         folded, spoiled = _cast_and_fold(values, peak, top, FMT, CARRY, DEALT)
@@ -182,11 +186,11 @@ def fold_dense(
         # The row does not fit in registers, so it is read twice, the second time from the cache.
         peak = tl.zeros((1, CHUNK // BLOCK), tl.int32)
         for start in range(0, PADDED, CHUNK):
-            peak = tl.maximum(peak, blocks.peak_bits(widen(_load_dense(x, start, K, BLOCK, CHUNK))))
+            peak = tl.maximum(peak, blocks.peak_bits(widen(_load_dense(x, start, K, BLOCK, CHUNK, HADAMARD))))
         top = blocks.choose_scales(tl.max(peak), FMT, CARRY)
         spoiled = tl.zeros((1, CHUNK // BLOCK), tl.int32)
         for start in range(0, PADDED, CHUNK):
-            values = _load_dense(x, start, K, BLOCK, CHUNK)
+            values = _load_dense(x, start, K, BLOCK, CHUNK, HADAMARD)
             folded, spoils = _cast_and_fold(values, blocks.peak_bits(widen(values)), top, FMT, CARRY, DEALT)
             tl.store(out + start + column, folded, start + column < PADDED)
             spoiled |= spoils
@@ -194,6 +198,6 @@ def fold_dense(
     if marked:
         for start in range(0, PADDED, 1024):
             place = start + tl.arange(0, 1024)
-            rounded = blocks.round_trip(_load_dense(x, start, K, BLOCK, 1024), FMT, CARRY)
+            rounded = blocks.round_trip(_load_dense(x, start, K, BLOCK, 1024, HADAMARD), FMT, CARRY)
             tl.store(exact + place, rounded.reshape(1024), place < PADDED)
     return top, marked

@@ -35,6 +35,6 @@ def matmul_spec(x: torch.Tensor, weight: MXTensor) -> Spec:
         return spec
     # rceil clips nothing, so casting the dequantized x again gives the same values, except for int8's code -128.
     can_repeat = not (x.format.is_integer or x.format.has_tensor_scale or weight.format.has_tensor_scale)
-    if x.block_size == spec.block_size and can_repeat:
+    if x.block_size == spec.block_size and can_repeat and not (x.hadamard or weight.hadamard):
         return spec._replace(activation=x._spec.format, activation_rounding=Rounding.RCEIL.value)
     return spec

@@ -82,7 +82,9 @@ class _Layer:
     @functools.cached_property
     def dequantize(self) -> Callable[[Sequence[torch.Tensor]], torch.Tensor]:
         _, n, k, dtype, settings, _ = self.matmul
-        return casts.prepare_dequantize(self.device, (n, k), settings.weight, settings.block_size, dtype)
+        return casts.prepare_dequantize(
+            self.device, (n, k), settings.weight, settings.block_size, dtype, settings.hadamard
+        )
 
     def transposed(self, weight: MXTensor) -> MXTensor:
         """`weight.detach().t()`. It shares the version counter, so backward notices if the weight is overwritten."""

@@ -96,10 +96,11 @@ def _split_whole_blocks(op: Any, t: MXTensor, size: int, dim: int = 0) -> Any:
         spec = t._spec._replace(axis=t._spec.axis - 1, window=None)
         return [MXTensor(parts, spec, t.dtype, window.base_shape[1:]) for parts in zip(*t._parts, strict=True)]
     # Every rank splits the whole tensor, before any of them communicates, so all raise or none does.
-    if dim % t.ndim == t.axis and size < t.shape[dim] and size % t.block_size:
+    if dim % t.ndim == t.axis and size < t.shape[dim] and size % t._spec.grain:
+        unit, field = ("blocks", "block_size") if t._spec.grain == t.block_size else ("rotated groups", "hadamard")
         raise ValueError(
             f"cannot shard {t.format} of shape {tuple(t.shape)} into pieces of {size} along axis {t.axis}: that would "
-            f"cut its blocks of {t.block_size}. Use a number of ranks or a block_size that keeps blocks whole, shard "
+            f"cut its {unit} of {t._spec.grain}. Use a number of ranks or a {field} that keeps {unit} whole, shard "
             "the other axis, or leave this layer unsharded"
         )
     return NotImplemented
@@ -131,7 +132,7 @@ def _drop_padding(op: Any, t: MXTensor, dim: int = 0, start: int = 0, end: int |
     """
     if t._spec.window is not None or dim % t.ndim != t.axis or start or step != 1 or end is None:
         return NotImplemented
-    if not 0 < end < t.shape[dim] or (end % t.block_size == 0 and t._tensor_scale is None):
+    if not 0 < end < t.shape[dim] or end % (t.hadamard or 1) or (end % t.block_size == 0 and t._tensor_scale is None):
         return NotImplemented
     parts = t._parts.map(lambda part, stored: op(part, dim, 0, stored), t._stored_lengths(end))
     return views.view_on(op, t, parts, op(torch.empty_strided(t.shape, t.stride(), device="meta"), dim, 0, end))

@@ -1,4 +1,4 @@
-"""Views. One that keeps blocks whole is the same view of each part; any other is a window on its base."""
+"""Views. One that keeps blocks and rotated groups whole is the same view of each part; any other is a window."""
 
 import contextlib
 import math
@@ -142,7 +142,7 @@ def _slice(
     if dim % t.ndim != t.axis:
         return t._parts.map(lambda part: op(part, dim, start, end, step)), t.axis
     start, end, _ = slice(start, end).indices(t.shape[dim])
-    if step != 1 or start % t.block_size or (end % t.block_size and end != t.shape[dim]):
+    if step != 1 or start % t._spec.grain or (end % t._spec.grain and end != t.shape[dim]):
         return None
     starts = (*t._stored_lengths(start)[:2], *(0 for _ in t._parts.floats))
     return t._parts.map(lambda part, *bounds: op(part, dim, *bounds), starts, t._stored_lengths(end)), t.axis
@@ -177,10 +177,10 @@ def _reshape(op: Any, t: MXTensor, shape: torch.Size, *_: Any) -> Placed | None:
     """Blocks stay whole if an axis has as many elements after it as the block axis had, and is that or whole blocks."""
     if shape == t.shape:
         return t._parts.map(aten.alias), t.axis
-    after, was = math.prod(t.shape[t.axis + 1 :]), t.shape[t.axis]
+    after, was, grain = math.prod(t.shape[t.axis + 1 :]), t.shape[t.axis], t._spec.grain
     for axis, length in enumerate(shape):
         is_same = length == was and math.prod(shape[:axis]) == math.prod(t.shape[: t.axis])
-        if math.prod(shape[axis + 1 :]) == after and (is_same or length % t.block_size == was % t.block_size == 0):
+        if math.prod(shape[axis + 1 :]) == after and (is_same or length % grain == was % grain == 0):
             shapes = [(*shape[:axis], stored, *shape[axis + 1 :]) for stored in t._stored_lengths(length)]
             if t._parts.floats and not is_same and (length == 0 or was % length):
                 return None  # A row would have the tensor scales of several.

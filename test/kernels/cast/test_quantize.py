@@ -32,7 +32,7 @@ def test_quantize_and_round_trip(fmt, dtype, kernel_device):
     # A rounding is only a constant in the kernel, so the slow interpreter tries them all in one dtype.
     for rounding in Rounding if x.is_cuda or dtype == torch.bfloat16 else [Rounding.RCEIL]:
         want = check(x, fmt, rounding)
-    assert_identical(kernels.activation_cast.cast(x[::3], fmt, rounding, 32), want[::3])
+    assert_identical(kernels.activation_cast.cast(x[::3], fmt, rounding, 32, hadamard=None), want[::3])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
@@ -58,7 +58,7 @@ def test_nvfp4_casts(dtype, kernel_device):
         assert torch.equal(got.scale.cpu(), want.scale) and torch.equal(got.data.cpu(), want.data)
         values = tiled.dequantize(want, NVFP4, x.shape[1], dtype)
         assert_identical(kernels.quantize.dequantize(Parts(*got, there), NVFP4, x.shape[1], dtype), values)
-        rounded = kernels.activation_cast.cast(x[-9:], NVFP4, Rounding.RNE, 16, tensor_scale=there[-9:])
+        rounded = kernels.activation_cast.cast(x[-9:], NVFP4, Rounding.RNE, 16, tensor_scale=there[-9:], hadamard=None)
         assert_identical(rounded, values[-9:])
 
 

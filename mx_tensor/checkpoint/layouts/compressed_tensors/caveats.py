@@ -31,10 +31,12 @@ def schemes_of_experts(layers: Schemes) -> dict[str, set[Scheme | None]]:
     return found
 
 
-def caveats(export: Export, layers: Schemes) -> Iterator[str]:
+def caveats(export: Export, layers: Schemes, rotated: dict[str, int]) -> Iterator[str]:
+    """`rotated` has the size of each layer's rotation, if it has one."""
+    yield from _of_rotations(export, rotated)
     yield from _of_dense_experts(export)
     yield from _of_experts(schemes_of_experts(layers))
-    yield from _of_joined(export.stored, layers)
+    yield from _of_joined(export.stored, layers, rotated)
     if any(s and s.weight.bits == 6 and s.activation not in (None, Format.mxfp8_e4m3) for s in layers.values()):
         yield "vLLM serves mxfp6 weights only with mxfp8 activations, or with none"
     if any(s and s.weight.has_tensor_scale and s.activation not in (None, s.weight) for s in layers.values()):
@@ -42,6 +44,22 @@ def caveats(export: Export, layers: Schemes) -> Iterator[str]:
     specs = (t._spec for t in export.stored.values() if isinstance(t, MXTensor))
     if any(s.activation and s.activation_rounding != as_format(s.activation).best_rounding.value for s in specs):
         yield f"{NAME} does not record how activations are rounded, so each reader will use its default"
+
+
+def _of_rotations(export: Export, rotated: dict[str, int]) -> Iterator[str]:
+    if not rotated:
+        return
+    yield (
+        "transformers' own loader ignores rotations, and WILL COMPUTE WRONG RESULTS from this checkpoint; in Python, "
+        "use mx_tensor.from_pretrained"
+    )
+    if biased := [layer for layer in rotated if f"{layer}.bias" in export.stored]:
+        yield f"vLLM cannot rotate the input of a layer with a bias; quantize {listed(biased)} without hadamard"
+    if export.model.config.get_text_config() is not export.model.config:
+        yield (
+            "vLLM renames the layers of most models that have several parts, but not the targets of their rotations, "
+            "and then COMPUTES WRONG RESULTS; compare its outputs with mx_tensor's, or leave hadamard out"
+        )
 
 
 def _of_dense_experts(export: Export) -> Iterator[str]:
@@ -59,11 +77,11 @@ def _of_dense_experts(export: Export) -> Iterator[str]:
         yield "the experts stay dense, and transformers cannot read that in this layout"
 
 
-def _of_joined(stored: Tensors, layers: Schemes) -> Iterator[str]:
+def _of_joined(stored: Tensors, layers: Schemes, rotated: dict[str, int]) -> Iterator[str]:
     unlike, apart = [], []
     for names in joined_by_engines(name for name in stored if name.removesuffix(".weight") in layers):
         group = [name.removesuffix(".weight") for name in names]
-        if len({layers[layer] for layer in group}) > 1:
+        if len({(layers[layer], rotated.get(layer)) for layer in group}) > 1:
             unlike.append(group)
         elif len({_divisor_of(stored[name]) for name in names}) > 1:
             apart.append(group)

@@ -14,12 +14,11 @@ from ...files.shards import Shards, Stored
 from ..layout import Contents, Decoded, Json, Packed, dtype_of, quantization_of, refuse_dense_twin
 from ..scaled import contents, in_blocks, in_plain_fp8, in_tiles, spec_of
 from .schemes import PlainFp8, Scheme, scheme_of_group
+from .transforms import Transforms
 
 _Found = Scheme | PlainFp8 | str
 """A string says why a scheme is none that we read."""
 _CURE = "load this checkpoint with transformers"
-_IN_THE_WEIGHTS = ("weight_input", "weight_output")
-"""The locations of transforms that leave nothing to do at run time."""
 
 
 def read(shards: Shards, model_config: Json) -> Contents:
@@ -27,7 +26,7 @@ def read(shards: Shards, model_config: Json) -> Contents:
     for feature in ("sparsity_config", "moe_sparsity_config"):
         if config.get(feature):
             raise ValueError(f"this checkpoint has a {feature}, which mx_tensor cannot apply; {_CURE}")
-    _check_transforms(config.get("transform_config"))
+    transforms = Transforms(model_config)
     if config.get("quantization_status", "compressed") != "compressed" or config.get("format") == "dense":
         raise ValueError("this checkpoint was saved uncompressed; save it again with its weights compressed")
     try:
@@ -52,30 +51,18 @@ def read(shards: Shards, model_config: Json) -> Contents:
     for layer in scaled:
         if f"{layer}.weight" not in weights:
             raise ValueError(f"{layer}.weight_scale has no MX elements beside it; fetch the checkpoint again")
+    matrices = transforms.apply(shards, weights)
     has_cache = bool(config.get("kv_cache_scheme")) or groups != config["config_groups"]
     if not (plain or has_cache):
         # No quantizer has left anything else, so a tensor that is named like a scale is the model's own.
-        return Contents(weights, {})
-    return contents(shards, weights, [name for name, scheme in plain.items() if scheme.rounds_activations], has_cache)
+        return Contents(weights, {}, set(matrices))
+    unrounded = [name for name, scheme in plain.items() if scheme.rounds_activations]
+    return contents(shards, weights, unrounded, has_cache, matrices)
 
 
 def _is_of_attention(group: Json) -> bool:
     """Such a group rounds queries, keys and values, and goes with a quantized cache."""
     return not group.get("weights") and all(target.endswith("Attention") for target in group["targets"])
-
-
-def _check_transforms(config: Json | None) -> None:
-    try:
-        for name, group in (config["config_groups"] if config else {}).items():
-            for use in group["apply"]:
-                if use["location"] not in _IN_THE_WEIGHTS or group.get("requires_grad"):
-                    targets = [use["targets"]] if isinstance(use["targets"], str) else use["targets"]
-                    raise ValueError(
-                        f"the transform_config of this checkpoint applies {name} to the {use['location']} of "
-                        f"{listed(targets)} at run time, which mx_tensor cannot; {_CURE}"
-                    )
-    except (KeyError, TypeError, AttributeError):
-        raise ValueError("the transform_config in config.json is damaged; fetch the checkpoint again") from None
 
 
 class _Targets:

@@ -14,6 +14,7 @@ from ....workflow.layers.holders import layers_of
 from ..layout import Export, Json, Tensors, reshaped, stored_parts
 from .caveats import Schemes, caveats, is_stack, schemes_of_experts
 from .schemes import EXPERT, FORMATS, NAME, Scheme, group_of_scheme, scheme_of
+from .transforms import stored_matrix, transform_config
 
 _CURE = "dense, or use the layout mx_tensor"
 _ASKED_BY_VLLM = ("0.gate_proj", "0.up_proj", "0.down_proj")
@@ -23,6 +24,7 @@ _ASKED_BY_VLLM = ("0.gate_proj", "0.up_proj", "0.down_proj")
 def flatten(name: str, t: MXTensor) -> Tensors:
     data, scale, *floats = stored_parts(t)
     parts = {name: data.view(torch.float8_e4m3fn)} if t.format.bits == 8 else {f"{name}_packed": data}
+    parts |= stored_matrix(name.removesuffix(".weight"), t.hadamard)
     if not floats:
         return parts | {f"{name}_scale": scale}
     if not floats[0].any():
@@ -44,9 +46,13 @@ def quantization_config(export: Export) -> Json:
     weights |= {name.rpartition(".")[0]: t for name, t in stored.items() if is_stack(name, t)}
     schemes = {layer: scheme_of(t) if isinstance(t, MXTensor) else None for layer, t in weights.items()}
     schemes |= dict.fromkeys(sorted(linears - schemes.keys()))
-    for caveat in caveats(export, schemes):
+    rotated = {layer: t.hadamard for layer, t in weights.items() if isinstance(t, MXTensor) and t.hadamard}
+    for caveat in caveats(export, schemes, rotated):
         warnings.warn(caveat, stacklevel=4)
-    return config_of_schemes(schemes)
+    by_size = defaultdict(list)
+    for layer, size in sorted(rotated.items()):
+        by_size[size].append(_target(layer))
+    return config_of_schemes(schemes) | ({"transform_config": transform_config(by_size)} if rotated else {})
 
 
 def _is_matrix(name: str, t: torch.Tensor) -> bool:
@@ -68,6 +74,11 @@ def _check_expressible(export: Export, linears: set[str]) -> None:
     if names := set(reshaped(export.tensors, export.stored)) - stacks:
         raise ValueError(
             f"{NAME} cannot hold {listed(names)}: this model's checkpoints join or reshape them. Leave them {_CURE}"
+        )
+    if rotated := [name for name, t in stored.items() if t.hadamard and EXPERT.fullmatch(name.removesuffix(".weight"))]:
+        raise ValueError(
+            f"{NAME} cannot hold {listed(rotated)}: vLLM would not rotate the inputs of experts. Quantize them without "
+            "hadamard, or use the layout mx_tensor"
         )
     tied = set(export.ties.values())
     # The model's own first, which knows what kind of layer each is in. The rest are experts, or not the model's.
@@ -120,13 +131,17 @@ def config_of_schemes(layers: Schemes) -> Json:
     }
 
 
+def _target(layer: str) -> str:
+    """Readers would take some names for a class, or for a regular expression."""
+    return f"re:{re.escape(layer)}$" if layer == "Linear" or layer.startswith("re:") else layer
+
+
 def _targets(layers: Schemes) -> dict[Scheme | None, list[str]]:
     alike = {name: schemes.pop() for name, schemes in schemes_of_experts(layers).items() if len(schemes) == 1}
     targets = defaultdict(list)
     for name, scheme in layers.items():
         if not ((expert := EXPERT.fullmatch(name)) and expert["experts"] in alike):
-            # Readers would take some names for a class, or for a regular expression.
-            targets[scheme].append(f"re:{re.escape(name)}$" if name == "Linear" or name.startswith("re:") else name)
+            targets[scheme].append(_target(name))
     for name, scheme in alike.items():
         # transformers finds the experts' group only by a regular expression, and vLLM renames only plain names.
         targets[scheme] += [rf"re:{re.escape(name)}\.\d+\.[^.]+$", *(f"{name}.{each}" for each in _ASKED_BY_VLLM)]

@@ -90,6 +90,8 @@ def encodings_of(name: str, t: torch.Tensor, needs_float32: bool) -> list[Encodi
 def _why_inexpressible(t: MXTensor) -> str | None:
     if (encoding := _PACKED.get(t.format)) is None:
         return f"it has no {t.format}, only {', '.join(_PACKED)}. {_CURE}"
+    if t.hadamard is not None:
+        return "it has no rotations. Leave hadamard out, or use the layout mx_tensor"
     if t.ndim < 2 or (t.block_size, t.axis) != (encoding.block_size, t.ndim - 1):
         return f"it has {t.format} only in blocks of {encoding.block_size} along the input features. {_CURE}"
     if t.shape[-1] % (unit := GGML_QUANT_SIZES[encoding.type][0]):
