@@ -111,6 +111,33 @@ def nvfp4_round_trip(x, tensor_scale=None):
     return nvfp4_dequantize(*nvfp4_quantize(x, tensor_scale), tensor_scale, x.dtype, x.shape[-1])
 
 
+def hadamard(size):
+    """Sylvester's matrix, orthogonal."""
+    signs = [[(-1) ** (i & j).bit_count() for j in range(size)] for i in range(size)]
+    return torch.tensor(signs, dtype=torch.float64) / size**0.5
+
+
+def rotate(x, size):
+    """Each group along the last axis, in float64."""
+    return (x.cpu().double().unflatten(-1, (-1, size)) @ hadamard(size)).flatten(-2)
+
+
+def butterflies(x, size):
+    """`rotate` in the order of float32 operations that docs/numerics.md gives, rounded to the dtype of `x`."""
+    values, place = x.detach().cpu().double().numpy(), np.arange(x.shape[-1])
+    for distance in 2 ** np.arange(size.bit_length() - 1):
+        with np.errstate(invalid="ignore"):
+            partners = values[..., place ^ distance]
+            values = single(np.where(place & distance, partners - values, values + partners))
+    return torch.from_numpy(single(values * single(size**-0.5))).float().to(x.dtype)
+
+
+def rotated_round_trip(x, fmt, rounding, size, block_size=32):
+    """In float64, the values that a rotated cast stands for."""
+    inner = butterflies(x, size).double()
+    return rotate(nvfp4_round_trip(inner) if fmt == "nvfp4" else round_trip(inner, fmt, rounding, block_size), size)
+
+
 def every_pattern(dtype):
     """Blocks of 32 in which each 16-bit pattern is once the largest, once among its neighbours, once among others."""
     patterns = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)

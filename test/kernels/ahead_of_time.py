@@ -91,8 +91,8 @@ def packed(x, fmt):
     return Parts(*empty_parts(x, fmt, fmt.scale_type.block_size), tensor_scale)
 
 
-def settings_for(fmt, activation=None, backend="auto"):
-    return Settings(fmt, fmt.scale_type.block_size, activation, Rounding.RCEIL, backend)
+def settings_for(fmt, activation=None, backend="auto", hadamard=None):
+    return Settings(fmt, fmt.scale_type.block_size, activation, Rounding.RCEIL, backend, hadamard)
 
 
 def multiply(rows, weight, activation=None, backend="auto", shape=(4096, 1024)):
@@ -138,6 +138,7 @@ def generation_on_hopper():
 
 def compile_what_routing_picks(architecture):
     casts.quantize(dense(128), E4M3, Rounding.RCEIL, 32)
+    casts.quantize(dense(128), FP4, Rounding.RNE, 32, hadamard=32)
     nan.has_nan(dense(128), torch.bfloat16)
     for case in MATMULS:
         multiply(*case)
@@ -216,11 +217,22 @@ def the_rest_on_hopper():
         multiply(rows, fmt, None, "dequantize")
 
 
+def rotations_on_hopper():
+    """The casts of the input alone: for a GEMV, in the order of wgmma's operands, and folded."""
+    x, device = dense(256, 4096), torch.device("meta")
+    kernels.activation_cast.cast(x[:1], FP4, Rounding.RNE, 32, hadamard=128)
+    shapes = x.shape, x.shape, x.stride()
+    kernels.activation_cast.plan(device, x.dtype, *shapes, FP4, Rounding.RNE, 32, 4, 64, hadamard=32)(x, None, x)
+    matmul = Matmul(256, 256, 4096, x.dtype, settings_for(FP4, FP4, hadamard=32))
+    kernels.fold.plan(device, matmul, (4096, 2048, 128), True)(x, *packed(x, FP4))
+
+
 HOPPER = {
     "gemv": gemv_on_hopper,
     "gemm": gemm_on_hopper,
     "experts": experts_on_hopper,
     "generation": generation_on_hopper,
+    "rotations": rotations_on_hopper,
     "the rest": the_rest_on_hopper,
 }
 

@@ -44,6 +44,7 @@ HOPPER = {
     "experts": {"_activation_cast": "STG", "_grouped_gemm_sm90": "HGMMA", "_grouped_portable": "MMA"},
     "generation": {"_add_norm": "LDG.E.128", "_gate": "MUFU.EX2", "_route": "SHFL", "_gathered_gemv": "HMMA"}
     | {"_attend": "LDGSTS.E.BYPASS.128", "_join_splits": "LDG.E.128"},
+    "rotations": {"_activation_cast": "SHFL", "_fold_inputs": "SHFL"},
     "the rest": {"_quantize": "LDG.E.128", "_dequantize": "STG.E.128", "_find_nan": "LDG.E.128"}
     | {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_gemm_fp4_fp8_sm90": "QGMMA", "_repair": "HGMMA"}
     | {"_portable": "HMMA", "_split_k_reduce": "FADD", "_dot_scaled": "HGMMA", "_scale_fixup": "HGMMA"}
@@ -135,6 +136,9 @@ def test_hopper_machine_code(part, tmp_path, kernel_device):
         assert not (name.endswith("gemm_sm90") and is_serialized(report["sass"])), name
         # R1 is the stack pointer. The assembler has named it in place of a conversion that it dropped.
         assert not any(re.match(r"F2FP.*\bR1\b", text) for _, text in report["sass"]), name
+        # A rotation stays in registers, and rounds two values at a time.
+        is_slow = report["shared"] > 4096 or any(text.startswith(("STL", "F2F.")) for _, text in report["sass"])
+        assert not (part == "rotations" and is_slow), name
         assert any(instruction in text for _, text in report["sass"]), name
         assert instruction == "MMA" or ("wgmma.mma_async" in report["assembly"]) == ("GMMA" in instruction), name
 

@@ -13,7 +13,7 @@ def _narrow_in_pairs(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
         return narrow(x, dtype)
     else:
         PTX: tl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if dtype == tl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
-        return tl.inline_asm_elementwise(PTX, "=r,f,f", [x], dtype, True, 2)
+        return tl.inline_asm_elementwise(PTX, "=r,f,f", [x], dtype.value, True, 2)
 
 
 @triton.jit
