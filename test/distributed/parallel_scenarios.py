@@ -13,7 +13,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from mx_tensor import MXInferenceConfig, MXTrainingConfig, configure_fsdp_, on_fallback, to_mx
+from mx_tensor import MXInferenceConfig, MXQATConfig, MXTrainingConfig, configure_fsdp_, on_fallback, to_mx
 
 # In fp8, a value rounds alike in almost any block, so a wrong block would not show.
 TRAINING = MXTrainingConfig(weight="mxfp4", activation="mxfp4", gradient="mxfp4")
@@ -97,6 +97,17 @@ def packed_with_odd_shapes(world):
         assert_expected_inline(str(error.value).replace(f"of {-(-70 // world.size)} ", "of SOME "), """cannot shard mxfp4 of shape (2, 70) into pieces of SOME along axis 1: that would cut its blocks of 32. Use a number of ranks or a block_size that keeps blocks whole, shard the other axis, or leave this layer unsharded""")  # fmt: skip
 
 
+def rotated(world, config_class):
+    config, x = config_class(weight="mxfp4", activation="mxfp8", hadamard=64), world.batch(0, 64)
+    alone = world.model(config, 64, 64 * world.size, 24)
+    check(parallel(alone, world.mesh), alone, x)
+    assert_near(world.sharded(alone)(x), alone(x))
+    if world.size == 2 and config_class is MXInferenceConfig:
+        with pytest.raises(ValueError) as error:
+            parallelize_module(alone, world.mesh, {"0": RowwiseParallel()})
+        assert_expected_inline(str(error.value), """cannot shard mxfp4 of shape (128, 64) into pieces of 32 along axis 1: that would cut its rotated groups of 64. Use a number of ranks or a hadamard that keeps rotated groups whole, shard the other axis, or leave this layer unsharded""")  # fmt: skip
+
+
 def with_fsdp(world, config):
     """Four ranks make a 2 x 2 mesh, and any other number a mesh for each way round."""
     for shape in {(2, 2)} if world.size == 4 else sorted({(world.size, 1), (1, world.size)}):
@@ -126,6 +137,8 @@ SCENARIOS = {
     "parallel_packed_uneven": partial(packed, fmt="mxfp4", missing=1),
     "parallel_packed_from_local_weights": partial(packed, fmt="mxfp6", missing=1, src_data_rank=None),
     "parallel_packed_with_odd_shapes": packed_with_odd_shapes,
+    "parallel_packed_rotated": partial(rotated, config_class=MXInferenceConfig),
+    "parallel_qat_rotated": partial(rotated, config_class=MXQATConfig),
     "parallel_packed_of_sequences": partial(sequence_parallel, config=PACKED),
     "parallel_packed_with_fsdp": partial(with_fsdp, config=PACKED),
     "parallel_packed_compiled": partial(compiled, config=PACKED),

@@ -207,9 +207,12 @@ def test_messages():
         with pytest.raises(ValueError) as error:
             mistake()
         messages.append(str(error.value))
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 MXTensor(mxfp4, shape=(2, 96), dtype=torch.float32, device='cpu', axis=1, block_size=32, hadamard=32, activation=mxfp4/rne)
 hadamard must be 16, 32, 64 or 128, or None for no rotation, not 24
 hadamard must be 16, 32, 64 or 128, or None for no rotation, not True
 hadamard=64 rotates whole groups, and 96 values are not a multiple of 64
-cannot read t: hadamard=64 rotates whole groups, and 96 values are not a multiple of 64. The file is damaged, or needs a newer mx_tensor""")
+cannot read t: hadamard=64 rotates whole groups, and 96 values are not a multiple of 64. The file is damaged, or needs a newer mx_tensor""",
+    )

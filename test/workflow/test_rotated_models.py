@@ -96,7 +96,10 @@ def test_qat_has_the_gradients_of_the_rounded_operands():
     inputs, weight = (oracle.rotated_round_trip(t, "mxfp4", "rne", 32) for t in (x, layer.weight))
     oracle.assert_matmul(x.grad, grad.double() @ weight)
     oracle.assert_matmul(layer.weight.grad, grad.double().T @ inputs)
-    assert_expected_inline(repr(layer), """MXTrainingLinear(in_features=64, out_features=8, bias=True, qat, weight=mxfp4/rne, activation=mxfp4/rne, hadamard=32)""")
+    assert_expected_inline(
+        repr(layer),
+        """MXTrainingLinear(in_features=64, out_features=8, bias=True, qat, weight=mxfp4/rne, activation=mxfp4/rne, hadamard=32)""",
+    )
 
 
 @pytest.mark.parametrize(("family", "fmt"), [("Llama", "nvfp4"), ("GPT2", "mxfp4")])
@@ -135,9 +138,12 @@ def test_what_cannot_be_rotated_is_refused(tmp_path):
         messages.append(str(error.value))
     with pytest.warns(UserWarning, match="already mxfp4 with hadamard=32"):
         quantize_(packed_copy(nn.Linear(64, 8), W4), MXInferenceConfig(weight="mxfp4"))
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 hadamard=64 cannot rotate model.layers.0.mlp.down_proj, whose 96 inputs are not whole groups; use hadamard=32, or give that layer a config without it
 hadamard=16 cannot rotate 0, whose 40 inputs are not whole groups; give that layer a config without it
 QAT cannot rotate nvfp4 weights; use mxfp4, or leave hadamard out
 the gpt-oss layout cannot hold model.layers.0.mlp.experts.gate_up_proj: it has no rotations. Leave hadamard out, or use the layout mx_tensor
-compressed-tensors cannot hold model.layers.0.mlp.experts.0.down_proj.weight, model.layers.0.mlp.experts.0.gate_proj.weight, model.layers.0.mlp.experts.0.up_proj.weight and 21 more: vLLM would not rotate the inputs of experts. Quantize them without hadamard, or use the layout mx_tensor""")
+compressed-tensors cannot hold model.layers.0.mlp.experts.0.down_proj.weight, model.layers.0.mlp.experts.0.gate_proj.weight, model.layers.0.mlp.experts.0.up_proj.weight and 21 more: vLLM would not rotate the inputs of experts. Quantize them without hadamard, or use the layout mx_tensor""",
+    )

@@ -155,7 +155,7 @@ def test_what_we_cannot_honour_is_refused_by_name(tmp_path):
     assert_expected_inline(
         "\n".join(messages),
         """\
-the transform_config of this checkpoint applies R4 to the input of re:.*down_proj at run time, which mx_tensor cannot; load this checkpoint with transformers
+the transform_config of this checkpoint applies R4 to the input of re:.*down_proj at run time, which mx_tensor cannot: it needs a head_dim of 16, 32, 64 or 128, not None; serve it with vLLM, or quantize the original model
 mx_tensor has no format for the scheme of model.layers.1.mlp.down_proj: its weights have the type 'int', where mxfp8_e4m3 has 'float'; load this checkpoint with transformers
 model.layers.0.mlp.up_proj.input_global_scale is missing from the checkpoint; fetch or save it again
 model.layers.0.mlp.up_proj.weight_global_scale must be one float, or one for each expert, but is F32 (2,); fetch the checkpoint again

@@ -44,7 +44,7 @@ def test_the_peer_runs_what_we_write(tmp_path):
 
     main(["convert", str(tmp_path / "out"), str(tmp_path / "native"), "--layout", "mx_tensor"])
     for name in ("out", "native"):
-        assert_same(mx_tensor.from_pretrained(tmp_path / name), copy.deepcopy(packed) if name == "out" else packed)
+        assert_same(mx_tensor.from_pretrained(tmp_path / name), copy.deepcopy(packed))
 
 
 def written_by_peer(folder, targets=("Linear",), ignore=("lm_head",), **fields):
@@ -72,9 +72,9 @@ def written_by_peer(folder, targets=("Linear",), ignore=("lm_head",), **fields):
     return want
 
 
-@pytest.mark.parametrize("targets", [["Linear"], ["re:.*mlp", "model.layers.1.self_attn.o_proj"]])
+@pytest.mark.parametrize("targets", [["Linear"], ["re:.*mlp.*_proj$", "model.layers.1.self_attn.o_proj"]])
 def test_we_run_what_the_peer_writes(targets, tmp_path):
-    want = written_by_peer(tmp_path, [f"{each}.*_proj$" if each.startswith("re:") else each for each in targets])
+    want = written_by_peer(tmp_path, targets)
     model = mx_tensor.from_pretrained(tmp_path)
     assert sum(getattr(p, "hadamard", None) == 32 for p in model.parameters()) == (14 if targets == ["Linear"] else 7)
     assert_near(output(model), want)
@@ -105,7 +105,9 @@ def test_other_transforms_are_refused(tmp_path):
         with pytest.raises(ValueError) as error:
             mx_tensor.from_pretrained(tmp_path)
         messages.append(str(error.value))
-    assert_expected_inline("\n".join(messages), """\
+    assert_expected_inline(
+        "\n".join(messages),
+        """\
 the transform_config of this checkpoint applies v to the input of model.layers.0.mlp.down_proj at run time, which mx_tensor cannot: it has only the type hadamard, neither randomized nor trained; serve it with vLLM, or quantize the original model
 the transform_config of this checkpoint applies v to the input of model.layers.0.mlp.down_proj at run time, which mx_tensor cannot: it has only the type hadamard, neither randomized nor trained; serve it with vLLM, or quantize the original model
 the transform_config of this checkpoint applies v to the input of model.layers.0.mlp.down_proj at run time, which mx_tensor cannot: it needs a head_dim of 16, 32, 64 or 128, not None; serve it with vLLM, or quantize the original model
@@ -116,7 +118,8 @@ the transform_config of this checkpoint applies v to the input of lm_head at run
 the transform_config of this checkpoint applies v to the input of model.layers.0.mlp.down_proj at run time, which mx_tensor cannot: that layer has another transform too; serve it with vLLM, or quantize the original model
 no transform in config.json targets the layer of model.layers.0.mlp.down_proj.v_input.weight; serve it with vLLM, or quantize the original model
 the transform_config in config.json is damaged; fetch the checkpoint again
-the transform_config of this checkpoint applies v to the input of model.layers.0.mlp.down_proj at run time, which mx_tensor cannot: the stored matrix is not Sylvester's of size 32; serve it with vLLM, or quantize the original model""")
+the transform_config of this checkpoint applies v to the input of model.layers.0.mlp.down_proj at run time, which mx_tensor cannot: the stored matrix is not Sylvester's of size 32; serve it with vLLM, or quantize the original model""",
+    )
 
 
 def test_what_other_readers_get_wrong_is_said(tmp_path):
@@ -129,8 +132,11 @@ def test_what_other_readers_get_wrong_is_said(tmp_path):
             warnings.simplefilter("always")
             mx_tensor.export(model, tmp_path / family, layout="compressed-tensors")
     messages = (str(warning.message) for warning in caught if warning.category is UserWarning)
-    assert_expected_inline("\n".join(dict.fromkeys(messages)), """\
+    assert_expected_inline(
+        "\n".join(dict.fromkeys(messages)),
+        """\
 transformers' own loader ignores rotations, and WILL COMPUTE WRONG RESULTS from this checkpoint; in Python, use mx_tensor.from_pretrained
 vLLM cannot rotate the input of a layer with a bias; quantize model.layers.0.self_attn.k_proj, model.layers.0.self_attn.q_proj, model.layers.0.self_attn.v_proj and 3 more without hadamard
 vLLM fuses model.layers.0.mlp.gate_proj with up_proj, and needs one config for them all
-vLLM renames the layers of most models that have several parts, but not the targets of their rotations, and then COMPUTES WRONG RESULTS; compare its outputs with mx_tensor's, or leave hadamard out""")
+vLLM renames the layers of most models that have several parts, but not the targets of their rotations, and then COMPUTES WRONG RESULTS; compare its outputs with mx_tensor's, or leave hadamard out""",
+    )

@@ -62,7 +62,10 @@ def test_a_tensor_scale_is_that_of_the_rotated_row(length, kernel_device):
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize(("size", "k", "keep_packed"), [(32, 256, True), (128, 2176, False), (64, 16448, False)])
+@pytest.mark.parametrize(
+    ("size", "k", "keep_packed"),
+    [(32, 256, True), (128, 384, False), pytest.param(64, 16448, False, marks=pytest.mark.gpu)],
+)
 def test_the_fold_rotates_as_it_casts(size, k, keep_packed, kernel_device):
     x = torch.randn(2, k).bfloat16()
     x[1, :128] *= 2.0**-20  # This row is marked, and so written once more.

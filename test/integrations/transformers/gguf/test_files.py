@@ -332,6 +332,7 @@ def test_weights_that_have_no_type_are_refused(refusal):
         tiny(quantization={"model.embed_tokens": NVFP4}),
         tiny("Mistral", quantization=NVFP4, intermediate_size=96),
         with_head(torch.cat([to_mx(half, "nvfp4") for half in head.chunk(2)])),
+        tiny(quantization=MXInferenceConfig(weight="mxfp4", hadamard=32)),
     ]
     assert_expected_inline(
         "\n".join(map(refusal, models)),
@@ -351,7 +352,8 @@ the gguf layout cannot hold model.layers.0.self_attn.q_proj.weight: llama.cpp do
 the gguf layout cannot hold model.layers.0.mlp.gate_proj.weight: llama.cpp does not rightly apply nvfp4's tensor scale of an MLP with biases. Quantize it to mxfp4, or leave it dense
 the gguf layout cannot hold model.embed_tokens.weight: llama.cpp does not rightly apply nvfp4's tensor scale of an embedding or a router. Quantize it to mxfp4, or leave it dense
 the gguf layout cannot hold model.layers.0.mlp.down_proj.weight: its 96 input features are not a multiple of 64. Leave it dense
-the gguf layout cannot hold lm_head.weight: it has one tensor scale for a matrix, but these rows differ. Quantize the whole weight at once""",
+the gguf layout cannot hold lm_head.weight: it has one tensor scale for a matrix, but these rows differ. Quantize the whole weight at once
+the gguf layout cannot hold model.layers.0.self_attn.q_proj.weight: it has no rotations. Leave hadamard out, or use the layout mx_tensor""",
     )
 
 
