@@ -1,6 +1,7 @@
 """The custom ops. A compiled or exported graph holds these, and each routes when it runs.
 
 Routing at run time is why a new batch size needs no new graph. Exported programs name the ops and their arguments.
+The format of a weight or of a cast also names its rotation, if it has one: see `hadamard.tagged`.
 """
 
 import sys
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..numerics.formats import as_format
+from ..numerics.hadamard import untagged
 from ..numerics.parts import Parts, empty_parts
 from ..numerics.rounding import as_rounding
 from ..numerics.settings import resolve
@@ -72,13 +73,13 @@ def rotate(x: torch.Tensor, size: int) -> torch.Tensor:
     return casts.rotate(x, size).detach()
 
 
-@custom_op(lambda x, *_: x.new_empty(*x.shape[:-1], 1, dtype=torch.float32))
-def row_scales(x: torch.Tensor, fmt: str, hadamard: int | None = None) -> torch.Tensor:
+@custom_op(lambda x, fmt: x.new_empty(*x.shape[:-1], 1, dtype=torch.float32))
+def row_scales(x: torch.Tensor, fmt: str) -> torch.Tensor:
     refuse_onnx_export()
-    return casts.row_scales(x, as_format(fmt), hadamard)
+    return casts.row_scales(x, *untagged(fmt))
 
 
-@custom_op(lambda x, fmt, rounding, block_size, *_: tuple(empty_parts(x, as_format(fmt), block_size)))
+@custom_op(lambda x, fmt, rounding, block_size, *_: tuple(empty_parts(x, untagged(fmt)[0], block_size)))
 def quantize(
     x: torch.Tensor,
     fmt: str,
@@ -86,11 +87,11 @@ def quantize(
     block_size: int,
     seed: torch.Tensor | None = None,
     tensor_scale: torch.Tensor | None = None,
-    hadamard: int | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     # The TorchScript exporter runs ops on real tensors, so it never reaches their fakes.
     refuse_onnx_export()
-    data, scale = casts.quantize(x, as_format(fmt), as_rounding(rounding), block_size, seed, tensor_scale, hadamard)
+    format, hadamard = untagged(fmt)
+    data, scale = casts.quantize(x, format, as_rounding(rounding), block_size, seed, tensor_scale, hadamard)
     return data, scale
 
 
@@ -102,9 +103,9 @@ def dequantize(
     length: int,
     dtype: torch.dtype,
     tensor_scale: torch.Tensor | None = None,
-    hadamard: int | None = None,
 ) -> torch.Tensor:
-    return casts.dequantize(Parts(data, scale, tensor_scale), as_format(fmt), length, dtype, hadamard)
+    format, hadamard = untagged(fmt)
+    return casts.dequantize(Parts(data, scale, tensor_scale), format, length, dtype, hadamard)
 
 
 @custom_op(lambda t, dtype: t.new_empty((), dtype=torch.bool))
@@ -125,12 +126,11 @@ def linear(
     backend: str,
     tensor_scale: torch.Tensor | None = None,
     activation_scale: torch.Tensor | None = None,
-    hadamard: int | None = None,
 ) -> torch.Tensor:
     weight = Parts(data, scale, tensor_scale, activation_scale)
     # Autocast has already chosen the dtype of x. It must not reach the matmuls inside a backend as well.
     with without_autocast():
-        return routed.linear(x, weight, bias, resolve(fmt, block_size, activation, rounding, backend, hadamard))
+        return routed.linear(x, weight, bias, resolve(fmt, block_size, activation, rounding, backend))
 
 
 @custom_op(lambda x, data, *_: x.new_empty(x.shape[0], data.shape[1]))
@@ -146,9 +146,8 @@ def grouped_linear(
     backend: str,
     tensor_scale: torch.Tensor | None = None,
     activation_scale: torch.Tensor | None = None,
-    hadamard: int | None = None,
 ) -> torch.Tensor:
-    settings = resolve(fmt, block_size, activation, rounding, backend, hadamard)
+    settings = resolve(fmt, block_size, activation, rounding, backend)
     return routed.grouped(x, Parts(data, scale, tensor_scale, activation_scale), offsets, x.shape[1], settings, False)
 
 
@@ -163,33 +162,31 @@ def grouped_across_blocks(
     block_size: int,
     backend: str,
     tensor_scale: torch.Tensor | None = None,
-    hadamard: int | None = None,
 ) -> torch.Tensor:
     """As backward needs. It casts no input, and its output is what lies along the rotated axis."""
     settings = resolve(fmt, block_size, None, "floor", backend)
-    return casts.rotate(routed.grouped(x, Parts(data, scale, tensor_scale), offsets, length, settings, True), hadamard)
+    out = routed.grouped(x, Parts(data, scale, tensor_scale), offsets, length, settings._replace(hadamard=None), True)
+    return casts.rotate(out, settings.hadamard)
 
 
 # For graphs that call the ops themselves, as exported ones do. The activation cast passes gradients straight through.
 
 
 def _save_weight(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    x, data, scale, offsets_or_bias, ctx.fmt, ctx.block_size, _, _, ctx.backend, tensor_scale, _, ctx.hadamard = inputs
+    x, data, scale, offsets_or_bias, ctx.fmt, ctx.block_size, _, _, ctx.backend, tensor_scale, _ = inputs
     ctx.length = x.shape[1]
     ctx.save_for_backward(data, scale, offsets_or_bias if data.ndim == 3 else None, tensor_scale)
 
 
 def _linear_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     (*blocks, _, tensor_scale), (x_needs_grad, _, _, bias_needs_grad) = ctx.saved_tensors, ctx.needs_input_grad[:4]
-    settings = ctx.fmt, ctx.length, grad.dtype, tensor_scale, ctx.hadamard
-    x_grad = grad @ dequantize(*blocks, *settings) if x_needs_grad else None
+    x_grad = grad @ dequantize(*blocks, ctx.fmt, ctx.length, grad.dtype, tensor_scale) if x_needs_grad else None
     return x_grad, None, None, grad.sum(0) if bias_needs_grad else None, *[None] * (len(ctx.needs_input_grad) - 4)
 
 
 def _grouped_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     *saved, tensor_scale = ctx.saved_tensors
-    settings = ctx.fmt, ctx.block_size, ctx.backend, tensor_scale, ctx.hadamard
-    x_grad = grouped_across_blocks(grad, *saved, ctx.length, *settings)
+    x_grad = grouped_across_blocks(grad, *saved, ctx.length, ctx.fmt, ctx.block_size, ctx.backend, tensor_scale)
     return x_grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
 

@@ -6,7 +6,23 @@ operands get it. It spreads an outlier over its group, whose other values a 4-bi
 
 import torch
 
+from .formats import Format, as_format
+
 SIZES = (16, 32, 64, 128)
+_TAG = "+hadamard"
+
+
+def tagged(fmt: str, size: int | None) -> str:
+    """A format's name as custom ops take it, such as "mxfp4+hadamard32".
+
+    A release that lacked a new argument would load an exported program without it. An unknown format it refuses.
+    """
+    return fmt if size is None else f"{fmt}{_TAG}{size}"
+
+
+def untagged(name: str) -> tuple[Format, int | None]:
+    fmt, _, size = name.partition(_TAG)
+    return as_format(fmt), int(size) if size else None
 
 
 def check_size(size: int | None, length: int = 0) -> None:

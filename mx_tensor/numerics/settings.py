@@ -1,23 +1,16 @@
 """A matmul with a packed weight, as frozen and hashable values that hold no tensor."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from .formats import Format, as_format
+from .hadamard import untagged
 from .rounding import Rounding, as_rounding
 
-NamedSettings = tuple[str, int, str | None, str, str, int | None]
-"""Settings in strings and numbers, as compiled graphs guard on them."""
-
-
-def op_arguments(named: NamedSettings, floats: Sequence[Any]) -> tuple[Any, ...]:
-    """The last arguments of a matmul's custom op. Exported programs fix their order, so the rotation is at the end."""
-    if named[5] is None:
-        return *named[:5], *floats
-    return *named[:5], *(*floats, None, None)[:2], named[5]
+NamedSettings = tuple[str, int, str | None, str, str]
+"""Settings as custom ops take them, and as compiled graphs guard on them. The weight's format is `tagged`."""
 
 
 def activation_block_size(weight: Format, activation: Format, block_size: int) -> int:
@@ -52,8 +45,7 @@ class Matmul(NamedTuple):
 
 
 @functools.cache
-def resolve(
-    weight: str, block_size: int, activation: str | None, rounding: str, backend: str, hadamard: int | None = None
-) -> Settings:
+def resolve(weight: str, block_size: int, activation: str | None, rounding: str, backend: str) -> Settings:
     cast = None if activation is None else as_format(activation), as_rounding(rounding)
-    return Settings(as_format(weight), block_size, *cast, backend, hadamard)
+    fmt, hadamard = untagged(weight)
+    return Settings(fmt, block_size, *cast, backend, hadamard)

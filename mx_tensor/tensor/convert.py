@@ -4,6 +4,7 @@ import torch
 
 from ..backends import ops
 from ..numerics.formats import Format, FormatLike, as_format, block_size_for, check_dense_dtype, rounding_for
+from ..numerics.hadamard import tagged
 from ..numerics.rounding import Rounding
 from ..numerics.stochastic import draw_seeds
 from ..numerics.tensor_scale import LEAST, shared_axes
@@ -75,13 +76,13 @@ def cast(
             tensor_scale = own_tensor_scale(values, spec)
         for_each_row = tensor_scale.to(x.device).expand(shape).movedim(spec.axis, -1)
         floats = [for_each_row.clone(memory_format=torch.contiguous_format)]
-    blocks = ops.quantize(rows, spec.format, spec.rounding, spec.block_size, seed, *floats, hadamard=spec.hadamard)
+    blocks = ops.quantize(rows, spec.tagged_format, spec.rounding, spec.block_size, seed, *floats)
     return MXTensor([part.movedim(-1, spec.axis) for part in (*blocks, *floats)], spec, x.dtype, x.shape)
 
 
 def own_tensor_scale(x: torch.Tensor, spec: Spec) -> torch.Tensor:
     """It has the axes of `x`, and broadcasts to it."""
-    for_each_row = ops.row_scales(x.movedim(spec.axis, -1), spec.format, spec.hadamard).movedim(-1, spec.axis)
+    for_each_row = ops.row_scales(x.movedim(spec.axis, -1), spec.tagged_format).movedim(-1, spec.axis)
     return _largest(for_each_row, shared_axes(x.ndim))
 
 
@@ -96,7 +97,7 @@ def cast_like(like: MXTensor, values: torch.Tensor, tensor_scale: torch.Tensor |
 def tensor_scale_of(weight: torch.Tensor, axis: int = -1, hadamard: int | None = None) -> torch.Tensor:
     """The one that a plain tensor needs in nvfp4, as a scalar. The axis matters only to a rotation."""
     rows = weight.detach().movedim(axis if hadamard else -1, -1)
-    return _largest(ops.row_scales(rows, Format.nvfp4.value, hadamard).flatten(), [0]).view(())
+    return _largest(ops.row_scales(rows, tagged(Format.nvfp4.value, hadamard)).flatten(), [0]).view(())
 
 
 def _largest(scales: torch.Tensor, axes: list[int]) -> torch.Tensor:

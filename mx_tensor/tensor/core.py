@@ -185,7 +185,7 @@ class MXTensor(torch.Tensor):
         spec = self._spec
         shape = self.shape if spec.window is None else spec.window.base_shape
         data, scale, *floats = (part.movedim(spec.axis, -1) for part in self._parts[:3])
-        values = ops.dequantize(data, scale, spec.format, shape[spec.axis], dtype, *floats, hadamard=spec.hadamard)
+        values = ops.dequantize(data, scale, spec.tagged_format, shape[spec.axis], dtype, *floats)
         values = values.movedim(-1, spec.axis)
         if spec.window is None:
             if self.is_contiguous():

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from ..numerics.formats import as_format
+from ..numerics.hadamard import tagged
 from ..numerics.settings import NamedSettings
 
 
@@ -43,8 +44,13 @@ class Spec(NamedTuple):
         return max(self.block_size, self.hadamard or 0)
 
     @property
+    def tagged_format(self) -> str:
+        """For the custom ops."""
+        return tagged(self.format, self.hadamard)
+
+    @property
     def named_settings(self) -> NamedSettings:
-        return self.format, self.block_size, self.activation, self.activation_rounding, self.backend, self.hadamard
+        return self.tagged_format, self.block_size, self.activation, self.activation_rounding, self.backend
 
     @property
     def alone(self) -> "Spec":

@@ -12,7 +12,6 @@ import torch
 from torch.fx import Graph, Node
 
 from ..backends import ops
-from ..numerics.settings import op_arguments
 from ..torch_internals import (
     guard_by_attribute,
     has_forward_gradients,
@@ -37,13 +36,13 @@ def linear_on_parts(
     backend: str,
     tensor_scale: torch.Tensor | None = None,
     activation_scale: torch.Tensor | None = None,
-    hadamard: int | None = None,
 ) -> torch.Tensor:
     """F.linear in `dtype`, which is autocast's where that is on."""
     rows = x.to(dtype).reshape(math.prod(x.shape[:-1]), x.shape[-1])
     bias = None if bias is None else bias.to(dtype)
-    settings = fmt, block_size, activation, rounding, backend, tensor_scale, activation_scale, hadamard
-    out = ops.linear(rows, data, scale, bias, *settings)
+    out = ops.linear(
+        rows, data, scale, bias, fmt, block_size, activation, rounding, backend, tensor_scale, activation_scale
+    )
     return out.view(*x.shape[:-1], data.shape[0])
 
 
@@ -83,8 +82,7 @@ def unwrap_weights(graph: Graph) -> None:
         for user in list(node.users):
             x, _, bias = _operands(*user.args, **user.kwargs)
             user.target, user.kwargs = torch.ops.mx_tensor.linear_on_parts.default, {}
-            settings = op_arguments(weight._spec.named_settings, parts[2:])
-            user.args = (x, *parts[:2], bias, traced_value(user).dtype, *settings)
+            user.args = (x, *parts[:2], bias, traced_value(user).dtype, *weight._spec.named_settings, *parts[2:])
 
 
 def _operands(input: Any, weight: Any, bias: Any = None) -> tuple[Any, Any, Any]:

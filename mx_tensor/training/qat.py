@@ -7,7 +7,8 @@ import torch
 
 from ..backends import ops
 from ..numerics.formats import as_format
-from ..numerics.settings import NamedSettings, activation_block_size, op_arguments
+from ..numerics.hadamard import tagged
+from ..numerics.settings import NamedSettings, activation_block_size
 from .fake_quantize import fake_quantize_rows
 from .operands import in_common_dtype, on_rows
 from .recipe import Cast
@@ -29,7 +30,7 @@ class QATRecipe(NamedTuple):
     @property
     def named_settings(self) -> NamedSettings:
         activation, rounding = (None, "floor") if self.activation is None else self.activation[:2]
-        return self.weight.format, self.block_size, activation, rounding, self.backend, self.hadamard
+        return tagged(self.weight.format, self.hadamard), self.block_size, activation, rounding, self.backend
 
 
 class _Linear(torch.autograd.Function):
@@ -58,7 +59,7 @@ class _Linear(torch.autograd.Function):
         ctx.recipe, ctx.weight_dtype, ctx.width = recipe, weight.dtype, weight.shape[1]
         ctx.save_for_backward(weight if ctx.needs_input_grad[0] else None, tensor_scale, *saved_x)
         data, scale, *floats = recipe.weight.packed(weight, recipe.block_size, None, tensor_scale)
-        return ops.linear(x, data, scale, bias, *op_arguments(recipe.named_settings, floats))
+        return ops.linear(x, data, scale, bias, *recipe.named_settings, *floats)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

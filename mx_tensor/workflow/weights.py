@@ -15,8 +15,8 @@ def cast_weight(
     weight: torch.Tensor, axis: int, config: MXInferenceConfig, tensor_scale: torch.Tensor | None = None
 ) -> MXTensor:
     recipe = config._recipe
-    fmt, block_size, activation, rounding, backend, hadamard = recipe.named_settings
-    spec = Spec(fmt, axis, block_size, recipe.weight.rounding, activation, rounding, backend, hadamard=hadamard)
+    (_, block_size, activation, rounding, backend), fmt = recipe.named_settings, recipe.weight.format
+    spec = Spec(fmt, axis, block_size, recipe.weight.rounding, activation, rounding, backend, hadamard=recipe.hadamard)
     return cast(weight, spec, tensor_scale)
 
 

@@ -163,6 +163,13 @@ def test_a_layer_and_its_gradient(way, activation):
     oracle.assert_matmul(torch.autograd.grad(got, x, grad)[0], grad.double() @ weight)
 
 
+def test_an_exported_program_names_the_rotation_in_the_format():
+    """A release without rotations refuses that, where it would drop an argument that its op lacks."""
+    program = torch.export.export(quantized(torch.randn(4, 64), hadamard=32), (torch.ones(2, 64),)).run_decompositions()
+    [node] = program.graph.find_nodes(op="call_function", target=ops.linear)
+    assert node.args[4] == "mxfp8_e4m3+hadamard32"
+
+
 def saved_tensors():
     """What the fixtures of version 3 hold."""
     x = torch.arange(2 * 4 * 64).view(2, 4, 64).float().remainder(23) - 9

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 
 from ...backends import ops
-from ...numerics.settings import op_arguments
 from ...torch_internals import GROUPED_MM
 from ..core import MXTensor
 from ..table import implements
@@ -21,9 +20,9 @@ def times_stack(x: torch.Tensor, stack: Any, offsets: torch.Tensor | None) -> to
     # Autograd has already recorded the matmul that this stands for.
     with torch.no_grad():
         if spec.axis == 1:
-            return ops.grouped_linear(x, *parts.blocks, offsets, *op_arguments(spec.named_settings, parts.floats))
-        settings = spec.format, spec.block_size, spec.backend, parts.tensor_scale, spec.hadamard
-        return ops.grouped_across_blocks(x, *parts.blocks, offsets, stack.shape[2], *settings)
+            return ops.grouped_linear(x, *parts.blocks, offsets, *spec.named_settings, *parts.floats)
+        settings = spec.tagged_format, spec.block_size, spec.backend
+        return ops.grouped_across_blocks(x, *parts.blocks, offsets, stack.shape[2], *settings, parts.tensor_scale)
 
 
 def _is_stack(t: torch.Tensor) -> bool:

@@ -9,7 +9,7 @@ from ...backends import ops
 from ...backends.common.hardware import hardware_of
 from ...backends.linear import linear as routed_linear
 from ...backends.routing import Route, choose_route
-from ...numerics.settings import Matmul, op_arguments, resolve
+from ...numerics.settings import Matmul, resolve
 from ...torch_internals import dispatcher_is_watched, is_autocasting, is_in_dispatch_mode, without_autocast
 from ..core import MXTensor
 from ..table import SHORTCUTS, implements
@@ -49,7 +49,7 @@ def _linear(x: torch.Tensor, weight: Any, bias: torch.Tensor | None = None) -> t
     x, bias = (t.dequantize() if isinstance(t, MXTensor) else t for t in (x, bias))  # type: ignore[assignment]
     # Autograd has already recorded the matmul that this stands for.
     with torch.no_grad():
-        return ops.linear(x, *weight._parts.blocks, bias, *op_arguments(spec.named_settings, weight._parts.floats))
+        return ops.linear(x, *weight._parts.blocks, bias, *spec.named_settings, *weight._parts.floats)
 
 
 def _transposed(t: torch.Tensor) -> torch.Tensor:

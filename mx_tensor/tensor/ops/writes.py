@@ -67,7 +67,7 @@ def _shared_tensor_scale(target: MXTensor, values: torch.Tensor) -> torch.Tensor
         return None
     kept, needed = (
         target._parts[2],
-        ops.row_scales(values.movedim(target.axis, -1), target._spec.format, target.hadamard),
+        ops.row_scales(values.movedim(target.axis, -1), target._spec.tagged_format),
     )
     # Values that were dequantized to bfloat16 may have been rounded up.
     if not kept.is_meta and bool((needed.movedim(-1, target.axis) > multiplier(kept) * (1 + 2**-7)).any()):
