@@ -46,6 +46,7 @@ nav:
       - migrating.md
       - NVFP4: nvfp4.md
       - calibration.md
+      - Rotations: rotations.md
       - checkpoints.md
       - gguf.md
       - layouts.md

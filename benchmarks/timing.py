@@ -7,6 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -70,7 +71,7 @@ def randn(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def layer_of(n: int, k: int, weight: str | None = None, activation: str | None = None, **config: str) -> nn.Linear:
+def layer_of(n: int, k: int, weight: str | None = None, activation: str | None = None, **config: Any) -> nn.Linear:
     layer = nn.Linear(k, n, bias=False, device="cuda", dtype=torch.bfloat16)
     nn.init.normal_(layer.weight, std=0.02)
     if weight is not None:

@@ -44,9 +44,9 @@ def round_group(group: Group, hessian: Hessian, gradients: Gradients | None = No
         # That of plain rounding, which some layers share.
         tensor_scale = torch.cat([t.matrix(t.cast(t.tensors[0])._parts[2], hessian.matrix.device) for t in group])
     tiles = None if gradients is None else [tile for target in group for tile in gradients.take_tiles(target)]
-    parts = gptq(
-        casts.rotate(torch.cat(weights), like.hadamard), hessian, like.format, like.block_size, tensor_scale, tiles
-    )
+    joined = casts.rotate(torch.cat(weights), like.hadamard)
+    is_noisy = like.hadamard is not None and like._spec.activation is not None
+    parts = gptq(joined, hessian, like.format, like.block_size, tensor_scale, tiles, is_noisy)
     packed = {}
     for target, *own in zip(group, *(part.split(list(map(len, weights))) for part in parts), strict=True):
         like, home = target.empty_cast(), target.tensors[0].device

@@ -201,6 +201,6 @@ no mix fits in 10,000 bytes; the least that can be met is 58.43KB (58,422 bytes)
 other.json exists; give --save-plan another name, or add --overwrite
 cannot write a plan to text.txt/plan.json; give a file in a folder that can be written
 no layer matches 'h.0.attn'; the layers have names such as 'model.embed_tokens', 'model.layers.0.self_attn.q_proj', 'model.layers.0.self_attn.k_proj'
-a plan has each layer's activation, rounding and block_size; set them there
+a plan has each layer's activation, rounding, block_size and hadamard; set them there
 cannot read the plan missing.json: No such file or directory""",
     )
