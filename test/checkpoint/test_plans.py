@@ -53,7 +53,7 @@ def test_messages(tmp_path, monkeypatch):
 plan.json, at 'a': unknown MX format 'fp5'; use one of mxfp8_e4m3 (or mxfp8), mxfp8_e5m2, mxfp6_e2m3 (or mxfp6), mxfp6_e3m2, mxfp4, mxint8, nvfp4, or dense to leave a layer as it is
 plan.json, at 'a': give a format, "dense", or an object with a "weight", not 4
 plan.json, at 'a': give a format, "dense", or an object with a "weight", not {"block_size": 16}
-plan.json, at 'a': unknown field 'blocksize'; use weight, activation, rounding, block_size, backend, activation_rounding
+plan.json, at 'a': unknown field 'blocksize'; use weight, activation, rounding, block_size, backend, activation_rounding, hadamard
 plan.json, at 'a': block_size must be 16, 32, 64 or 128, not 7
 plan.json is not valid JSON at line 3, column 1 (Expecting ',' delimiter): `"b": "mxfp6"}}`. It takes straight double quotes, a comma between entries but none after the last, and no comments
 cannot read the plan plan.json: 'a' is there twice; remove one
