@@ -1,6 +1,7 @@
 """The custom ops. A compiled or exported graph holds these, and each routes when it runs.
 
 Routing at run time is why a new batch size needs no new graph. Exported programs name the ops and their arguments.
+The format of a weight or of a cast also names its rotation, if it has one: see `hadamard.tagged`.
 """
 
 import sys
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..numerics.formats import as_format
+from ..numerics.hadamard import untagged
 from ..numerics.parts import Parts, empty_parts
 from ..numerics.rounding import as_rounding
 from ..numerics.settings import resolve
@@ -65,13 +66,20 @@ def undispatched(op: Any, *operands: torch.Tensor | None) -> Any:
     return _FUNCTION_OF[op] if is_plain else op
 
 
+@custom_op(lambda x, size: x.new_empty(x.shape))
+def rotate(x: torch.Tensor, size: int) -> torch.Tensor:
+    refuse_onnx_export()
+    # Never a view, which autograd would not let a caller write to.
+    return casts.rotate(x, size).detach()
+
+
 @custom_op(lambda x, fmt: x.new_empty(*x.shape[:-1], 1, dtype=torch.float32))
 def row_scales(x: torch.Tensor, fmt: str) -> torch.Tensor:
     refuse_onnx_export()
-    return casts.row_scales(x, as_format(fmt))
+    return casts.row_scales(x, *untagged(fmt))
 
 
-@custom_op(lambda x, fmt, rounding, block_size, *_: tuple(empty_parts(x, as_format(fmt), block_size)))
+@custom_op(lambda x, fmt, rounding, block_size, *_: tuple(empty_parts(x, untagged(fmt)[0], block_size)))
 def quantize(
     x: torch.Tensor,
     fmt: str,
@@ -82,7 +90,8 @@ def quantize(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     # The TorchScript exporter runs ops on real tensors, so it never reaches their fakes.
     refuse_onnx_export()
-    data, scale = casts.quantize(x, as_format(fmt), as_rounding(rounding), block_size, seed, tensor_scale)
+    format, hadamard = untagged(fmt)
+    data, scale = casts.quantize(x, format, as_rounding(rounding), block_size, seed, tensor_scale, hadamard)
     return data, scale
 
 
@@ -95,7 +104,8 @@ def dequantize(
     dtype: torch.dtype,
     tensor_scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    return casts.dequantize(Parts(data, scale, tensor_scale), as_format(fmt), length, dtype)
+    format, hadamard = untagged(fmt)
+    return casts.dequantize(Parts(data, scale, tensor_scale), format, length, dtype, hadamard)
 
 
 @custom_op(lambda t, dtype: t.new_empty((), dtype=torch.bool))
@@ -153,9 +163,10 @@ def grouped_across_blocks(
     backend: str,
     tensor_scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """As backward needs. It casts no input."""
+    """As backward needs. It casts no input, and its output is what lies along the rotated axis."""
     settings = resolve(fmt, block_size, None, "floor", backend)
-    return routed.grouped(x, Parts(data, scale, tensor_scale), offsets, length, settings, True)
+    out = routed.grouped(x, Parts(data, scale, tensor_scale), offsets, length, settings._replace(hadamard=None), True)
+    return casts.rotate(out, settings.hadamard)
 
 
 # For graphs that call the ops themselves, as exported ones do. The activation cast passes gradients straight through.
@@ -179,5 +190,10 @@ def _grouped_backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None
     return x_grad, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
+def _save_size(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    ctx.size = inputs[1]
+
+
+torch.library.register_autograd(rotate, lambda ctx, grad: (rotate(grad, ctx.size), None), setup_context=_save_size)
 torch.library.register_autograd(linear, _linear_backward, setup_context=_save_weight)
 torch.library.register_autograd(grouped_linear, _grouped_backward, setup_context=_save_weight)

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 
 from .formats import Format, as_format
+from .hadamard import untagged
 from .rounding import Rounding, as_rounding
 
 NamedSettings = tuple[str, int, str | None, str, str]
-"""Settings as custom ops take them, and as compiled graphs guard on them."""
+"""Settings as custom ops take them, and as compiled graphs guard on them. The weight's format is `tagged`."""
 
 
 def activation_block_size(weight: Format, activation: Format, block_size: int) -> int:
@@ -24,6 +25,8 @@ class Settings(NamedTuple):
     """The format that the input is cast to first, with `rounding`."""
     rounding: Rounding = Rounding.FLOOR
     backend: str = "auto"
+    hadamard: int | None = None
+    """The size of the groups in which the weight's parts are rotated. So is the input, before its cast."""
 
     @property
     def activation_block_size(self) -> int:
@@ -44,4 +47,5 @@ class Matmul(NamedTuple):
 @functools.cache
 def resolve(weight: str, block_size: int, activation: str | None, rounding: str, backend: str) -> Settings:
     cast = None if activation is None else as_format(activation), as_rounding(rounding)
-    return Settings(as_format(weight), block_size, *cast, backend)
+    fmt, hadamard = untagged(weight)
+    return Settings(fmt, block_size, *cast, backend, hadamard)

@@ -51,6 +51,7 @@ HOPPER = {
     "generation": {"_add_norm": "LDG.E.128", "_gate": "MUFU.EX2", "_route": "SHFL", "_gathered_gemv": "HMMA"}
     | {"_attend": "LDGSTS.E.BYPASS.128", "_join_splits": "LDG.E.128"},
     "attention": {"_append": "STG", "_attend_packed": "STG", "_attend_to_ring": "STG"},
+    "rotations": {"_activation_cast": "SHFL", "_fold_inputs": "SHFL"},
     "the rest": {"_quantize": "LDG.E.128", "_dequantize": "STG.E.128", "_find_nan": "LDG.E.128"}
     | {"_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128", "_repair": "HGMMA"}
     | {"_portable": "HMMA", "_split_k_reduce": "FADD", "_dot_scaled": "HGMMA", "_scale_fixup": "HGMMA"}
@@ -146,6 +147,9 @@ def test_hopper_machine_code(part, tmp_path, kernel_device):
             # Packed words go from memory to the tensor cores with no load of single bytes from shared memory.
             used = {text.split()[0] for _, text in report["sass"]}
             assert {"LDGSTS.E.BYPASS.128", "HMMA.16816.F32"} <= used and "LDS.U8" not in used, name
+        # A rotation stays in registers, and rounds two values at a time.
+        is_slow = report["shared"] > 4096 or any(text.startswith(("STL", "F2F.")) for _, text in report["sass"])
+        assert not (part == "rotations" and is_slow), name
         assert any(instruction in text for _, text in report["sass"]), name
         assert instruction == "MMA" or ("wgmma.mma_async" in report["assembly"]) == ("GMMA" in instruction), name
 

@@ -21,7 +21,7 @@ def times_stack(x: torch.Tensor, stack: Any, offsets: torch.Tensor | None) -> to
     with torch.no_grad():
         if spec.axis == 1:
             return ops.grouped_linear(x, *parts.blocks, offsets, *spec.named_settings, *parts.floats)
-        settings = spec.format, spec.block_size, spec.backend
+        settings = spec.tagged_format, spec.block_size, spec.backend
         return ops.grouped_across_blocks(x, *parts.blocks, offsets, stack.shape[2], *settings, parts.tensor_scale)
 
 
