@@ -22,9 +22,6 @@ from .hessian import Hessian
 _LEAST_DAMPING = 0.05
 # Undoing the inputs' error fits noise more readily than rounding does.
 _DRIFT_DAMPING_FACTOR = 8
-# For each input. With fewer, the typical direction has met too little to say how much of a fit is chance.
-_TOKENS_TO_TELL_CHANCE = 4
-_LEAST_EIGENVALUE = 1e-3
 _RUN = 64
 # With the gradients of its outputs, a weight is rounded in this many turns. More gain little, and each takes as long.
 _TURNS = 8
@@ -39,18 +36,14 @@ def gptq(
     block_size: int,
     tensor_scale: torch.Tensor | None = None,
     output_tiles: list[torch.Tensor] | None = None,
-    has_noisy_inputs: bool = False,
 ) -> Parts:
     """The parts of a float32 [N, K] weight whose inputs are not all zero. It keeps its `tensor_scale`, of [N, 1].
 
-    With `output_tiles`, as `Gradients` gives them, outputs make up for one another's errors too. With
-    `has_noisy_inputs`, it takes longer to undo more of their error.
+    With `output_tiles`, as `Gradients` gives them, outputs make up for one another's errors too.
     """
     unit, damping = hessian.matrix.diagonal().mean(), _LEAST_DAMPING + weight.shape[1] / (2 * hessian.tokens)
     drift = hessian.drift / unit @ weight.t()
-    can_tell_chance = hessian.tokens >= _TOKENS_TO_TELL_CHANCE * weight.shape[1]
-    solve = _solved_where_sure if has_noisy_inputs and can_tell_chance else _solved
-    wanted = weight.t() + solve(hessian.matrix / unit, _DRIFT_DAMPING_FACTOR * damping, drift)
+    wanted = weight.t() + _solved(hessian.matrix / unit, _DRIFT_DAMPING_FACTOR * damping, drift)
     order = hessian.matrix.diagonal().argsort(descending=True, stable=True)
     damped, upper = _factored((hessian.matrix / unit)[order][:, order], damping)
 
@@ -113,20 +106,6 @@ def _factored(hessian: torch.Tensor, damping: float) -> tuple[torch.Tensor, torc
 
 def _solved(hessian: torch.Tensor, damping: float, right: torch.Tensor) -> torch.Tensor:
     return torch.cholesky_solve(right.flip(0), _factored(hessian, damping)[1].flip(0, 1)).flip(0)
-
-
-def _solved_where_sure(hessian: torch.Tensor, damping: float, right: torch.Tensor) -> torch.Tensor:
-    """As `_solved`, but less damped along eigenvectors whose fit is well above the median one, which stands for chance.
-
-    A rotation spreads a large channel over its group, and the error of casting that lies along directions in which the
-    inputs are otherwise weak. Damping would leave it there.
-    """
-    sizes, directions = torch.linalg.eigh(hessian)
-    sizes, pulls = sizes.clamp_(min=0).add_(_LEAST_EIGENVALUE), directions.t() @ right
-    fits = pulls.square().sum(1) / sizes
-    # Unlike maximum, fmax passes over the NaN of a direction that has no fit at all.
-    shares = torch.fmax(sizes / (sizes + damping), 1 - fits.median() / fits)
-    return directions @ pulls.mul_((shares / sizes)[:, None])
 
 
 def _nearest(values: torch.Tensor, steps: torch.Tensor, fmt: Format) -> torch.Tensor:

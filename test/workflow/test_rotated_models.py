@@ -45,17 +45,6 @@ def test_calibration_gains_from_a_rotation_where_inputs_have_outliers():
     assert error(W4A4, calibration=x[:2048].split(512), effort="high") < 1.1 * best
 
 
-@torch.no_grad()
-def test_calibration_filters_out_the_noise_of_a_cast_where_it_is_sure(monkeypatch):
-    """The inputs lie in a subspace, so most of the noise lies outside it, and is too weak to outweigh the damping."""
-    layer, x = nn.Linear(128, 96), torch.randn(4096, 8) @ torch.randn(8, 128)
-    config = dataclasses.replace(W4A4, weight="mxint8")
-    sure = relative_error(packed_copy(layer, config, calibration=[x[:2048]])(x[2048:]), layer(x[2048:]))
-    monkeypatch.setattr("mx_tensor.calibration.gptq._TOKENS_TO_TELL_CHANCE", torch.inf)
-    damped = relative_error(packed_copy(layer, config, calibration=[x[:2048]])(x[2048:]), layer(x[2048:]))
-    assert sure < 0.9 * damped
-
-
 @pytest.mark.filterwarnings("ignore:calibration does little")
 @pytest.mark.parametrize("family", ["GptOss", "Qwen3Moe"])
 def test_experts_are_rotated_and_calibrated(family):
