@@ -256,7 +256,7 @@ def test_the_fp8_kernel_says_what_it_takes():
         choose_route(layer(n=4095, activation=E4M3, backend="triton_fp8"), HOPPER)
     assert_expected_inline(
         str(error.value),
-        """backend "triton_fp8" cannot serve mxfp4 x mxfp8_e4m3 on NVIDIA H100 (sm_90): our fp8 kernel takes mxfp4 or mxfp8_e4m3 weights in blocks of 32, with a multiple of 8 output features. Use backend="auto", or one that can: "torch", "triton", "dequantize", "scaled_mm", "portable", "dot_scaled".""",
+        """backend "triton_fp8" cannot serve mxfp4 x mxfp8_e4m3 on NVIDIA H100 (sm_90): our fp8 kernel takes a multiple of 8 output features. Use backend="auto", or one that can: "torch", "triton", "dequantize", "scaled_mm", "portable", "dot_scaled".""",
     )
 
 
