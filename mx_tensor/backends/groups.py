@@ -9,7 +9,7 @@ import itertools
 import torch
 
 from .. import kernels
-from ..numerics.formats import as_format
+from ..numerics.hadamard import untagged
 from ..numerics.parts import Parts
 from ..numerics.rounding import as_rounding
 from ..torch_internals import without_autocast
@@ -91,10 +91,10 @@ def times_rounded_stack(
     tensor_scale: torch.Tensor | None,
 ) -> torch.Tensor:
     """`times_dense_stack` after a cast. Were that an op of its own, the compiler could run it early and keep a copy."""
-    lines, format = stack.mT if blocks_run_down else stack, as_format(fmt)
+    lines, (format, hadamard) = stack.mT if blocks_run_down else stack, untagged(fmt)
     tensor_scale = None if tensor_scale is None else tensor_scale.expand(*lines.shape[:2], 1).contiguous()
-    blocks = casts.quantize(lines, format, as_rounding(rounding), block_size, seed, tensor_scale).blocks
-    lines = casts.dequantize(Parts(*blocks, tensor_scale), format, lines.shape[2], x.dtype)
+    blocks = casts.quantize(lines, format, as_rounding(rounding), block_size, seed, tensor_scale, hadamard).blocks
+    lines = casts.dequantize(Parts(*blocks, tensor_scale), format, lines.shape[2], x.dtype, hadamard)
     return multiply(x, lines.mT if down == blocks_run_down else lines, ends, x.dtype)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..backends import groups, ops
+from ..numerics.hadamard import tagged
 from .grouped_routes import route_for
 from .qat import QATRecipe, restored_input, saved_input
 from .recipe import Recipe
@@ -16,6 +17,10 @@ from .recipe import Recipe
 
 def _plain_gradient(grad: torch.Tensor, x: torch.Tensor, ends: torch.Tensor, is_transposed: bool) -> torch.Tensor:
     return groups.sum_over_dense_groups(*((x, grad) if is_transposed else (grad, x)), ends, 1)
+
+
+def _rotated(t: torch.Tensor, recipe: QATRecipe) -> torch.Tensor:
+    return t if recipe.hadamard is None else ops.rotate(t, recipe.hadamard)
 
 
 class Train(torch.autograd.Function):
@@ -71,7 +76,10 @@ class Train(torch.autograd.Function):
 
 
 class QAT(torch.autograd.Function):
-    """Forward is that of the packed experts, and backward goes straight through its casts."""
+    """Forward is that of the packed experts, and backward goes straight through its casts.
+
+    Unlike a layer's, it does the rotations itself. Given a rotated stack, it would have to save that copy for backward.
+    """
 
     @staticmethod
     def forward(
@@ -83,8 +91,8 @@ class QAT(torch.autograd.Function):
         recipe: QATRecipe,
         trains: bool,
     ) -> torch.Tensor:
-        weight, matrices = recipe.weight, stack.mT if is_transposed else stack
-        saved_x = saved_input(x, recipe) if trains and ctx.needs_input_grad[1] else []
+        weight, matrices = recipe.weight, _rotated(stack.mT if is_transposed else stack, recipe)
+        saved_x = saved_input(_rotated(x, recipe), recipe) if trains and ctx.needs_input_grad[1] else []
         tensor_scale = ops.row_scales(matrices, weight.format).amax(1, True) if weight.has_tensor_scale else None
         ctx.recipe, ctx.is_transposed, ctx.stack_dtype, ctx.width = recipe, is_transposed, stack.dtype, x.shape[1]
         ctx.save_for_backward(stack if ctx.needs_input_grad[0] else None, tensor_scale, ends, *saved_x)
@@ -97,10 +105,11 @@ class QAT(torch.autograd.Function):
         recipe, is_transposed, (stack, tensor_scale, ends, *saved_x) = ctx.recipe, ctx.is_transposed, ctx.saved_tensors
         x_grad = stack_grad = None
         if stack is not None:
-            cast = recipe.weight.format, recipe.weight.rounding, recipe.block_size, None, tensor_scale
+            fmt = tagged(recipe.weight.format, recipe.hadamard)
+            cast = fmt, recipe.weight.rounding, recipe.block_size, None, tensor_scale
             x_grad = groups.times_rounded_stack(grad, stack, ends, not is_transposed, is_transposed, *cast)
         if saved_x:
-            x = restored_input(saved_x, recipe, ctx.width, grad.dtype)
+            x = _rotated(restored_input(saved_x, recipe, ctx.width, grad.dtype), recipe)
             stack_grad = _plain_gradient(grad, x, ends, is_transposed).to(ctx.stack_dtype)
         return x_grad, stack_grad, None, None, None, None
 

@@ -61,6 +61,24 @@ def test_other_settings(fields, route):
     check([3, 9], 16, 160, (route[0].replace("triton", "auto"), route[1]), **fields)
 
 
+def check_rotated(counts, route, **fields):
+    dense = torch.randn(len(counts), 40, 128).bfloat16()
+    stack, _ = stack_of(dense, route, hadamard=32, **fields)
+    x, grad = (torch.randn(sum(counts) + 2, width).to(route[1], torch.bfloat16) for width in (128, 40))
+    seen, values = oracle.butterflies(x, 32), oracle.round_trip(oracle.butterflies(dense, 32), stack.format, "rceil")
+    seen = oracle.round_trip(seen, fields["activation"], "rceil") if "activation" in fields else seen
+    with on_fallback("raise"):
+        out = torch._grouped_mm(x.requires_grad_(), stack, offsets_of(counts, route[1]))
+        (x_grad,) = torch.autograd.grad(out, x, grad)
+    oracle.assert_matmul(out, by_groups(seen, values.double().mT, counts))
+    oracle.assert_matmul(x_grad, oracle.rotate(by_groups(grad, values.double(), counts), 32))
+
+
+@pytest.mark.parametrize("fields", [{}, {"activation": "mxfp8_e4m3"}], ids=str)
+def test_a_rotated_stack(fields, route):
+    check_rotated([5, 0, 19], route, **fields)
+
+
 def test_float32_and_many_experts(device):
     check([2, 0, 3], 9, 33, ("auto", device), torch.float32)
     check([0] * 1024 + [2], 8, 32, ("auto", device))
@@ -91,6 +109,13 @@ def test_fp8_tensor_cores_with_groups_of_every_height(fmt, dtype):
     seen = oracle.round_trip(x.flatten(0, 1), "mxfp8_e4m3", "rceil").view(x.shape)
     oracle.assert_matmul(torch.bmm(x.cuda(), stack), seen.double() @ values)
     assert not torch._grouped_mm(x[0].cuda(), stack, offsets_of([0, 0, 0], "cuda")).any()
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("fmt", ["mxfp4", "mxfp8", "mxfp6"])
+def test_a_rotated_stack_on_the_fp8_tensor_cores(fmt):
+    check_rotated([70, 0, 800], FP8, fmt=fmt, activation="mxfp8_e4m3")
 
 
 @pytest.mark.gpu

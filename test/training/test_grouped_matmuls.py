@@ -257,6 +257,17 @@ def test_qat_passes_gradients_straight_through(formats, is_transposed, device):
     assert (got[0] - want[0]).norm() < 6e-3 * want[0].norm()
 
 
+@both_layouts
+@pytest.mark.parametrize("activation", [None, "mxfp4"])
+def test_qat_turns_the_gradients_of_a_rotation_back(activation, is_transposed, device):
+    config, sizes = MXQATConfig(weight="mxfp4", activation=activation, hadamard=32), (37, 0, 20)
+    x, matrices, grad = operands(sizes, 48, 96, torch.float32, spare=3)
+    rounded_x = x if activation is None else oracle.rotated_round_trip(x, activation, config._recipe.activation[1], 32)
+    rounded = oracle.rotated_round_trip(matrices, "mxfp4", "rne", 32)
+    want = expected(MXTrainingConfig(high_precision=MATMULS), sizes, rounded_x, rounded, grad)
+    check(sizes, three_matmuls(config, sizes, x, matrices, grad, is_transposed, device), want)
+
+
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
 def test_the_kernels_for_plain_values(dtype, kernel_device, monkeypatch):
     monkeypatch.setattr(groups, "_takes_kernel", lambda _: True)

@@ -15,6 +15,7 @@ from mx_tensor import MXInferenceConfig, MXQATConfig, MXTrainingConfig, dequanti
 from mx_tensor.integrations.transformers.generation import survey
 
 FP4 = {"weight": "mxfp4", "activation": "mxfp8"}
+ROTATED = FP4 | {"hadamard": 32}
 CONFIGS = {"training": MXTrainingConfig(), "qat": MXQATConfig(weight="nvfp4", activation="nvfp4")}
 both_configs = pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
 
@@ -85,7 +86,17 @@ def test_outputs_and_gradients_are_those_of_a_layer_for_each_expert(family, in_m
 
 
 @pytest.mark.parametrize("family", ["GptOss", "Mixtral"])
-@pytest.mark.parametrize("fields", [FP4, {"weight": "nvfp4", "activation": "nvfp4"}, {"weight": "nvfp4"}], ids=str)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        FP4,
+        {"weight": "nvfp4", "activation": "nvfp4"},
+        {"weight": "nvfp4"},
+        ROTATED,
+        {"weight": "mxfp4", "hadamard": 16},
+    ],
+    ids=str,
+)
 def test_qat_gives_the_bits_of_the_packed_experts(family, fields, device):
     experts, inputs = experts_of(family, MXQATConfig(**fields), device, torch.bfloat16), routed(device, torch.bfloat16)
     with torch.no_grad():
@@ -108,6 +119,14 @@ def test_autocast_casts_float32_weights_and_saves_no_copy_of_them(config, device
     for ours, theirs in zip(got, want, strict=True):
         assert_near(ours, theirs)
     stacks = [t.data_ptr() for t in saved if t.ndim == 3 and len(t) == 4 and t.numel() > 4]
+    assert stacks == [experts.gate_up_proj.data_ptr(), experts.down_proj.data_ptr()]
+
+
+def test_qat_saves_no_rotated_copy_of_a_stack():
+    experts, saved = experts_of("GptOss", MXQATConfig(**ROTATED)), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        step(experts, experts, *routed())
+    stacks = [t.data_ptr() for t in saved if t.ndim == 3 and len(t) == 4]
     assert stacks == [experts.gate_up_proj.data_ptr(), experts.down_proj.data_ptr()]
 
 
