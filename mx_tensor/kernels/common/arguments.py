@@ -46,7 +46,7 @@ class Lines(NamedTuple):
 
 
 GROUP_SPAN = 128
-"""Where rows are in groups, each group's part of a column is padded with zeros to a multiple of this, and not to 0."""
+"""Each group's part of a column is padded with zeros to a multiple of this. An empty group gets one span too."""
 
 
 def folded_format(fmt: Format) -> Format:
