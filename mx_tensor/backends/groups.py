@@ -14,7 +14,7 @@ from ..numerics.parts import Parts
 from ..numerics.rounding import as_rounding
 from ..torch_internals import without_autocast
 from .common import casts
-from .common.hardware import hardware_of
+from .common.casts import takes_kernel
 from .ops import custom_op
 
 
@@ -37,17 +37,13 @@ def spread(t: torch.Tensor, ends: torch.Tensor, unit: int, least: int = 0) -> to
     return t.new_zeros(spread_length(t.shape[0], ends.shape[0], unit), t.shape[1]).index_copy_(0, place, t)
 
 
-def _takes_kernel(t: torch.Tensor) -> bool:
-    return hardware_of(t.device).prefers_kernels and kernels.why_none_for(t.dtype) is None
-
-
 def _bounds(ends: torch.Tensor, unit: int = 1) -> list[slice]:
     return [slice(start * unit, end * unit) for start, end in itertools.pairwise([0, *ends.tolist()])]
 
 
 def multiply(x: torch.Tensor, stack: torch.Tensor, ends: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """`x[group] @ stack[expert]`, with a result of `dtype`."""
-    if _takes_kernel(x) and x.numel() and stack.numel():
+    if takes_kernel(x.device, x.dtype) and x.numel() and stack.numel():
         return kernels.grouped_dense.times_stack(x, stack, ends.contiguous(), dtype)
     out = x.new_zeros(len(x), stack.shape[2], dtype=dtype)
     with without_autocast():
@@ -58,7 +54,7 @@ def multiply(x: torch.Tensor, stack: torch.Tensor, ends: torch.Tensor, dtype: to
 
 def sum_over(a: torch.Tensor, b: torch.Tensor, ends: torch.Tensor, unit: int, dtype: torch.dtype) -> torch.Tensor:
     """`a[group].T @ b[group]` for each group, with a result of `dtype`. `ends` counts `unit` rows."""
-    if _takes_kernel(a) and a.numel() and b.numel():
+    if takes_kernel(a.device, a.dtype) and a.numel() and b.numel():
         return kernels.grouped_dense.sum_over_groups(a, b, ends.contiguous(), unit, dtype)
     out = a.new_zeros(len(ends), a.shape[1], b.shape[1], dtype=dtype)
     with without_autocast():

@@ -270,7 +270,7 @@ def test_qat_turns_the_gradients_of_a_rotation_back(activation, is_transposed, d
 
 @pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=str)
 def test_the_kernels_for_plain_values(dtype, kernel_device, monkeypatch):
-    monkeypatch.setattr(groups, "_takes_kernel", lambda _: True)
+    monkeypatch.setattr(groups, "takes_kernel", lambda *_: True)
     config, sizes = MXTrainingConfig(high_precision=MATMULS[:2] if dtype == BF16 else MATMULS), (131, 0, 1, 40)
     tensors = operands(sizes, 45, 70, dtype, spare=3)
     check(sizes, three_matmuls(config, sizes, *tensors, False, kernel_device), expected(config, sizes, *tensors))

@@ -19,7 +19,7 @@ from ...torch_internals import allocator, current_cuda_device, current_cuda_stre
 from .hardware import hardware_of
 
 
-def _takes_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+def takes_kernel(device: torch.device, dtype: torch.dtype) -> bool:
     return hardware_of(device).prefers_kernels and kernels.why_none_for(dtype) is None
 
 
@@ -38,7 +38,7 @@ def rotate(x: torch.Tensor, hadamard: int | None) -> torch.Tensor:
     check_size(hadamard, x.shape[-1])
     if x.numel() == 0:
         return x.new_empty(x.shape)
-    if _takes_kernel(x.device, x.dtype):
+    if takes_kernel(x.device, x.dtype):
         return kernels.activation_cast.cast(_as_matrix(x), None, Rounding.FLOOR, 32, hadamard=hadamard).view(x.shape)
     return tiled.rotate(_as_matrix(x), hadamard).view(x.shape)
 
@@ -48,7 +48,7 @@ def row_scales(x: torch.Tensor, fmt: Format, hadamard: int | None = None) -> tor
     check_size(hadamard, x.shape[-1])
     if x.numel() == 0:
         return x.new_full((*x.shape[:-1], 1), LEAST, dtype=torch.float32)
-    if _takes_kernel(x.device, x.dtype):
+    if takes_kernel(x.device, x.dtype):
         return kernels.quantize.row_scales(x, fmt, hadamard)
     return tiled.row_scales(_as_matrix(rotate(x, hadamard)), fmt).view(*x.shape[:-1], 1)
 
@@ -68,7 +68,7 @@ def quantize(
     if x.numel() == 0:
         return empty_parts(x, fmt, block_size)
     tensor_scale = None if tensor_scale is None else _as_matrix(tensor_scale).contiguous()
-    if _takes_kernel(x.device, x.dtype):
+    if takes_kernel(x.device, x.dtype):
         return kernels.quantize.quantize(x, fmt, rounding, block_size, seed, tensor_scale, hadamard)
     x = rotate(x, hadamard)
     if seed is None and _takes_cpu_kernel(x.device, x.dtype):
@@ -86,7 +86,7 @@ def dequantize(parts: Parts, fmt: Format, length: int, dtype: torch.dtype, hadam
     if data.numel() == 0:
         return data.new_empty(shape, dtype=dtype)
     parts = parts.map(_as_matrix)
-    if _takes_kernel(data.device, dtype):
+    if takes_kernel(data.device, dtype):
         return kernels.quantize.dequantize(parts, fmt, length, dtype, hadamard).view(shape)
     decode = cpu.dequantize if _takes_cpu_kernel(data.device, dtype) else tiled.dequantize
     if hadamard is None:
@@ -130,7 +130,7 @@ def prepare_dequantize(
         rows = (part.as_strided((shape[0], n), (n, 1)) for part, n in zip(parts, (*lengths, 1), strict=False))
         return dequantize(Parts(*rows), fmt, shape[1], dtype, hadamard)
 
-    if not _takes_kernel(device, dtype):
+    if not takes_kernel(device, dtype):
         return anywhere
     launch = kernels.quantize.plan_dequantize(device, dtype, shape, lengths, fmt, block_size, hadamard)
     empty, index, has_tensor_scale = allocator(device, shape, dtype), device.index, fmt.has_tensor_scale

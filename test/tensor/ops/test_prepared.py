@@ -205,7 +205,7 @@ def test_compiled_autograd_follows_an_eager_forward():
 
 @pytest.mark.parametrize("shift", [0, 1])
 def test_the_prepared_dequantize_kernel(shift, kernel_device, monkeypatch):
-    monkeypatch.setattr(casts, "_takes_kernel", lambda *_: True)
+    monkeypatch.setattr(casts, "takes_kernel", lambda *_: True)
     data, scale = oracle.quantize(torch.randn(5, 96), "mxfp6_e2m3")
     moved = torch.empty(data.numel() + shift, dtype=torch.uint8, device=kernel_device)[shift:].view_as(data).copy_(data)
     dequantize = casts.prepare_dequantize(moved.device, (5, 70), Format.mxfp6_e2m3, 32, torch.float16)
