@@ -21,6 +21,7 @@ def attend(
     mask: torch.Tensor | None,
     sinks: torch.Tensor | None,
     formats: Formats,
+    rotations: tuple[int | None, int | None],
     value_width: int,
     is_causal: bool,
     scale: float,
@@ -36,8 +37,10 @@ def attend(
     for sequences, some in itertools.product(_slices(batch, max(count // heads, 1)), _slices(heads, count)):
         at = sequences, slice(some.start * group, some.stop * group)
         k, v = (
-            casts.dequantize(parts.at((sequences, some)), fmt, length, query.dtype)
-            for parts, fmt, length in zip((keys, values), formats, (width, value_width), strict=True)
+            casts.dequantize(parts.at((sequences, some)), fmt, length, query.dtype, hadamard)
+            for parts, fmt, length, hadamard in zip(
+                (keys, values), formats, (width, value_width), rotations, strict=True
+            )
         )
         if sinks is not None:
             k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))

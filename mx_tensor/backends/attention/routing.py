@@ -8,7 +8,7 @@ import torch
 
 from ... import kernels
 from ...kernels.kv_cache.tiling import BLOCK_SIZE, MOST_WIDTH, Formats, alignment_of
-from ...numerics.formats import as_format
+from ...numerics.hadamard import untagged
 from ...numerics.parts import Parts, block_size_of
 from ...torch_internals import without_autocast
 from ..common.hardware import hardware_of
@@ -60,7 +60,8 @@ def attention(
 ) -> torch.Tensor:
     """As torch's with `enable_gqa`, for operands that are checked, and not empty. The output is contiguous.
 
-    `keys` and `values` are parts. `sinks` has a logit for each head of the query, of a token whose value is zero.
+    `keys` and `values` are parts, and their formats are `hadamard.tagged`. `sinks` has a logit for each head of the
+    query, of a token whose value is zero.
     """
     operands = query, keys, values, mask, sinks
     settings = key_format, value_format, value_width, is_causal, scale
@@ -82,9 +83,10 @@ def prepare(
     scale: float | None,
 ) -> Call:
     """`attention`, as a function of its tensors. It holds none of these."""
-    shape, formats = query.shape, (as_format(key_format), as_format(value_format))
+    (key_fmt, key_rotation), (value_fmt, value_rotation) = untagged(key_format), untagged(value_format)
+    shape, formats, rotations = query.shape, (key_fmt, value_fmt), (key_rotation, value_rotation)
     scale = 1 / math.sqrt(shape[-1]) if scale is None else scale
-    by_kernel = _suits_kernel(query, Parts(*keys), Parts(*values), formats, value_width)
+    by_kernel = not any(rotations) and _suits_kernel(query, Parts(*keys), Parts(*values), formats, value_width)
     masks_causally = is_causal and (by_kernel or sinks is not None)
 
     def arranged(query: Any, keys: Any, values: Any, mask: Any, sinks: Any) -> tuple[Any, Any, Any, Any, Any]:
@@ -101,10 +103,11 @@ def prepare(
         return query, keys, values, mask, None if sinks is None else sinks.contiguous()
 
     if not by_kernel:
+        settings = formats, rotations, value_width, is_causal and not masks_causally, scale
 
         def in_pieces(*operands: Any) -> torch.Tensor:
             with without_autocast():
-                out = pieces.attend(*arranged(*operands), formats, value_width, is_causal and not masks_causally, scale)
+                out = pieces.attend(*arranged(*operands), *settings)
             return out.view(*shape[:-1], value_width)
 
         return in_pieces

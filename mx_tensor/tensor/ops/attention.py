@@ -70,7 +70,7 @@ def _parts_of(t: MXTensor) -> list[torch.Tensor]:
 
 
 def _settings(key: MXTensor, value: MXTensor) -> tuple[str, str, int]:
-    return key._spec.format, value._spec.format, value.shape[-1]
+    return key._spec.tagged_format, value._spec.tagged_format, value.shape[-1]
 
 
 @implements(F.scaled_dot_product_attention, table=SHORTCUTS)

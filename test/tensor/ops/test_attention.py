@@ -1,12 +1,13 @@
 """torch's attention over packed keys and values, by whichever way the device takes."""
 
+import oracle
 import pytest
 import torch
 import torch.nn.functional as F
 from attention_oracle import assert_attention, attention, values_of
 
-from mx_tensor import on_fallback, to_mx
-from mx_tensor.backends.attention import pieces
+from mx_tensor import MXTensor, on_fallback, to_mx
+from mx_tensor.backends.attention import pieces, routing
 from mx_tensor.backends.common import casts
 from mx_tensor.tensor.ops.attention import attention_with_sinks
 
@@ -53,6 +54,22 @@ def test_what_no_kernel_reads_still_goes_in_pieces(device):
         k = to_mx(k, "nvfp4")
         got = F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
     torch.testing.assert_close(got.cpu(), attention(q, k.dequantize(), values_of(v)).float())
+
+
+@pytest.mark.parametrize("sizes", [(64, None), (None, 16)])
+def test_rotated_keys_and_values_are_rotated_back(device, monkeypatch, sizes):
+    monkeypatch.setattr(routing, "takes_kernel", lambda _: True)
+    q, dense = torch.randn(1, 2, 1, 64, device=device), torch.randn(2, 1, 2, 9, 64, device=device)
+    k, v = (
+        MXTensor.from_parts(t.qdata, t.scale, t.format, t.dtype, hadamard=size)
+        for t, size in zip(map(to_mx, dense), sizes, strict=True)
+    )
+    want = attention(q, *(oracle.rotate(values_of(t), t.hadamard) if t.hadamard else values_of(t) for t in (k, v)))
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *args: F.scaled_dot_product_attention(*args), fullgraph=True, backend="aot_eager")
+    with on_fallback("raise"):
+        for attend in (F.scaled_dot_product_attention, compiled):
+            torch.testing.assert_close(attend(q, k, v).cpu(), want.float())
 
 
 def test_gradients_and_dropout_take_the_usual_fallback():
