@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import transformers
 
 from ....numerics.formats import Format, FormatLike, as_format
@@ -37,6 +38,21 @@ class MXCache(transformers.Cache):
         """The memory that it holds, with its room for more tokens."""
         return sum(part.nbytes for layer in self.layers for store in layer.stores for part in store)
 
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        if layer_idx >= len(self.layers):
+            raise ValueError(
+                f"this MXCache has {len(self.layers)} layers, and the model has more; make one from that model's config"
+            )
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """If any layer refuses, none is cropped."""
+        for layer in self.layers:
+            layer.count_to_crop(tokens_to_remove)
+        super().crop(tokens_to_remove)
+
     def __repr__(self) -> str:
         keys, values = self.formats
         return f"MXCache(keys={keys}, values={values}, layers={len(self.layers)}, tokens={self.get_seq_length()})"
@@ -62,9 +78,13 @@ def _windows_of(config: Any) -> list[int | None]:
 
     if config.is_encoder_decoder:
         raise refusal("the cross-attention cache")
-    if getattr(text, "kv_lora_rank", None):
+    # A config refuses to give a field that differs between its layers.
+    per_layer = text.per_layer_config if text.is_heterogeneous else [text]
+    if any(getattr(each, "kv_lora_rank", None) for each in per_layer):
         raise refusal("the latent cache")
-    if not hasattr(text, "num_attention_heads") or "recurrent" in (getattr(text, "layers_block_type", None) or ()):
+    if not hasattr(per_layer[0], "num_attention_heads") or "recurrent" in (
+        getattr(text, "layers_block_type", None) or ()
+    ):
         raise refusal("the recurrent state")
     if getattr(text, "num_kv_shared_layers", None) or "reuse" in (getattr(text, "kv_sharing_modes", None) or ()):
         raise refusal("the keys and values that are shared between layers")

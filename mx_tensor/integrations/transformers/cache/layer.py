@@ -44,9 +44,19 @@ class PackedLayer(internals.CacheLayerMixin):  # type: ignore[name-defined]
         """Of keys and of values: contiguous, and [batch, heads, capacity, bytes]."""
         self.start = self.end = self.cumulative_length = 0
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """What was copied or loaded in inference mode could not be written outside it."""
+        self.__dict__ = state
+        if self.stores and self.stores[0].data.is_inference():
+            self._map(torch.clone)
+
     @property
     def is_initialized(self) -> bool:
         return bool(self.stores)
+
+    @property
+    def device(self) -> torch.device:
+        return self.stores[0].data.device
 
     @property
     def capacity(self) -> int:
@@ -67,9 +77,9 @@ class PackedLayer(internals.CacheLayerMixin):  # type: ignore[name-defined]
                 f"{list(key_states.shape)} and {list(value_states.shape)}; use its default cache"
             )
         check_dense_dtype(key_states.dtype, "the keys of an MXCache")
-        self.device, self.widths = key_states.device, (key_states.shape[3], value_states.shape[3])
+        self.widths = key_states.shape[3], value_states.shape[3]
         self._dtypes = key_states.dtype, value_states.dtype
-        self.stores = self._allocate(key_states.shape[:2], 0)
+        self.stores = self._allocate(key_states, 0)
 
     @torch.compiler.disable
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *_: Any, **__: Any) -> tuple[Any, Any]:
@@ -119,6 +129,12 @@ class PackedLayer(internals.CacheLayerMixin):  # type: ignore[name-defined]
         self.record_past = self.is_sliding
 
     def crop(self, tokens_to_remove: int) -> None:
+        count = self.count_to_crop(tokens_to_remove)
+        self.end, self.cumulative_length = self.end - count, self.cumulative_length - count
+        self.start = self._first_seen()
+
+    def count_to_crop(self, tokens_to_remove: int) -> int:
+        """Raises an error if `crop` cannot remove them."""
         if tokens_to_remove > 0:
             raise ValueError(f"crop takes minus the number of tokens to remove, not {tokens_to_remove}")
         count = min(-int(tokens_to_remove), self.cumulative_length)
@@ -128,8 +144,7 @@ class PackedLayer(internals.CacheLayerMixin):  # type: ignore[name-defined]
                 "a sliding layer has dropped the tokens that it would see after this crop; "
                 "call cache.activate_past_recording() before adding tokens that may be removed"
             )
-        self.end, self.cumulative_length = self.end - count, length
-        self.start = self._first_seen()
+        return count
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -153,17 +168,19 @@ class PackedLayer(internals.CacheLayerMixin):  # type: ignore[name-defined]
     def _room(self, coming: int = 0) -> int:
         return max(_LEAST_ROOM, (self.end - self.start + coming) // 16)
 
-    def _allocate(self, heads: torch.Size, capacity: int) -> list[Parts]:
+    def _allocate(self, like: torch.Tensor, capacity: int) -> list[Parts]:
+        """With the batch, the heads and the device of `like`."""
+        heads, device = like.shape[:2], like.device
         # Tokens may later be added in another mode.
         with torch.inference_mode(False):
             return [
-                Parts(*(torch.empty(*heads, capacity, n, dtype=torch.uint8, device=self.device) for n in lengths))
+                Parts(*(torch.empty(*heads, capacity, n, dtype=torch.uint8, device=device) for n in lengths))
                 for lengths in map(stored_lengths, self.widths, self.formats, (BLOCK_SIZE,) * 2)
             ]
 
     def _move(self, room: int) -> None:
         kept = self.end - self.start
-        stores = self._allocate(self.stores[0].data.shape[:2], kept + room)
+        stores = self._allocate(self.stores[0].data, kept + room)
         for new, old in zip(stores, self.stores, strict=True):
             new.map(lambda target, part: target.narrow(2, 0, kept).copy_(part.narrow(2, self.start, kept)), old)
         self.stores, self.start, self.end = stores, 0, kept

@@ -1,6 +1,7 @@
 """MXCache, against a dense cache that rounds each token as the oracle does."""
 
 import copy
+import io
 import pickle
 
 import oracle
@@ -117,6 +118,37 @@ def test_cropping_copying_and_choosing_sequences():
     assert (cache.get_seq_length(), cache.nbytes, layer.keys) == (0, 0, None)
 
 
+def test_a_copy_takes_more_tokens_in_another_mode_or_on_another_device():
+    cache, k = mx_tensor.MXCache(transformers.LlamaConfig(num_hidden_layers=1)), torch.randn(2, 1, 3, 32)
+    cache.update(k, k, 0)
+    with torch.inference_mode():
+        twin = copy.deepcopy(cache)
+    assert torch.equal(values_of(twin.update(k, k, 0)[0]), oracle.round_trip(k, "mxfp8_e4m3", "rceil").tile(2, 1))
+    torch.save(cache, file := io.BytesIO())
+    moved = torch.load(io.BytesIO(file.getvalue()), map_location="meta", weights_only=False)
+    assert moved.update(k.to("meta"), k.to("meta"), 0)[0].shape == (2, 1, 6, 32)
+
+
+def test_a_crop_that_is_refused_changes_no_layer():
+    config = transformers.Qwen2Config(
+        num_hidden_layers=2, use_sliding_window=True, sliding_window=WINDOW, max_window_layers=1
+    )
+    cache, k = mx_tensor.MXCache(config), torch.randn(1, 1, 9, 32)
+    for index in range(2):
+        cache.update(k, k, index)
+    with pytest.raises(RuntimeError, match="activate_past_recording"):
+        cache.crop(-2)
+    assert [layer.get_seq_length() for layer in cache.layers] == [9, 9]
+
+
+def test_a_config_whose_layers_differ():
+    llama, deepseek = transformers.LlamaConfig(num_hidden_layers=2), transformers.DeepseekV3Config(num_hidden_layers=2)
+    llama.per_layer_config, deepseek.per_layer_config = {1: {"num_attention_heads": 64}}, {1: {"kv_lora_rank": 64}}
+    assert len(mx_tensor.MXCache(llama)) == 2
+    with pytest.raises(ValueError, match="the latent cache of deepseek_v3"):
+        mx_tensor.MXCache(deepseek)
+
+
 def test_refusals():
     cache, k = mx_tensor.MXCache(config := transformers.LlamaConfig()), torch.ones(2, 1, 3, 32)
     cache.update(k, k, 0)
@@ -124,6 +156,7 @@ def test_refusals():
     calls = [lambda name=name: mx_tensor.MXCache(getattr(transformers, f"{name}Config")()) for name in others]
     calls += [lambda: mx_tensor.MXCache("mxfp8"), lambda: mx_tensor.MXCache(config, values="nvfp4")]
     calls += [lambda: cache.update(k[:1], k[:1], 0), lambda: cache.update(k, k[0], 1), lambda: cache.crop(2)]
+    calls += [lambda: cache.update(k, k, 32)]
     messages = []
     for call in calls:
         with pytest.raises((TypeError, ValueError)) as caught:
@@ -141,5 +174,6 @@ MXCache takes a model's config first, not a str; pass model.config
 an MXCache cannot hold nvfp4, whose tensor scale would depend on later tokens; use mxfp4
 this MXCache takes [2, 1, 3, 32] of torch.float32 on cpu, and got [1, 1, 3, 32] of torch.float32 on cpu; use a new cache for another batch or model, or call reset()
 an MXCache holds keys and values of [batch, heads, tokens, width], and this model gives [2, 1, 3, 32] and [1, 3, 32]; use its default cache
-crop takes minus the number of tokens to remove, not 2""",
+crop takes minus the number of tokens to remove, not 2
+this MXCache has 32 layers, and the model has more; make one from that model's config""",
     )
