@@ -53,6 +53,9 @@ def attend(
             part = _within(bias, (slice(None), slice(None), rows))
             if sinks is not None:
                 part = _with_sinks(part, sinks[at[1]], q[:, :, rows], tokens)
+            elif part is not None and part.is_cuda and part.is_floating_point() and part.data_ptr() % 16:
+                # torch checks the strides of a mask for its fused kernels, but not its address.
+                part = part.clone()
             out[(*at, rows)] = F.scaled_dot_product_attention(
                 q[:, :, rows], k, v, part, is_causal=is_causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
             )
