@@ -4,6 +4,7 @@ torch takes that function apart before a handler of ops could see it, so it is c
 shortcut in eager mode, and by rewriting the graph in torch.compile. Any other call of it dequantizes as usual.
 """
 
+import sys
 from typing import Any
 
 import torch
@@ -65,6 +66,22 @@ def _in_dtype(dtype: torch.dtype, query: torch.Tensor, mask: torch.Tensor | None
     return query.to(dtype), mask.to(dtype) if mask is not None and mask.is_floating_point() else mask
 
 
+def _is_causal_bias(mask: Any) -> bool:
+    # Importing its module would import the compiler.
+    module = sys.modules.get("torch.nn.attention.bias")
+    return module is not None and isinstance(mask, module.CausalBias)
+
+
+def _spelled_out(bias: Any, is_causal: bool, device: torch.device) -> tuple[torch.Tensor | None, bool]:
+    """The mask and the `is_causal` that a CausalBias stands for."""
+    if is_causal:
+        raise ValueError("a CausalBias cannot go with is_causal=True; leave out one of them")
+    if bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv:
+        return None, True
+    everything = torch.ones(bias.seq_len_q, bias.seq_len_kv, dtype=torch.bool, device=device)
+    return everything.tril_(bias.seq_len_kv - bias.seq_len_q), False
+
+
 def _parts_of(t: MXTensor) -> list[torch.Tensor]:
     return [t._data, t._scale] if t._tensor_scale is None else [t._data, t._scale, t._tensor_scale]
 
@@ -86,6 +103,15 @@ def _eager_attention(
     enable_gqa: bool = False,
     sinks: torch.Tensor | None = None,
 ) -> Any:
+    if attn_mask is not None and _is_causal_bias(attn_mask):
+        # Its own __torch_function__ does not run after ours, and torch would add its unset memory to the logits.
+        mask, is_causal = _spelled_out(attn_mask, is_causal, query.device)
+        arguments = query, key, value, mask, dropout_p, is_causal
+        options: dict[str, Any] = {"scale": scale, "enable_gqa": enable_gqa}
+        out = _eager_attention(*arguments, **options, sinks=sinks)
+        if out is NotImplemented and sinks is None:
+            return F.scaled_dot_product_attention(*arguments, **options)
+        return out
     if type(key) is not MXTensor or type(value) is not MXTensor or dropout_p or ops_are_watched():
         return NotImplemented
     if type(query) not in ops.PLAIN_TYPES or type(attn_mask) not in ops.PLAIN_TYPES or query.is_nested:

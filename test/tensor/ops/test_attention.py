@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from attention_oracle import assert_attention, attention, values_of
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from mx_tensor import MXTensor, on_fallback, to_mx
 from mx_tensor.backends.attention import pieces, routing
@@ -70,6 +71,19 @@ def test_rotated_keys_and_values_are_rotated_back(device, monkeypatch, sizes):
     with on_fallback("raise"):
         for attend in (F.scaled_dot_product_attention, compiled):
             torch.testing.assert_close(attend(q, k, v).cpu(), want.float())
+
+
+@pytest.mark.parametrize("bias, diagonal", [(causal_upper_left, 0), (causal_lower_right, 47)])
+def test_torchs_causal_biases_are_masks(device, bias, diagonal):
+    q, k, v = operands(device, positions=3)
+    seen = torch.arange(50) <= torch.arange(3)[:, None] + diagonal
+    with on_fallback("raise"):
+        got = F.scaled_dot_product_attention(q, k, v, bias(3, 50), enable_gqa=True)
+    assert_attention(got, q, k, v, attn_mask=seen)
+    got = F.scaled_dot_product_attention(q, k, v.dequantize(), attn_mask=bias(3, 50), enable_gqa=True)
+    assert_attention(got, q, k, v, attn_mask=seen)
+    with pytest.raises(ValueError, match="is_causal"):
+        F.scaled_dot_product_attention(q, k, v, bias(3, 50), is_causal=True, enable_gqa=True)
 
 
 def test_gradients_and_dropout_take_the_usual_fallback():
