@@ -24,6 +24,7 @@ from ...torch_internals import (
 from ..core import MXTensor
 from ..table import GRAPH_REWRITES, SHORTCUTS, implements
 from .matmul import autocast_dtype
+from .operands import is_packed_along
 
 _library = torch.library.Library("mx_tensor", "FRAGMENT")
 _library.define(
@@ -40,7 +41,7 @@ def _can_stay_packed(query: Any, key: Any, value: Any, mask: Any, is_causal: boo
     shape, key_shape, value_shape, last = query.shape, key.shape, value.shape, query.ndim - 1
     if not 1 <= last <= 3 or key_shape[:-1] != value_shape[:-1] or key_shape[last:] != shape[last:]:
         return False
-    if key._spec.window or value._spec.window or key._spec.axis != last or value._spec.axis != last:
+    if not (is_packed_along(key, last) and is_packed_along(value, last)):
         return False
     if not (query.numel() and value.numel() and query.device == key.device == value.device):
         return False
