@@ -21,6 +21,7 @@ def attend(
     mask: torch.Tensor | None,
     sinks: torch.Tensor | None,
     formats: Formats,
+    rotations: tuple[int | None, int | None],
     value_width: int,
     is_causal: bool,
     scale: float,
@@ -36,8 +37,10 @@ def attend(
     for sequences, some in itertools.product(_slices(batch, max(count // heads, 1)), _slices(heads, count)):
         at = sequences, slice(some.start * group, some.stop * group)
         k, v = (
-            casts.dequantize(parts.at((sequences, some)), fmt, length, query.dtype)
-            for parts, fmt, length in zip((keys, values), formats, (width, value_width), strict=True)
+            casts.dequantize(parts.at((sequences, some)), fmt, length, query.dtype, hadamard)
+            for parts, fmt, length, hadamard in zip(
+                (keys, values), formats, (width, value_width), rotations, strict=True
+            )
         )
         if sinks is not None:
             k, v = F.pad(k, (0, 0, 0, 1)), F.pad(v, (0, 0, 0, 1))
@@ -50,6 +53,9 @@ def attend(
             part = _within(bias, (slice(None), slice(None), rows))
             if sinks is not None:
                 part = _with_sinks(part, sinks[at[1]], q[:, :, rows], tokens)
+            elif part is not None and part.is_cuda and part.is_floating_point() and part.data_ptr() % 16:
+                # torch checks the strides of a mask for its fused kernels, but not its address.
+                part = part.clone()
             out[(*at, rows)] = F.scaled_dot_product_attention(
                 q[:, :, rows], k, v, part, is_causal=is_causal, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
             )
