@@ -21,8 +21,6 @@ BACKENDS: dict[str, Backend] = {
         cpu.CPU(),
     )
 }
-# Each program of a grouped kernel holds all the offsets.
-_MOST_OFFSETS = 1024
 
 
 @dataclass(frozen=True)
@@ -54,8 +52,9 @@ def choose_route(matmul: Matmul, hardware: Hardware) -> Route:
 
 def choose_grouped(matmul: Matmul, experts: int, has_offsets: bool, hardware: Hardware) -> Backend | None:
     """The backend that multiplies by all the experts at once, if there is one."""
-    is_refused = experts > _MOST_OFFSETS and has_offsets
-    able = {name: backend for name, backend in BACKENDS.items() if backend.takes_groups and not is_refused}
+    able = {
+        name: b for name, b in BACKENDS.items() if experts <= (b.most_groups if has_offsets else b.most_equal_groups)
+    }
     if matmul.settings.backend != "auto":
         return _forced(matmul, hardware) if matmul.settings.backend in able else None
     backends = _able(able.values(), matmul, hardware)

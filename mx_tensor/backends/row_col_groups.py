@@ -20,8 +20,6 @@ from . import groups, row_col, row_col_twins
 from .common.hardware import give_up_tuned_kernels, hardware_of
 from .ops import custom_op, undispatched
 
-SURVEYS_IN_FORWARD = True
-"""Whether the read of a stack's rows in forward also surveys its columns, which saves backward a read."""
 _LONGEST_SURVEYED_ROW = 16384
 _E4M3 = Format.mxfp8_e4m3
 
@@ -34,7 +32,8 @@ def serves(device: torch.device, dtype: torch.dtype, activation: str, weight: st
 
 
 def can_survey(width: int, down: bool) -> bool:
-    return SURVEYS_IN_FORWARD and not down and width <= _LONGEST_SURVEYED_ROW
+    """Whether the read of a stack's rows in forward can also survey its columns, which saves backward a read."""
+    return not down and width <= _LONGEST_SURVEYED_ROW
 
 
 def _tuned_or(device: torch.device, tuned: Callable[[], Any], portable: Callable[[], Any]) -> Any:

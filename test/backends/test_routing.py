@@ -13,7 +13,7 @@ from mx_tensor.backends import linear
 from mx_tensor.backends.common.architectures import KNOWN, Architecture, architecture_named
 from mx_tensor.backends.common.hardware import Hardware, hardware_of
 from mx_tensor.backends.matmul.backend import Backend
-from mx_tensor.backends.routing import BACKENDS, choose_route
+from mx_tensor.backends.routing import BACKENDS, choose_grouped, choose_route
 from mx_tensor.kernels.common import heuristics
 from mx_tensor.numerics.settings import Matmul, Settings
 
@@ -46,7 +46,7 @@ triton: with this many rows, it is cheapest to decode the weight in registers
 triton: with this many rows, it is cheapest to decode the weight in registers
 triton_fp8: with this many rows, it is cheapest to fold the weight in registers, for the fp8 tensor cores
 dequantize: with this many rows, decoding the weight once is cheapest, and the fp8 matmul needs MX activations
-scaled_mm: with this many rows, fp8 tensor cores repay folding the scales into e4m3
+triton_fp8: with this many rows, it is cheapest to fold the weight in registers, for the fp8 tensor cores
 dequantize: with this many rows, decoding the weight once is cheapest, and mxint8 does not fit the fp8 matmul's e4m3
 dequantize: the fused kernel takes blocks of 32, not 64
 dequantize: the tensor-core kernels take bfloat16 or float16 inputs, not float32
@@ -80,7 +80,9 @@ sm_86    portable   portable   dequantize dequantize e4m3, e4m3 x e4m3, e5m2 x e
 sm_89    triton     portable   dequantize dequantize mxfp4, e4m3
 sm_89    triton     portable   dequantize scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4, mxfp4 x e4m3, e5m2 x e5m2, e2m3 x e2m3
 sm_90    triton     triton     triton     dequantize mxfp4, e4m3
-sm_90    triton     triton     triton     scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4, mxfp4 x e4m3, e5m2 x e5m2, e2m3 x e2m3
+sm_90    triton     triton     triton     scaled_mm  e4m3 x e4m3, e5m2 x e5m2
+sm_90    triton     triton     triton     triton_fp8 mxfp4 x mxfp4, mxfp4 x e4m3
+sm_90    triton     triton     scaled_mm  scaled_mm  e2m3 x e2m3
 sm_100   triton     portable   dequantize dequantize mxfp4, e4m3, e2m3 x e2m3
 sm_100   triton     scaled_mm  scaled_mm  scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4
 sm_100   triton     portable   dot_scaled dot_scaled mxfp4 x e4m3, e5m2 x e5m2
@@ -220,7 +222,7 @@ def test_sm_121_takes_dot_scaled_only_under_a_triton_that_has_its_instructions(m
 
 
 def test_slower_memory_favours_the_kernel_that_writes_no_folded_weight():
-    matmul = layer(1300, 14336, 4096, torch.bfloat16, Format.mxfp4, Format.mxfp8_e4m3)
+    matmul = layer(4096, weight=E4M3, activation=E4M3)
     cards = (dataclasses.replace(HOPPER, bandwidth=bandwidth) for bandwidth in (4.8e12, 3.35e12))
     assert [choose_route(matmul, card).backend for card in cards] == ["scaled_mm", "triton_fp8"]
 
@@ -239,6 +241,17 @@ def test_tiles_fit_an_sm_and_every_slice_of_split_k_has_work():
         assert heuristics.resident_programs(picked, bits) >= 1
         assert (picked.split - 1) * picked.k < k
         assert picked.m < 2 * max(m, 8)
+
+
+def test_routes_of_experts_on_hopper():
+    def route(rows, experts=32, has_offsets=True, **settings):
+        backend = choose_grouped(layer(rows * experts, **settings), experts, has_offsets, HOPPER)
+        return backend and backend.name
+
+    assert [route(rows) for rows in (1, 512)] == ["triton", "triton"]
+    assert [route(rows, activation=E4M3) for rows in (1, 32, 64)] == ["triton", "triton", "triton_fp8"]
+    assert [route(rows, activation=E4M3, block_size=64) for rows in (1, 512)] == ["portable", "triton_fp8"]
+    assert [route(512, 2000, has_offsets, activation=E4M3) for has_offsets in (False, True)] == ["triton", None]
 
 
 def test_a_forced_backend_serves_or_raises():

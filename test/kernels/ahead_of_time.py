@@ -245,6 +245,8 @@ def fp8_on_hopper():
     """Each way of reading the weights, and each height of tile."""
     for fmt in (FP4, E4M3, FP6):
         experts(16384, fmt, activation=E4M3)
+    tall = Matmul(8, 2**16, 96, torch.bfloat16, settings_for(FP4, E4M3))
+    kernels.fold.plan(dense(1).device, tall, (96, 48, 3), True)(dense(8, 96), *packed(dense(8, 96), FP4).blocks)
     for fmt, height in itertools.product((FP4, E4M3), (128, 192, 256)) if LARGE else ((FP4, 256), (E4M3, 192)):
         kernels.gemm_fp8_sm90.fp8_tiles = lambda *_, height=height: heuristics.FP8_TILE._replace(m=height)
         multiply(height, fmt, E4M3, "triton_fp8")

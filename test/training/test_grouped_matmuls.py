@@ -140,7 +140,8 @@ def test_lines_that_cannot_fold_are_repaired(folding_device):
     ],
 )
 def test_large_stacks_in_memory_full_of_nan(config, dtypes, is_transposed, surveys, folding_device, monkeypatch):
-    monkeypatch.setattr(row_col_groups, "SURVEYS_IN_FORWARD", surveys)
+    if not surveys:
+        monkeypatch.setattr(row_col_groups, "_LONGEST_SURVEYED_ROW", 0)
     sizes = 129, 0, 0, 1, 256, 1500, 33, 700
     x, matrices, grad = operands(sizes, 448, 2064, spare=150)
     if config == DEFAULT:

@@ -15,6 +15,8 @@ from ..common.hardware import Hardware
 
 Call = Callable[[torch.Tensor, Parts, Any], torch.Tensor]
 """Takes an input that is not empty, the weight's parts, and the contiguous bias or None; if grouped, the offsets."""
+MOST_OFFSETS = 1024
+"""Each program of a grouped kernel holds them all."""
 
 
 class Backend(ABC):
@@ -25,8 +27,8 @@ class Backend(ABC):
     """Then it is asked only about hardware and dtypes that have kernels."""
     is_tuned = False
     """Then it is given up for the others if this Triton cannot compile its kernels."""
-    takes_groups = False
-    """Then it has `prepare_grouped`. The others multiply by one expert at a time."""
+    most_groups = most_equal_groups = 0
+    """That `prepare_grouped` takes, with offsets and without. Past that, it multiplies by one expert at a time."""
 
     def why_not(self, matmul: Matmul, hardware: Hardware) -> str | None:
         """Why it cannot serve, or None if it can."""
@@ -37,8 +39,8 @@ class Backend(ABC):
         """As `costs` defines it. The cheapest backend that can serve is picked."""
 
     def grouped_cost(self, matmul: Matmul, experts: int, hardware: Hardware) -> float:
-        """As `cost`, for m rows that the experts share. By default they are ranked as for one row."""
-        return self.cost(matmul._replace(m=1), hardware)
+        """A rank among the backends that take groups, for m rows that the experts share."""
+        raise NotImplementedError
 
     @abstractmethod
     def reason(self, matmul: Matmul, hardware: Hardware) -> str:

@@ -1,6 +1,6 @@
 """What a backend's cost means: microseconds where we have timed the kernels, and elsewhere a rank by rule.
 
-The estimates are fitted to times on an H200, as docs/development.md says. Each counts whole waves of tiles, because a
+The estimates are fitted to times on an H100, as docs/development.md says. Each counts whole waves of tiles, because a
 last wave that is nearly empty is what most often decides between two backends.
 """
 

@@ -20,10 +20,11 @@ class Dequantize(Backend):
     def cost(self, matmul: Matmul, hardware: Hardware) -> float:
         if not costs.is_timed(hardware):
             return costs.DEQUANTIZE
-        m, n, k, inputs, weight_pass, work, waves = costs.terms_of(matmul, hardware)
+        m, n, k, inputs, weight_pass, work, _ = costs.terms_of(matmul, hardware)
         cast = 0.81 + 1.32 * inputs if matmul.settings.activation else 0
         wide_waves = ceil_div(ceil_div(m, 128) * ceil_div(n, 256), hardware.sm_count)
-        return 2.2 + cast + 0.96 * weight_pass + 1.91 * work + 1.62 * waves + 0.74 * wide_waves * k / 1024
+        decoding = (0.79 + 0.025 * matmul.settings.weight.bits) * weight_pass
+        return 3.8 + cast + decoding + 1.76 * work + 0.46 * wide_waves * k / 1024
 
     def reason(self, matmul: Matmul, hardware: Hardware) -> str:
         """With what keeps the backends that users expect from serving."""

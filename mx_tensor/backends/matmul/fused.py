@@ -40,7 +40,10 @@ class Fused(Portable):
         problem = m, n, k, matmul.settings.weight.bits, hardware.sm_count
         fused = heuristics.microseconds(heuristics.gemm_tiles(*problem), *problem)
         # Decoding while multiplying draws more power than cuBLAS, so the clock falls with the amount of work.
-        return 0.97 * fused + 0.21 * work + (0.18 * inputs if matmul.settings.activation else 0)
+        return fused + 0.21 * work + (0.18 * inputs if matmul.settings.activation else 0)
+
+    def grouped_cost(self, matmul: Matmul, experts: int, hardware: Hardware) -> float:
+        return costs.GEMV
 
     def reason(self, matmul: Matmul, hardware: Hardware) -> str:
         return "with this many rows, it is cheapest to decode the weight in registers"

@@ -39,10 +39,8 @@ def why_not(matmul: Matmul, architecture: Architecture) -> str | None:
 def folds_in_registers(matmul: Matmul) -> bool:
     """Whether our own kernel takes the packed weight. Otherwise a launch before it folds a copy."""
     fmt, block_size = matmul.settings[:2]
-    # For rows of a single block, the survey compiles to add.s16x2, which the assembler gets wrong. The padding of a
-    # short block of e4m3 may hold NaN.
-    is_taken = fmt is Format.mxfp4 or (fmt is Format.mxfp8_e4m3 and matmul.k % 32 == 0)
-    return is_taken and block_size == 32 and matmul.k > 32
+    # The padding of a short block of e4m3 may hold NaN.
+    return block_size == 32 and (fmt is Format.mxfp4 or (fmt is Format.mxfp8_e4m3 and matmul.k % 32 == 0))
 
 
 def linear(x: torch.Tensor, weight: Parts, bias: torch.Tensor | None, matmul: Matmul, is_ours: bool) -> torch.Tensor:

@@ -45,8 +45,8 @@ class ScaledMM(Backend):
             return costs.ROWWISE if matmul.m >= _FEWEST_ROWWISE_ROWS else costs.LAST_RESORT
         _, _, k, inputs, weight_pass, work, waves = costs.terms_of(matmul, hardware)
         # One warp folds a whole row, so long rows take long however few they are.
-        folding = 0.45 * inputs + 0.76 * weight_pass + 0.56 * k / 1024
-        return 2.49 + folding + 0.59 * work + waves * (1.83 + 1.44 * k / 1024)
+        folding = 0.55 * inputs + (0.27 + 0.03 * matmul.settings.weight.bits) * weight_pass + 0.3 * k / 1024
+        return 2.49 + folding + 0.59 * work + waves * (1.75 + 2.12 * k / 1024)
 
     def reason(self, matmul: Matmul, hardware: Hardware) -> str:
         if hardware.architecture.block_scaled:

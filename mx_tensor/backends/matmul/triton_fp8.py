@@ -6,16 +6,17 @@ from ...kernels.common import heuristics
 from ...numerics.settings import Matmul
 from ..common.hardware import Hardware
 from . import costs, rowwise
-from .backend import Backend, Call, why_not_on_tensor_cores
+from .backend import MOST_OFFSETS, Backend, Call, why_not_on_tensor_cores
 
-# For each expert, on average. With fewer, the 16-bit kernel is faster.
-_FEWEST_ROWS, _FEWEST_ROWS_FOR_A_COPY = 64, 384
+# By the bits of a weight that is folded in registers: the mean rows of an expert from which this beats 16 bits.
+_FEWEST_ROWS = {4: 56, 8: 96}
+_FEWEST_ROWS_FOR_A_COPY = 192
 
 
 class TritonFP8(Backend):
     name = "triton_fp8"
     is_tuned = True
-    takes_groups = True
+    most_groups = most_equal_groups = MOST_OFFSETS
 
     def why_not(self, matmul: Matmul, hardware: Hardware) -> str | None:
         if not hardware.architecture.wgmma:
@@ -29,12 +30,15 @@ class TritonFP8(Backend):
     def cost(self, matmul: Matmul, hardware: Hardware) -> float:
         if not rowwise.folds_in_registers(matmul):
             return costs.LAST_RESORT  # torch's matmul is as fast on a folded copy.
-        m, n, k, inputs, *_ = costs.terms_of(matmul, hardware)
+        m, n, k, inputs, weight_pass, work, _ = costs.terms_of(matmul, hardware)
         problem = m, n, k, matmul.settings.weight.bits, hardware.sm_count
-        return 2.6 + 0.48 * inputs + heuristics.fp8_microseconds(heuristics.fp8_tiles(*problem), *problem)
+        multiply = heuristics.fp8_microseconds(heuristics.fp8_tiles(*problem), *problem)
+        return 5.7 + 0.69 * inputs + 0.053 * weight_pass + 0.19 * work + multiply
 
     def grouped_cost(self, matmul: Matmul, experts: int, hardware: Hardware) -> float:
-        fewest = _FEWEST_ROWS if rowwise.folds_in_registers(matmul) else _FEWEST_ROWS_FOR_A_COPY
+        fewest = (
+            _FEWEST_ROWS[matmul.settings.weight.bits] if rowwise.folds_in_registers(matmul) else _FEWEST_ROWS_FOR_A_COPY
+        )
         return 0 if matmul.m >= fewest * experts else costs.LAST_RESORT
 
     def reason(self, matmul: Matmul, hardware: Hardware) -> str:

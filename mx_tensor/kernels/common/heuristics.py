@@ -41,24 +41,24 @@ FP8_PIECE = 64
 GEMV_TILE = Tiles(8, 16, 256, 4, 2, 128)
 """Of `gemv_mma`, whose layouts fix its n, k and stages."""
 
-ACROSS_TILE = Tiles(128, 256, 64, 8, 5, 255)
-"""Of `grouped_across_sm90`. A warp takes 32 columns of the output."""
+ACROSS_TILE = Tiles(128, 128, 64, 4, 5, 255)
+"""Of `grouped_across_sm90`. A warp takes 32 columns. Two programs share an SM, and hide each other's ends."""
 
 DOT_SCALED_TILE = Tiles(128, 128, 128, 8, 3, 255)
 """With fewer rows, Triton emulates the block-scaled instructions of sm_100. More would not fit sm_120's memory."""
 
 # By the bits of a weight: the tiles of `gemm_sm90`, and the microseconds that an SM takes over 1024 columns,
-# for each wave of programs and for each program. They are fitted to times on an H200, as docs/development.md says.
+# for each wave of programs and for each program. docs/development.md says how they are fitted.
 CANDIDATES = {
     4: {
         Tiles(8, 64, 256, 4, 3, 128): (1.2, 1.15),
         Tiles(16, 64, 256, 4, 2, 128): (1.3, 1.15),
         Tiles(32, 64, 256, 4, 2, 128): (1.3, 1.2),
-        Tiles(64, 64, 256, 4, 2, 168): (2.2, 0.9),
-        Tiles(64, 128, 256, 8, 2, 128): (1.3, 2.8),
-        Tiles(128, 64, 128, 4, 3, 255): (3.4, 1.3),
-        Tiles(192, 128, 128, 8, 3, 255): (0, 7.5),
-        Tiles(256, 128, 128, 8, 3, 255): (0, 9.8),
+        Tiles(64, 64, 256, 4, 2, 168): (2.05, 0.9),
+        Tiles(64, 128, 256, 8, 2, 128): (2.15, 2.15),
+        Tiles(128, 64, 128, 4, 3, 255): (2.4, 1.7),
+        Tiles(192, 128, 128, 8, 3, 255): (0, 8.5),
+        Tiles(256, 128, 128, 8, 3, 255): (0, 9.35),
     },
     6: {
         Tiles(8, 64, 256, 4, 3, 128): (2.0, 1.5),
@@ -66,25 +66,24 @@ CANDIDATES = {
         Tiles(32, 64, 256, 4, 2, 128): (2.5, 1.5),
         Tiles(64, 64, 256, 4, 2, 168): (2.3, 2.6),
         Tiles(128, 64, 128, 4, 2, 168): (6.5, 1.7),
-        Tiles(192, 128, 128, 8, 3, 255): (0, 9.2),
-        Tiles(256, 128, 128, 8, 3, 255): (0, 11.6),
+        Tiles(256, 128, 128, 8, 3, 255): (0, 11.35),
     },
     8: {
         Tiles(8, 64, 256, 4, 2, 128): (0.9, 2.0),
         Tiles(16, 64, 256, 4, 2, 128): (0.9, 2.05),
         Tiles(32, 64, 256, 4, 2, 128): (1.4, 1.9),
-        Tiles(64, 64, 256, 4, 2, 168): (2.3, 1.35),
-        Tiles(128, 64, 128, 4, 2, 168): (3.75, 1.6),
-        Tiles(128, 128, 128, 8, 4, 255): (0, 6.85),
-        Tiles(192, 128, 128, 8, 3, 255): (0, 8.5),
-        Tiles(256, 128, 128, 8, 3, 255): (0, 11.0),
+        Tiles(64, 64, 256, 4, 2, 168): (2.05, 1.5),
+        Tiles(128, 64, 128, 4, 2, 168): (3.35, 1.75),
+        Tiles(128, 128, 128, 8, 4, 255): (0, 6.65),
+        Tiles(192, 128, 128, 8, 3, 255): (0, 9.25),
+        Tiles(256, 128, 128, 8, 3, 255): (0, 10.75),
     },
 }
 
 # By the bits of a weight and the height of a tile: the microseconds of `gemm_fp8_sm90` for a tile, and for a step.
 _FP8_TIMES = {
-    4: {128: (2.0, 0.5), 192: (2.5, 0.65), 256: (3.0, 0.81)},
-    8: {128: (2.0, 0.6), 192: (2.5, 0.75), 256: (3.0, 0.92)},
+    4: {128: (1.04, 0.45), 192: (1.39, 0.57), 256: (2.02, 0.68)},
+    8: {128: (1.04, 0.59), 192: (1.39, 0.72), 256: (2.02, 0.83)},
 }
 
 
@@ -150,9 +149,8 @@ def microseconds(tiles: Tiles, m: int, n: int, k: int, bits: int, sm_count: int)
         load = ceil_div(program_count(part, m, columns_of_output), sm_count)
         waves = ceil_div(load, resident_programs(tiles, bits))
         columns = ceil_div(ceil_div(k, tiles.k), part.split) * tiles.k
-        total += (
-            columns / 1024 * (waves * per_wave + load * per_program) + load * tiles.m * tiles.n / 8700 + 0.6 * waves
-        )
+        multiply = columns / 1024 * (waves * per_wave + load * per_program)
+        total += multiply + load * tiles.m * tiles.n / 8700 + 0.6 * waves
     # Once the input is a few MB, the L2 cache feeds the programs no more than 7.5 TB/s. Narrow tiles reach that.
     read = ceil_div(m, tiles.m) * ceil_div(n, tiles.n) * k * (2 * tiles.m + tiles.n * bits / 8)
     return max(total, read / 7.5e6) if m * k > 2.5e6 else total

@@ -56,6 +56,15 @@ def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def opaque(x: tl.tensor) -> tl.tensor:
+    """Hides from LLVM that these int32 are bytes. It would add them by add.s16x2, which an assembler gets wrong."""
+    if nvidia_capability() >= 90:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], tl.int32, True, 1)
+    else:
+        return x
+
+
+@triton.jit
 def plain_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETED or a.dtype == tl.float32:
         return tl.dot(widen(a), widen(b), total, input_precision="ieee")

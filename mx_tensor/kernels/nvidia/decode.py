@@ -7,21 +7,26 @@ input is put in that order instead. Two things decide it:
 - The four threads that share a row of the operand take WIDTH elements each, in turn. Each is given a whole run of
   memory instead, of one or two blocks, so that it reads 16 bytes at a time and few scales.
 
-This decode is fast, not complete: it gives the bits of `blocks.apply_scales`, or else Inf or NaN. A caller that
-finds a total that is not finite computes it again exactly.
+This decode is fast, not complete: it gives the bits of `blocks.apply_scales` over `headroom`, or else Inf or NaN. The
+caller multiplies its total by that headroom, and if the total is not finite, computes it again exactly.
 
-NVFP4 needs no such second pass. Its elements times their e4m3 scales are exact in 16 bits, and they come out HEADROOM
-times too small, so that no factor overflows. The caller applies that and the tensor scale to the total.
+Below 8 bits a block's one factor holds both its scale and the exponent's missing bias. The headroom is what makes room
+there for scales above 2. NVFP4 needs no second pass: its elements times their e4m3 scales are exact in 16 bits.
 """
 
 import triton
 import triton.language as tl
 
+from ...numerics.formats import Format
 from ..common import blocks
 from ..common.permute import join4
 from ..common.primitives import INTERPRETED, as_bits, as_float, narrow, nvidia_capability, widen
 
-HEADROOM = tl.constexpr(2.0**12)
+
+@triton.constexpr_function
+def headroom(fmt: Format, is_bfloat16: bool) -> int:
+    """In binades. float16 has none to spare for the OCP formats: small weights would lose bits."""
+    return 12 if fmt.has_tensor_scale else 24 if fmt.bits < 8 and is_bfloat16 else 0
 
 
 @triton.jit
@@ -100,11 +105,26 @@ def factors(scale: tl.tensor, FMT: tl.constexpr, dtype: tl.constexpr) -> tl.tens
     if FMT.bits == 8:
         return tl.maximum(scale * 0x800080, 0x400040) if dtype == tl.bfloat16 else scale << 23
     elif dtype == tl.bfloat16:
-        # The scale times the missing bias, twice.
-        return tl.minimum(scale + (126 + FMT.emin), 255) * 0x800080
+        # A scale under the headroom would lose bits. It wraps around, and so gives Inf too.
+        return (tl.minimum(scale - headroom(FMT, True), 129 - FMT.emin) + (126 + FMT.emin)) * 0x800080
     else:
         factor = as_float(tl.minimum(scale + (14 + FMT.emin), 255) << 23).to(tl.float16)
         return factor.to(tl.uint16, bitcast=True).to(tl.uint32) * 0x10001
+
+
+import os
+
+_LIFT = tl.constexpr(
+    "{ .reg .pred zeros; setp.eq.u32 zeros, $2, 0; mov.b32 $0, $1; @zeros "
+    + os.environ.get("LIFT", "max")
+    + ".u32 $0, $0, 24; }"
+)
+
+
+@triton.jit
+def lift_zeros(scale: tl.tensor, codes: tl.tensor, FMT: tl.constexpr) -> tl.tensor:
+    """A block of zeros has the least scale, but loses nothing. `codes` is the bitwise or of its words."""
+    return tl.inline_asm_elementwise(_LIFT, "=&r,r,r", [scale, codes], tl.uint32, True, 1)
 
 
 _TWO_E4M3_PTX = tl.constexpr(
@@ -114,17 +134,19 @@ _TWO_E4M3_PTX = tl.constexpr(
 
 
 @triton.jit
-def e4m3_factors(scales: tl.tensor, BYTE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+def e4m3_factors(scales: tl.tensor, BYTE: tl.constexpr, FMT: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """As `factors`, for the first or the second of the two NVFP4 scales in each integer."""
     if nvidia_capability() >= 89:
         value = tl.inline_asm_elementwise(_TWO_E4M3_PTX, "=f,=f,r", [scales], (tl.float32,) * 2, True, 1)[BYTE]
     else:
         value = blocks.e4m3_scale_values(scales >> (8 * BYTE))
     if dtype == tl.bfloat16:
-        bits = as_bits(value * (2.0**126 / HEADROOM))
+        bits = as_bits(value * 2.0 ** (126 - headroom(FMT, True)))
         return pick(bits, bits, 0x3232)
     else:
-        return (value * (2.0**14 / HEADROOM)).to(tl.float16).to(tl.uint16, bitcast=True).to(tl.uint32) * 0x10001
+        return (value * 2.0 ** (14 - headroom(FMT, False))).to(tl.float16).to(tl.uint16, bitcast=True).to(
+            tl.uint32
+        ) * 0x10001
 
 
 @triton.constexpr_function

@@ -139,6 +139,8 @@ def _multiply(
             words = operands.unzip(ws.index(slot).load(operands.thread_layout(TILE_N, gl.num_warps(), RUN)))
         if EXACT and RAGGED and FMT.bits == 8:
             words = operands.without_padding(words, K - step * TILE_K - block * 32)
+        if not EXACT:
+            scales = operands.with_zeros_lifted(scales, words, FMT, xs.dtype)
         for index in gl.static_range(TILE_K // SLICE):
             weights = operands.decode_slice(words, scales, index, FMT, xs.dtype, EXACT)
             weights = gl.convert_layout(weights, gl.DotOperandLayout(0, TOTAL, 2), assert_trivial=True)
@@ -161,13 +163,17 @@ def _multiply(
     keep_alive(xs)
     for slot in gl.static_range(STAGES):
         mbarrier.invalidate(ready.index(slot))
-    if FMT.has_tensor_scale:
-        scaled: gl.tuple = ()
-        for piece in gl.static_range(PIECES):
-            scaled += (operands.times_tensor_scale(results[piece], tensor_scale[:, None]),)
-        return scaled
-    else:
+    if EXACT:
         return results
+    else:
+        whole: gl.tuple = ()
+        for piece in gl.static_range(PIECES):
+            whole += (
+                operands.restored(
+                    results[piece], tensor_scale[:, None] if FMT.has_tensor_scale else None, FMT, xs.dtype
+                ),
+            )
+        return whole
 
 
 @gluon.jit

@@ -33,8 +33,9 @@ from .operands import (
     load_runs,
     load_scales,
     places,
-    times_tensor_scale,
+    restored,
     vector_words,
+    with_zeros_lifted,
     without_padding,
 )
 
@@ -168,6 +169,8 @@ def _multiply(
             next_inputs = _request_inputs(x_words, m < M, x_word, step + 1, K, buffers)
         if EXACT and RAGGED and FMT.bits == 8:
             words = without_padding(words, K - step * STEP - block * 32)
+        if not EXACT:
+            scales = with_zeros_lifted(scales, words, FMT, dtype)
         for index in gl.static_range(TILE_K // SLICE):
             weights = decode_slice(words, scales, index, FMT, dtype, EXACT).reshape(WARPS, TILE_N, SLICE)
             weights = gl.convert_layout(weights, gl.DotOperandLayout(0, TOTAL, 2), assert_trivial=True)
@@ -180,8 +183,8 @@ def _multiply(
     column = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(1, TOTAL)))[None, None, :]
     for index in gl.static_range(1, SPREAD):
         total = gl.where(column % SPREAD == index, totals[index], total)
-    if FMT.has_tensor_scale:
-        total = times_tensor_scale(total, tensor_scale[None, :][:, :, None])
+    if not EXACT:
+        total = restored(total, tensor_scale[None, :][:, :, None] if FMT.has_tensor_scale else None, FMT, dtype)
     return _sum_of_warps(gl.sum(total.reshape(WARPS, TILE_N, TILE_M, SPREAD), 3))
 
 

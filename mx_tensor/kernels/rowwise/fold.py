@@ -4,6 +4,7 @@ Scales are powers of two, so the fold only moves exponents, and is exact until a
 subnormals. A row is marked for repair unless every element stays within 2^-8.8 of its own block's largest magnitude.
 """
 
+import math
 import typing
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ from .fold_rows import fold_blocks, fold_dense, fold_words, headroom, survey
 
 ROW_MULTIPLE = tl.constexpr(16)
 """Rows of zeros pad the weight to a multiple of this, as torch._scaled_mm asks of its right operand."""
+# From this many rows, as experts have together, a survey takes many waves. Eight threads then share a row, not all.
+_TALL = 2**15
 
 
 class Folded(NamedTuple):
@@ -108,6 +111,8 @@ def _fold_inputs(
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
     SURVEY_ROWS: tl.constexpr,
+    SURVEY_WIDTH: tl.constexpr,
+    SCALE_VECTOR: tl.constexpr,
     HADAMARD: tl.constexpr,
 ) -> None:
     """A program takes a row of the input.
@@ -122,9 +127,10 @@ def _fold_inputs(
     if KEEP_PACKED:
         wait_for_inputs()
         if m < 0:
-            n = program * SURVEY_ROWS + tl.arange(0, SURVEY_ROWS)
-            data, scales = DATA + n[:, None] * data_stride, SCALE + n[:, None] * scale_stride
-            tops, marks = survey(data, scales, n[:, None] < N, K, FMT, X.dtype.element_ty)
+            n = tl.minimum(program * SURVEY_ROWS + tl.arange(0, SURVEY_ROWS), weight_rows - 1)
+            data = DATA + n[:, None] * data_stride
+            scales = SCALE + n[:, None] * (scale_stride // SCALE_VECTOR) * SCALE_VECTOR
+            tops, marks = survey(data, scales, n[:, None] < N, K, FMT, X.dtype.element_ty, SURVEY_WIDTH)
             _finish(ROW_SCALE + n, MARKED + n, tops, marks, FMT)
     if m >= 0:
         x, out, exact = X + m * x_stride, INPUTS + m * PADDED, EXACT_INPUTS + m * PADDED
@@ -167,8 +173,13 @@ def plan(device: torch.device, matmul: Matmul, strides: tuple[int, int, int], ke
 
     span = triton.next_power_of_2(padded)
     chunk = min(max(span, 1024), 16384)
+    warps = max(1, chunk // 2048)
     # A survey reads only scales, so a program takes as many rows as give it about half a chunk of them.
-    survey_rows = max(1, ROW_MULTIPLE.value * min(chunk, span) // span)
+    survey_rows, survey_width = max(1, ROW_MULTIPLE.value * min(chunk, span) // span), span // 32
+    vector = math.gcd(strides[2], triton.cdiv(k, 32), 16)
+    if n >= _TALL:
+        survey_width = max(min(survey_width, 8 * vector), survey_width // 8)
+        survey_rows = max(survey_rows, 16 * 32 * warps // max(survey_width, 8))
     weight = {"N": n, "data_stride": strides[1], "scale_stride": strides[2], "K": k, "FMT": fmt, "BLOCK": block_size}
     fold_weights = weights and Launch(
         _fold_weights,
@@ -182,7 +193,7 @@ def plan(device: torch.device, matmul: Matmul, strides: tuple[int, int, int], ke
     )
     fold_inputs = Launch(
         _fold_inputs,
-        (m + (weight_rows // survey_rows if keep_packed else 0),),
+        (m + (triton.cdiv(weight_rows, survey_rows) if keep_packed else 0),),
         device,
         *(inputs, exact_inputs, row_scale, marked),
         **weight,
@@ -193,8 +204,10 @@ def plan(device: torch.device, matmul: Matmul, strides: tuple[int, int, int], ke
         CARRY=exponent_carry(activation, settings.rounding),
         CHUNK=chunk,
         SURVEY_ROWS=survey_rows if keep_packed else None,
+        SURVEY_WIDTH=survey_width if keep_packed else None,
+        SCALE_VECTOR=vector if keep_packed else None,
         HADAMARD=settings.hadamard,
-        num_warps=max(1, chunk // 2048),
+        num_warps=warps,
         launch_pdl=True,
     )
     folded = Folded(inputs, exact_inputs, weights, row_scale, marked)

@@ -10,7 +10,7 @@ from ..common import blocks
 from ..common.hadamard import rotate
 from ..common.packing import load_blocks
 from ..common.permute import deal_to_threads
-from ..common.primitives import INTERPRETED, as_float, widen
+from ..common.primitives import INTERPRETED, as_float, opaque, widen
 from .fold_words import DEEPEST, fold_sixteens
 
 # Where the peak of an e4m3 block lands when its scale is 9 binades under the row's largest.
@@ -113,7 +113,13 @@ def fold_words(
 
 @triton.jit
 def survey(
-    data: tl.tensor, scales: tl.tensor, is_real: tl.tensor, K: tl.constexpr, FMT: tl.constexpr, dtype: tl.constexpr
+    data: tl.tensor,
+    scales: tl.tensor,
+    is_real: tl.tensor,
+    K: tl.constexpr,
+    FMT: tl.constexpr,
+    dtype: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """What fold_words would give for a column of rows in blocks of 32, nearly always from their scales alone.
 
@@ -121,14 +127,18 @@ def survey(
     """
     MAGNITUDES: tl.constexpr = 0x77777777 if FMT.bits == 4 else 0x7F7F7F7F
     BLOCKS: tl.constexpr = (K + 31) // 32
-    block = tl.arange(0, triton.next_power_of_2(BLOCKS))[None, :]
-    scale = tl.load(scales + block, is_real & (block < BLOCKS), 0).to(tl.int32)
-    top = tl.max(scale, 1)
+    highest, least = tl.zeros((scales.shape[0], WIDTH), tl.int32), tl.full((scales.shape[0], WIDTH), 255, tl.int32)
+    for first in tl.static_range(0, BLOCKS, WIDTH):
+        block = first + tl.arange(0, WIDTH)[None, :]
+        scale = tl.load(scales + block, is_real & (block < BLOCKS), 0).to(tl.int32)
+        highest, least = tl.maximum(highest, scale), tl.where(block < BLOCKS, tl.minimum(least, scale), least)
+    top = opaque(tl.max(highest, 1))
     lowest = tl.where(_out_of_range(top, FMT, dtype), 256, top - DEEPEST)[:, None]
     marked = top == 255
-    if tl.max((is_real & (block < BLOCKS) & (scale < lowest)).to(tl.int32)) != 0:
-        for start in range(0, FMT.bits * BLOCKS, 128):
-            word = start + tl.arange(0, 128)[None, :]
+    if tl.max((is_real & (tl.arange(0, WIDTH)[None, :] < BLOCKS) & (least < lowest)).to(tl.int32)) != 0:
+        STEP: tl.constexpr = 128 if WIDTH > 128 else WIDTH
+        for start in range(0, FMT.bits * BLOCKS, STEP):
+            word = start + tl.arange(0, STEP)[None, :]
             inside = is_real & (word < FMT.bits * BLOCKS)
             too_deep = inside & (tl.load(scales + word // FMT.bits, inside, 0).to(tl.int32) < lowest)
             marked |= tl.max(tl.load(data.to(tl.pointer_type(tl.int32)) + word, too_deep, 0) & MAGNITUDES, 1) != 0

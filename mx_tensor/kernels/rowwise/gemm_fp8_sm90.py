@@ -22,7 +22,7 @@ from ..common.primitives import as_bits, let_next_kernel_start, wait_for_inputs,
 from ..common.triton_internals import gl, gluon, hopper, mbarrier, tma_load, tma_store, tma_store_wait
 from ..nvidia.operands import load_scales, places, thread_layout, unzip
 from ..nvidia.tma import Tiling, tensor_map
-from . import strips
+from . import strips, wgmma
 from .fold import Folded
 from .fold_rows import headroom
 from .fold_words import fp4_table, fp4_to_e4m3, lower_e4m3, vouching_carries
@@ -133,15 +133,14 @@ def _multiply(weights: gl.tensor, step: gl.tuple, totals: gl.tuple, COUNT: gl.co
     for index in gl.static_range(COUNT + 2):
         part = gl.zeros((ROWS, PIECE), gl.float32, TOTAL)
         if index >= 2:
-            part = hopper.warpgroup_mma_wait(1 if index <= COUNT else 0, (sums[index - 2],))
+            part = wgmma.wait(sums[index - 2], 1 if index <= COUNT else 0, COUNT)
             if index == COUNT + 1:
                 mbarrier.arrive(free)
                 added += (totals[index - 2] + part,)
             else:
                 added += (_add_now(totals[index - 2], part),)
         if index < COUNT:
-            x = xs.index(first + index).permute((1, 0))
-            sums += (hopper.warpgroup_mma(weights, x, part, use_acc=never if index >= 2 else False, is_async=True),)
+            sums += (wgmma.start(weights, xs.index(first + index), part, never, index >= 2, COUNT),)
         if index == COUNT - 1:
             mbarrier.arrive(next_turn)
     for index in gl.static_range(COUNT, len(totals)):
@@ -160,7 +159,7 @@ def _block_scales(scales: gl.tuple, row: gl.tensor, step: gl.tensor, blocks: gl.
 def _request_scales(
     tile: gl.tensor, sizes: gl.tuple, scales: gl.tuple, FMT: gl.constexpr, PIECES: gl.constexpr, HALF: gl.constexpr
 ) -> gl.tuple:
-    """What a tile starts with. They are asked for while the one before it is stored."""
+    """A tile's corner and its first scales. They are asked for while the one before it is stored."""
     _, _, M, N, blocks = sizes
     _, W_SCALE, X_SCALE, _, _, _ = scales
     strip, first_n = _corner(gl.minimum(tile, _tile_count(sizes) - 1), sizes)
@@ -168,7 +167,7 @@ def _request_scales(
     row, _ = places(ROWS, 1)
     row = _field(sizes, strip, strips.GROUP, PIECES) * N + gl.minimum(first_n + ROWS * HALF + row, N - 1)
     scale = row if FMT is None else _block_scales(scales, row, 0, blocks, FMT)
-    return row, scale, gl.load(W_SCALE + row), gl.load(X_SCALE + m, m < M, 0.0)
+    return strip, first_n, row, scale, gl.load(W_SCALE + row), gl.load(X_SCALE + m, m < M, 0.0)
 
 
 @gluon.jit
@@ -216,11 +215,10 @@ def _consume(
     STAGES: gl.constexpr = ws.shape[0]
     PIECES: gl.constexpr = xs.shape[0] // STAGES
     slot, phase, turn = 0, 0, 1 - HALF
-    # False, but not to the compiler. It then reuses a sum's registers, where it would take a third set and spill.
     never = M < 0
-    row, next_scale, row_scale, x_scale = _request_scales(gl.program_id(0), sizes, scales, FMT, PIECES, HALF)
+    start = _request_scales(gl.program_id(0), sizes, scales, FMT, PIECES, HALF)
     for tile in range(gl.program_id(0), _tile_count(sizes), gl.num_programs(0)):
-        strip, first_n = _corner(tile, sizes)
+        strip, first_n, row, next_scale, row_scale, x_scale = start
         first_m, end = _field(sizes, strip, strips.FIRST, PIECES), _field(sizes, strip, strips.END, PIECES)
         leads, steps = _field(sizes, strip, strips.LEADS, PIECES) != 0, _field(sizes, strip, strips.STEPS, PIECES)
         outputs[3].index(HALF).store(x_scale)
@@ -260,9 +258,7 @@ def _consume(
         factor = gl.convert_layout(row_scale.reshape(ROWS), gl.SliceLayout(1, TOTAL), assert_trivial=True)[:, None]
         n = gl.minimum(first_n + gl.arange(0, ROWS, gl.SliceLayout(1, TOTAL)), N - 1)
         bias = None if BIAS is None else gl.load(BIAS + n)
-        row, next_scale, row_scale, x_scale = _request_scales(
-            tile + gl.num_programs(0), sizes, scales, FMT, PIECES, HALF
-        )
+        start = _request_scales(tile + gl.num_programs(0), sizes, scales, FMT, PIECES, HALF)
         _store(totals, outputs, (first_m, end, first_n, N), factor, bias, HALF)
     tma_store_wait(0)
 

@@ -42,9 +42,11 @@ def test_each_code_at_each_scale_is_right_or_not_finite(fmt, dtype, kernel_devic
         want = want.view(256, 32, 2, 4).mT.flatten(1)
     got = torch.empty_like(want, device=kernel_device)
     decode_rows[(16,)](data.view(torch.uint32).to(kernel_device), scale.to(kernel_device), got, fmt)
-    got = got.cpu()
+    has_headroom = fmt.bits < 8 and dtype == torch.bfloat16
+    got = got.cpu() * 2**24 if has_headroom else got.cpu()
     assert torch.equal(got[got.isfinite()], want[got.isfinite()])
-    assert torch.equal(got[:128].isfinite(), want[:128].isfinite()), "scales up to 1 must not need the exact loop"
+    fast = slice(127 - 103 if has_headroom else 0, 127 + 25 if dtype == torch.bfloat16 else 128)
+    assert torch.equal(got[fast].isfinite(), want[fast].isfinite()), "these scales must not need the exact loop"
 
 
 @triton.jit
@@ -52,7 +54,7 @@ def decode_nvfp4_rows(WORDS, SCALES, OUT, BYTE: tl.constexpr, FMT: tl.constexpr)
     dtype: tl.constexpr = OUT.dtype.element_ty
     row = tl.program_id(0) * 16 + tl.arange(0, 16)[:, None]
     words = tl.load(WORDS + row * 32 + tl.arange(0, 32)[None, :])
-    factor = decode.repeat(decode.e4m3_factors(tl.load(SCALES + row), BYTE, dtype), 32)
+    factor = decode.repeat(decode.e4m3_factors(tl.load(SCALES + row), BYTE, FMT, dtype), 32)
     tl.store(OUT + row * 256 + tl.arange(0, 256)[None, :], decode.decode_eights(words, words, factor, FMT, dtype))
 
 

@@ -47,6 +47,21 @@ def test_every_code_at_every_scale_is_read_as_dequantize_reads_it(fmt, dtype, m,
     torch.testing.assert_close(got.cpu(), weight.T[columns], rtol=0, atol=0, equal_nan=True)
 
 
+@GPU
+@pytest.mark.parametrize("m", [1, 64])
+@pytest.mark.parametrize("fmt", ["mxfp4", "mxfp6_e2m3", "mxfp6_e3m2"])
+def test_blocks_of_zeros_and_the_ends_of_the_fast_decode(fmt, m):
+    """Each tile has one kind of block, since any other could send it through the exact loop."""
+    scales = torch.tensor([0, 23, 24, 103, 151, 152, 160, 254, 255]).byte().repeat_interleave(256)
+    data, scale = oracle.quantize(torch.randn(len(scales), 256), fmt)
+    data[:, 4 * Format(fmt).bits :], scale[:, 1:], scale[:, 0] = 0, 0, scales
+    data.view(-1, 2, 128, data.shape[1])[:, 1] = 0
+    x, parts = torch.eye(256).bfloat16()[:m].cuda(), Parts(data.cuda(), scale.cuda())
+    got = linear.linear(x, parts, None, Settings(Format(fmt), backend="triton"))
+    want = oracle.dequantize(data, scale, fmt, torch.bfloat16).T[:m]
+    torch.testing.assert_close(got.cpu(), want, rtol=0, atol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize(("fmt", "largest"), [("mxfp8_e4m3", 448), ("mxfp8_e5m2", torch.nan)])
 def test_ocp_bytes_are_not_read_as_fnuz(fmt, largest, kernel_device):
     """As fnuz, 0x80 would be NaN and 0x7E a smaller number."""
@@ -64,7 +79,7 @@ def test_ocp_bytes_are_not_read_as_fnuz(fmt, largest, kernel_device):
 @pytest.mark.parametrize("bits", FORMAT_OF)
 def test_every_tiling_of_the_portable_kernel(bits, m, n, k, block_size, kernel_device):
     x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((m, k), (n, k), (n,)))
-    weight[-1] *= 2**20  # sends its tile through the exact loop
+    weight[-1] *= 2**20
     got, want = check_layer(x, weight, FORMAT_OF[bits], kernel_device, bias, block_size=block_size, backend="portable")
     oracle.assert_matmul(got[:, :-1], want[:, :-1])
 

@@ -55,6 +55,18 @@ def test_a_foreign_block_far_under_its_own_scale_is_marked(kernel_device):
     assert fold(torch.ones(1, 64).bfloat16(), data, scale, "mxfp8_e4m3", kernel_device).marked[:2].tolist() == [1, 0]
 
 
+@pytest.mark.parametrize("k", [96, 2880])
+def test_a_survey_of_a_tall_weight(k, kernel_device, monkeypatch):
+    monkeypatch.setattr(kernels.fold, "_TALL", 1)
+    scale = torch.randint(120, 127, (150, k // 32)).byte()
+    data = torch.full((150, k // 2), 0x11).byte()
+    scale[5, -1], scale[140, 1], scale[149, 0], scale[7, -1], data[7, -16:] = 100, 150, 255, 0, 0
+    folded = fold(torch.ones(3, k).bfloat16(), data, scale, "mxfp4", kernel_device, keep_packed=True)
+    assert folded.marked.nonzero().flatten().tolist() == [5, 140, 149]
+    assert torch.equal(folded.row_scale[:149], 2.0 ** (scale[:149].amax(1) - 127.0 - 6))
+    assert folded.row_scale[160:].tolist() == [2.0**-8] * 3
+
+
 @kept_packed
 def test_a_survey_finds_what_a_fold_does(fmt, kernel_device):
     x = one_row_for_each_depth()
