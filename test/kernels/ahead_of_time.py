@@ -147,20 +147,22 @@ def decoding_step(width=128):
     kernels.attention.attend(dense(1, 12 * width), rotation, ring, width, 4, 0.1, (head_norm,) * 2, dense(1, 8)[0])
 
 
-def packed_attention(formats, width, group, dtype=torch.bfloat16, in_a_step=False):
+def packed_attention(formats, width, group, dtype=torch.bfloat16, in_a_step=False, tokens=4096):
     """With sinks and a mask."""
     qkv, sinks = dense(1, (group + 2) * width, dtype), dense(1, group, dtype)[0]
     if in_a_step:
         rotation, ring = (dense(1, width, dtype),) * 2, dense(1, 10, torch.int64)[0]
-        return kernels.packed_attention.attend(formats, qkv, rotation, ring, width, group, 0.1, None, sinks)
-    keys, values = (packed(dense(4096, width)[None, None], fmt) for fmt in formats)
-    operands = dense(group, width, dtype)[None, :, None], keys, values, dense(1, 4096, torch.bool)[None, None], sinks
+        return kernels.packed_attention.attend(formats, qkv, rotation, ring, width, group, 0.1, None, sinks, tokens)
+    keys, values = (packed(dense(tokens, width)[None, None], fmt) for fmt in formats)
+    operands = dense(group, width, dtype)[None, :, None], keys, values, dense(1, tokens, torch.bool)[None, None], sinks
     return kernels.sdpa.prepare(*operands, formats, 0.1)(*operands)
 
 
 def attention_on_hopper():
     packed_attention((E4M3, FP4), 256, 4)
     packed_attention((FP6, E4M3), 96, 8, in_a_step=True)
+    packed_attention((E4M3, E4M3), 128, 4, tokens=512)
+    packed_attention((FP6, FP4), 64, 8, in_a_step=True, tokens=128)
 
 
 def generation_on_hopper():

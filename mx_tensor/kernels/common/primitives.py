@@ -89,3 +89,10 @@ def wait_for_inputs() -> None:
 def let_next_kernel_start() -> None:
     if nvidia_capability() >= 90:
         tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(at: tl.tensor) -> None:
+    """Into the L2 cache, which every write goes through. So it may come before `wait_for_inputs`."""
+    if nvidia_capability():
+        tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [at.to(tl.int64)], tl.int32, False, 1)

@@ -98,6 +98,7 @@ def _attend_to_ring(
     HEAD: tl.constexpr,
     QUERIES: tl.constexpr,
     TILE: tl.constexpr,
+    AHEAD: tl.constexpr,
 ) -> None:
     sequence, head, _ = place_of(heads, group * positions, QUERIES)
     keys, values = _parts_at(RING, (sequence * heads + head) * tl.load(RING + _CAPACITY), HEAD)
@@ -105,12 +106,10 @@ def _attend_to_ring(
     start = tl.maximum(end - tl.load(RING + _WINDOW).to(tl.int32), 0)
     mask_length, first = tl.load(RING + _MASK_LENGTH), tl.load(RING + _FIRST)
     mask = tl.load(RING + _MASK).to(tl.pointer_type(tl.int8)) + sequence * mask_length + first
-    wait_for_inputs()
-    let_next_kernel_start()
     run_pass(
         Q + sequence * heads * group * HEAD.width, HEAD.width, 0, keys, values, mask, 0, 0, 1,
         (mask_length - first).to(tl.int32), SINKS, PARTIALS, OUT, start, end, scale, heads, group, positions, splits,
-        HEAD, QUERIES, TILE, False,
+        HEAD, QUERIES, TILE, AHEAD, False,
     )  # fmt: skip
 
 
@@ -135,7 +134,7 @@ def attend(
     Launch(_append, (shape.batch * shape.heads,), qkv.device, **settings)(qkv, *rotation, ring, *norm_weights, query)
     splits = splits_for(qkv.device, qkv.dtype, head, shape, window)
     launches, partial_count = plan_passes(_attend_to_ring, qkv.device, head, shape, splits, scale=float(scale))
-    partials = qkv.new_empty(partial_count, dtype=torch.float32)
+    partials = qkv.new_empty(partial_count, dtype=torch.float32) if partial_count else None
     for launch in launches:
         launch(query, ring, sinks, out, partials)
     return out

@@ -1,6 +1,6 @@
-"""The second pass: one query's output from its partials, or from the dequantized operands where those are not finite.
+"""One query's output: from its partials, or from the dequantized operands where those are not finite.
 
-Arguments are as in `splits`.
+Arguments are as in `splits`. `sink` is the logit of a token whose value is zero.
 """
 
 import triton
@@ -31,7 +31,42 @@ def _dequantized(
 
 
 @triton.jit
+def normalizer(highest: tl.tensor, total: tl.tensor, sink: tl.tensor) -> tl.tensor:
+    """What turns a weighted sum of values into the output. A query that sees no token gives zeros, as in torch."""
+    higher = tl.maximum(highest, sink)
+    fading = tl.exp(highest - higher)
+    total = total * fading + tl.exp(sink - higher)
+    return fading / tl.where(total == 0, 1.0, total)
+
+
+@triton.jit
 def join_splits(
+    partials: tl.tensor, splits: tl.tensor, sink: tl.tensor, out: tl.tensor, HEAD: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    """Gives whether the output is finite."""
+    WIDE: tl.constexpr = HEAD.tile_width
+    channel, row = tl.arange(0, WIDE), tl.arange(0, TILE)
+    in_head = channel < HEAD.width
+    highest, total, mixed = (
+        tl.full((), LOWEST, tl.float32),
+        tl.zeros((TILE,), tl.float32),
+        tl.zeros((WIDE,), tl.float32),
+    )
+    for first in range(0, splits, TILE):
+        at, is_split = partials + first * HEAD.partial_size + row * HEAD.partial_size, row < splits - first
+        peaks, totals = tl.load(at + WIDE, is_split, LOWEST), tl.load(at + WIDE + 1, is_split, 0)
+        sums = tl.load(at[:, None] + channel[None, :], is_split[:, None] & in_head[None, :], 0.0)
+        higher = tl.maximum(highest, tl.max(peaks, 0))
+        weights, fading = tl.exp(peaks - higher), tl.exp(highest - higher)
+        mixed = mixed * fading + tl.sum(sums * weights[:, None], 0)
+        highest, total = higher, total * fading + totals * weights
+    mixed *= normalizer(highest, tl.sum(total, 0), sink)
+    tl.store(out + channel, narrow(mixed, out.dtype.element_ty), in_head)
+    return tl.sum(tl.abs(mixed), 0) < float("inf")
+
+
+@triton.jit
+def attend_exactly(
     query: tl.tensor,
     keys: tl.tuple,
     values: tl.tuple,
@@ -42,12 +77,9 @@ def join_splits(
     end: tl.tensor,
     scale: tl.tensor,
     sink: tl.tensor,
-    partials: tl.tensor,
-    splits: tl.tensor,
     out: tl.tensor,
     HEAD: tl.constexpr,
 ) -> None:
-    """`sink` is the logit of a token whose value is zero. With no `splits`, as in float32, all is computed here."""
     dtype: tl.constexpr = query.dtype.element_ty
     K_FMT: tl.constexpr = HEAD.keys
     V_FMT: tl.constexpr = HEAD.values
@@ -57,35 +89,20 @@ def join_splits(
     in_head = channel < HEAD.width
     floor = tl.maximum(sink, LOWEST)
 
+    q = widen(tl.load(query + channel, in_head, 0.0))[None, :]
     highest, total, mixed = floor, tl.exp(sink - floor), tl.zeros((WIDE,), tl.float32)
-    for first in range(0, splits, TILE):
-        at, is_split = partials + (first + row) * HEAD.partial_size, first + row < splits
-        sums = tl.load(at[:, None] + channel[None, :], is_split[:, None] & in_head[None, :], 0.0)
-        peaks, totals = tl.load(at + WIDE, is_split, LOWEST), tl.load(at + WIDE + 1, is_split, 0)
-        higher = tl.maximum(highest, tl.max(peaks, 0))
-        weights, fading = tl.exp(peaks - higher), tl.exp(highest - higher)
-        mixed = mixed * fading + tl.sum(sums * weights[:, None], 0)
-        highest, total = higher, total * fading + tl.sum(totals * weights, 0)
-
-    is_finite = tl.sum(tl.abs(mixed), 0) + total < float("inf")
-    if (splits == 0) | (is_finite == 0):
-        q = widen(tl.load(query + channel, in_head, 0.0))[None, :]
-        highest, total, mixed = floor, tl.exp(sink - floor), tl.zeros((WIDE,), tl.float32)
-        for first in range(start, end, TILE):
-            token = first + row
-            is_held = token < end
-            k = _dequantized(keys, token, is_held, HEAD.key_stride, HEAD.key_scale_stride, K_FMT, HEAD, dtype)
-            logits = tl.where(is_held, tl.sum(q * k, 1) * scale, 0.0)
-            logits += bias_of(load_mask(MASK, mask_stride, mask_length, token), is_held)
-            higher = tl.maximum(highest, tl.max(logits, 0))
-            weights, fading = tl.exp(logits - higher), tl.exp(highest - higher)
-            v = _dequantized(values, token, is_held, HEAD.value_stride, HEAD.value_scale_stride, V_FMT, HEAD, dtype)
-            # A mean, since a sum of values that are near the top of float32 would overflow.
-            before = total * fading
-            highest, total = higher, before + tl.sum(weights, 0)
-            inverse = 1.0 / tl.where(total == 0, 1.0, total)
-            mixed = mixed * (before * inverse) + tl.sum(v * (weights * inverse)[:, None], 0)
-    else:
-        # A query that sees no token gives zeros, as in torch.
-        mixed /= tl.where(total == 0, 1.0, total)
+    for first in range(start, end, TILE):
+        token = first + row
+        is_held = token < end
+        k = _dequantized(keys, token, is_held, HEAD.key_stride, HEAD.key_scale_stride, K_FMT, HEAD, dtype)
+        logits = tl.where(is_held, tl.sum(q * k, 1) * scale, 0.0)
+        logits += bias_of(load_mask(MASK, mask_stride, mask_length, token), is_held)
+        higher = tl.maximum(highest, tl.max(logits, 0))
+        weights, fading = tl.exp(logits - higher), tl.exp(highest - higher)
+        v = _dequantized(values, token, is_held, HEAD.value_stride, HEAD.value_scale_stride, V_FMT, HEAD, dtype)
+        # A mean, since a sum of values that are near the top of float32 would overflow.
+        before = total * fading
+        highest, total = higher, before + tl.sum(weights, 0)
+        inverse = 1.0 / tl.where(total == 0, 1.0, total)
+        mixed = mixed * (before * inverse) + tl.sum(v * (weights * inverse)[:, None], 0)
     tl.store(out + channel, narrow(mixed, dtype), in_head)

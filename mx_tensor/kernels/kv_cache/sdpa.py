@@ -9,7 +9,6 @@ import triton
 import triton.language as tl
 
 from ...torch_internals import allocator, current_cuda_device, current_cuda_stream
-from ..common.primitives import let_next_kernel_start, wait_for_inputs
 from ..common.workspace import with_scratch
 from .passes import Passes, Shape, place_of, plan_passes, run_pass, splits_for
 from .tiling import Formats, Head, alignment_of
@@ -18,7 +17,7 @@ from .tiling import Formats, Head, alignment_of
 _VARYING = [
     *("q_batch", "q_head", "q_position", "k_batch", "k_head", "k_scale_batch", "k_scale_head", "v_batch", "v_head"),
     *("v_scale_batch", "v_scale_head", "mask_batch", "mask_head", "mask_position", "mask_token", "tokens", "splits"),
-    *("heads", "group", "positions", "Q", "K_SCALE", "V_SCALE", "MASK", "SINKS"),
+    *("heads", "group", "Q", "K_SCALE", "V_SCALE", "MASK", "SINKS"),
 ]
 
 
@@ -57,33 +56,29 @@ def _attend_packed(
     HEAD: tl.constexpr,
     QUERIES: tl.constexpr,
     TILE: tl.constexpr,
+    AHEAD: tl.constexpr,
     MASK_VARIES: tl.constexpr,
-    K_ALIGNMENT: tl.constexpr,
-    V_ALIGNMENT: tl.constexpr,
 ) -> None:
     """The lower-case names of operands are their strides. Those of the elements count multiples of their alignment."""
     sequence, head, _ = place_of(heads, group * positions, QUERIES)
-    k, v = (
-        K + (sequence * k_batch + head * k_head) * K_ALIGNMENT,
-        V + (sequence * v_batch + head * v_head) * V_ALIGNMENT,
-    )
+    k = K + (sequence * k_batch + head * k_head) * HEAD.alignments[0]
+    v = V + (sequence * v_batch + head * v_head) * HEAD.alignments[1]
     keys = k, K_SCALE + sequence * k_scale_batch + head * k_scale_head
     values = v, V_SCALE + sequence * v_scale_batch + head * v_scale_head
     mask = None if MASK is None else MASK + sequence * mask_batch
-    wait_for_inputs()
-    let_next_kernel_start()
     run_pass(
         Q + sequence * q_batch, q_head, q_position, keys, values, mask, mask_head, mask_position, mask_token, tokens,
         SINKS, PARTIALS, OUT, tokens * 0, tokens, scale, heads, group, positions, splits, HEAD, QUERIES, TILE,
-        MASK_VARIES,
+        AHEAD, MASK_VARIES,
     )  # fmt: skip
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(device: torch.device, dtypes: object, head: Head, shape: Shape, splits: int, mask_varies: bool) -> Passes:
+def _plan(
+    device: torch.device, dtypes: object, head: Head, shape: Shape, splits: int | None, mask_varies: bool
+) -> Passes:
     """`dtypes` tells apart the calls whose tensors have other types."""
-    alignments = {"K_ALIGNMENT": alignment_of(head.keys), "V_ALIGNMENT": alignment_of(head.values)}
-    return plan_passes(_attend_packed, device, head, shape, splits, MASK_VARIES=mask_varies, **alignments)
+    return plan_passes(_attend_packed, device, head, shape, splits, MASK_VARIES=mask_varies)
 
 
 def _strides(t: torch.Tensor) -> list[int]:
@@ -121,18 +116,22 @@ def prepare(
         for launch in launches:
             launch.launcher.run(stream, *addresses, partials_at, *numbers)  # type: ignore[union-attr]
 
-    by_address = with_scratch(device, 4 * partial_count, launch_all)
+    with_partials = with_scratch(device, 4 * partial_count, launch_all) if partial_count else None
+    last = launches[-1]
 
     def attend(query: Any, keys: Any, values: Any, mask: Any, sinks: Any) -> torch.Tensor:
         out, k_at, v_at = empty(), keys[0].data_ptr(), values[0].data_ptr()
-        if launches[-1].launcher and not (k_at | v_at) % 16 and current_cuda_device() == index:
-            mask_at, sinks_at = None if mask is None else mask.data_ptr(), None if sinks is None else sinks.data_ptr()
-            by_address(
-                current_cuda_stream(index), query.data_ptr(), k_at, keys[1].data_ptr(), v_at, values[1].data_ptr(),
-                mask_at, sinks_at, out.data_ptr(),
+        if (launcher := last.launcher) and not (k_at | v_at) % 16 and current_cuda_device() == index:
+            addresses = (
+                query.data_ptr(), k_at, keys[1].data_ptr(), v_at, values[1].data_ptr(),
+                None if mask is None else mask.data_ptr(), None if sinks is None else sinks.data_ptr(), out.data_ptr(),
             )  # fmt: skip
+            if with_partials:
+                with_partials(current_cuda_stream(index), *addresses)
+            else:
+                launcher.run(current_cuda_stream(index), *addresses, None, *numbers)
             return out
-        partials = out.new_empty(partial_count, dtype=torch.float32)
+        partials = out.new_empty(partial_count, dtype=torch.float32) if partial_count else None
         mask = mask.view(torch.uint8) if mask is not None and mask.dtype == torch.bool else mask
         for launch in launches:
             launch(query, *keys[:2], *values[:2], mask, sinks, out, partials, *numbers)

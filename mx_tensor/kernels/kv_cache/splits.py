@@ -17,7 +17,7 @@ column of pointers or None, the stride between its tokens, and its length. Later
 import triton
 import triton.language as tl
 
-from ..common.primitives import as_bits, as_float, nvidia_capability, plain_dot, widen
+from ..common.primitives import as_bits, as_float, narrow, nvidia_capability, plain_dot, prefetch, widen
 from .planes import load_words, plane, plane_count, plane_unit
 from .tiling import ROWS
 
@@ -113,14 +113,14 @@ def attend_to_split(
     start: tl.tensor,
     end: tl.tensor,
     scale: tl.tensor,
-    partials: tl.tensor,
     HEAD: tl.constexpr,
     QUERIES: tl.constexpr,
     TILE: tl.constexpr,
-) -> None:
-    """`queries`, `is_query` and `partials` are columns, in which the queries repeat for each block of a chunk.
+    AHEAD: tl.constexpr,
+) -> tl.tuple:
+    """`queries` and `is_query` are columns, in which the queries repeat for each block of a chunk.
 
-    Each query's partial is its weighted sum of values, then its highest logit, and the sum of the weights.
+    Gives the weighted sums of values, for `store_sums`, and columns of the highest logit and of the sum of the weights.
     """
     dtype: tl.constexpr = queries.dtype.element_ty
     K_FMT: tl.constexpr = HEAD.keys
@@ -129,6 +129,12 @@ def attend_to_split(
     BLOCKS: tl.constexpr = _ROWS // QUERIES
     CHUNKS: tl.constexpr = (HEAD.blocks + BLOCKS - 1) // BLOCKS
     SHAPE: tl.constexpr = (BLOCKS, QUERIES, TILE)
+
+    # Triton fetches nothing ahead that is narrower than four bytes, so the scales and the mask are fetched by hand.
+    token = tl.arange(0, TILE)
+    next_k_scales = _load_scales(keys[1], start, end, HEAD.key_scale_stride, HEAD.blocks, SHAPE)
+    next_v_scales = _load_scales(values[1], start, end, HEAD.value_scale_stride, HEAD.blocks, SHAPE)
+    next_mask = load_mask(MASK, mask_stride, mask_length, start + token[None, :])
 
     q, factors, heaviest, mixed = (), (), (), ()
     for chunk in tl.static_range(CHUNKS):
@@ -140,17 +146,16 @@ def attend_to_split(
             mixed += (tl.zeros((_ROWS, BLOCKS * 32 // V_PLANES), tl.float32),)
     highest, total = tl.full((QUERIES,), LOWEST, tl.float32), tl.zeros((QUERIES,), tl.float32)
 
-    # Triton fetches nothing ahead that is narrower than four bytes, so the scales and the mask are fetched by hand.
-    token = tl.arange(0, TILE)
-    next_k_scales = _load_scales(keys[1], start, end, HEAD.key_scale_stride, HEAD.blocks, SHAPE)
-    next_v_scales = _load_scales(values[1], start, end, HEAD.value_scale_stride, HEAD.blocks, SHAPE)
-    next_mask = load_mask(MASK, mask_stride, mask_length, start + token[None, :])
     for first in range(start, end, TILE):
         k_scales, v_scales = next_k_scales, next_v_scales
         bias = bias_of(next_mask, token[None, :] < end - first)
         next_k_scales = _load_scales(keys[1], first + TILE, end, HEAD.key_scale_stride, HEAD.blocks, SHAPE)
         next_v_scales = _load_scales(values[1], first + TILE, end, HEAD.value_scale_stride, HEAD.blocks, SHAPE)
         next_mask = load_mask(MASK, mask_stride, mask_length, first + TILE + token[None, :])
+        if AHEAD:
+            later = tl.minimum(first + AHEAD * TILE + token, end - 1).to(tl.int64)
+            prefetch(keys[1] + later * HEAD.key_scale_stride)
+            prefetch(values[1] + later * HEAD.value_scale_stride)
 
         terms = tl.full(SHAPE, -0.0, tl.float32)
         for chunk in tl.static_range(CHUNKS):
@@ -181,12 +186,26 @@ def attend_to_split(
         heaviest, mixed = units, sums
 
     UNIT: tl.constexpr = plane_unit(V_FMT.bits, V_FMT.emin, nvidia_capability())
+    summed = ()
     for chunk in tl.static_range(CHUNKS):
         unit = heaviest[chunk].reshape(_ROWS)[:, None] * (UNIT / _TOP)
         for index in tl.static_range(V_PLANES):
-            channel, is_own = _own_columns(chunk, index, V_PLANES, HEAD.width, SHAPE)
-            summed = mixed[chunk * V_PLANES + index] * unit * _DROP
-            tl.store(partials + channel, summed, is_query & is_own)
-    is_first = is_query & (tl.arange(0, _ROWS)[:, None] < QUERIES)
-    tl.store(partials + HEAD.tile_width, _for_each_row(highest, SHAPE), is_first)
-    tl.store(partials + HEAD.tile_width + 1, _for_each_row(total, SHAPE), is_first)
+            summed += (mixed[chunk * V_PLANES + index] * unit * _DROP,)
+    return summed, _for_each_row(highest, SHAPE), _for_each_row(total, SHAPE)
+
+
+@triton.jit
+def store_sums(
+    rows: tl.tensor, is_query: tl.tensor, sums: tl.tuple, factor: tl.tensor, HEAD: tl.constexpr, QUERIES: tl.constexpr
+) -> tl.tensor:
+    """Each times `factor`, to a column of pointers. Gives whether all are finite."""
+    FMT: tl.constexpr = HEAD.values
+    PLANES: tl.constexpr = plane_count(FMT.bits)
+    SHAPE: tl.constexpr = (_ROWS // QUERIES, QUERIES)
+    sizes = tl.zeros(sums[0].shape, tl.float32)
+    for index in tl.static_range(len(sums)):
+        channel, is_own = _own_columns(index // PLANES, index % PLANES, PLANES, HEAD.width, SHAPE)
+        scaled = sums[index] * factor
+        tl.store(rows + channel, narrow(scaled, rows.dtype.element_ty), is_query & is_own)
+        sizes += tl.where(is_query & is_own, tl.abs(scaled), 0.0)
+    return tl.sum(tl.sum(sizes, 1), 0) < float("inf")

@@ -117,8 +117,13 @@ def _eager_attention(
         return NotImplemented
     if type(query) not in ops.PLAIN_TYPES or type(attn_mask) not in ops.PLAIN_TYPES or query.is_nested:
         return NotImplemented
-    if torch.is_grad_enabled() and any(
-        t is not None and t.requires_grad for t in (query, key, value, attn_mask, sinks)
+    # Spelled out, since a generator would show in the time of a short call.
+    if torch.is_grad_enabled() and (
+        query.requires_grad
+        or key.requires_grad
+        or value.requires_grad
+        or (attn_mask is not None and attn_mask.requires_grad)
+        or (sinks is not None and sinks.requires_grad)
     ):
         return NotImplemented
     if dtype := is_autocasting() and autocast_dtype(query):

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, un
     "formats, width, group, slot, window, dtype",
     [
         (("mxfp6", "mxfp8"), 80, 2, 75, 70, torch.bfloat16),
+        (("mxfp6", "mxfp8"), 80, 2, 75, None, torch.bfloat16),
         pytest.param(("mxfp8", "mxfp4"), 128, 4, 5000, None, torch.bfloat16, marks=pytest.mark.gpu),
         pytest.param(("mxfp4", "mxfp6_e3m2"), 256, 7, 900, 512, torch.float16, marks=pytest.mark.gpu),
         pytest.param(("mxfp8_e5m2", "mxint8"), 64, 8, 0, None, torch.bfloat16, marks=pytest.mark.gpu),

@@ -11,15 +11,18 @@ from attention_oracle import assert_attention, values_of
 from mx_tensor import MXTensor, kernels, on_fallback, to_mx
 from mx_tensor.backends.attention import pieces, routing
 from mx_tensor.backends.linear import forget_routes
+from mx_tensor.kernels.kv_cache import tiling
 from mx_tensor.tensor.ops.attention import attention_with_sinks
 
 BF16, FP16 = torch.bfloat16, torch.float16
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, under the interpreter.
 
 
-@pytest.fixture
-def where(kernel_device, monkeypatch):
+@pytest.fixture(params=["one launch if short", "two passes"])
+def where(request, kernel_device, monkeypatch):
     """Nothing but the kernels can then serve."""
+    if request.param == "two passes":
+        monkeypatch.setattr(tiling, "MOST_TOKENS_IN_ONE_LAUNCH", 0)
     monkeypatch.setattr(routing, "takes_kernel", lambda _: True)
     monkeypatch.delattr(pieces, "attend")
     forget_routes()
@@ -54,7 +57,9 @@ def on_gpu(*case):
         (("mxfp4", "mxfp8"), 128, 7, 33, 1, BF16, (1, 1)),
         (("mxfp6", "mxint8"), 80, 3, 1, 2, FP16, (1, 1)),
         (("mxfp8_e5m2", "mxfp6_e3m2"), 256, 1, 40, 3, BF16, (1, 1)),
+        (("mxfp4", "mxfp4"), 128, 4, 300, 1, BF16, (1, 1)),
         (("mxint8", "mxfp8_e5m2"), 160, 2, 20, 1, torch.float32, (1, 2)),
+        on_gpu(("mxfp8", "mxfp8"), 128, 4, 512, 1, BF16, (8, 8)),
         on_gpu(("mxfp8", "mxfp8"), 128, 4, 9001, 1, BF16, (2, 2)),
         on_gpu(("mxfp4", "mxfp4"), 128, 4, 20000, 1, BF16, (1, 1)),
         on_gpu(("mxfp4", "mxfp4"), 256, 8, 3000, 2, BF16, (2, 1)),
@@ -63,18 +68,33 @@ def on_gpu(*case):
     ],
 )
 def test_formats_and_shapes(where, monkeypatch, formats, width, group, tokens, positions, dtype, heads):
-    """The second pass would hide a first that gave NaN, at a great cost in time."""
+    """The exact way would hide a matmul that gave NaN, at a great cost in time."""
     launch, partials = kernels.launch.Launch.__call__, []
 
     def watched(self, *arguments):
-        if "QUERIES" in self.bound and self.bound["TILE"]:
+        if self.bound.get("QUERIES") and arguments[8] is not None:
             partials.append(arguments[8].zero_())
         launch(self, *arguments)
 
     kernels.sdpa._plan.cache_clear()
     monkeypatch.setattr(kernels.launch.Launch, "__call__", watched)
+    if where == "cpu" and dtype != torch.float32:
+        monkeypatch.setattr("mx_tensor.kernels.kv_cache.passes.attend_exactly", None)
     check(*operands(where, formats, width, group, tokens, positions, dtype, heads))
-    assert dtype == torch.float32 or (partials[0].any() and partials[0].isfinite().all())
+    assert all(each.any() and each.isfinite().all() for each in partials)
+    if not tiling.MOST_TOKENS_IN_ONE_LAUNCH:
+        assert partials or dtype == torch.float32
+    elif where == "cpu":
+        assert not partials
+
+
+def test_more_splits_than_the_second_pass_takes_at_once(where):
+    check(*operands(where, ("mxfp8_e5m2", "mxfp6_e3m2"), 256, 1, 33 * tiling.LEAST_TOKENS_IN_A_SPLIT))
+
+
+@pytest.mark.parametrize("programs, splits", [(64, 8), (32, 16), (128, 4), (300, 3), (500, 1), (600, 3), (5000, 1)])
+def test_splits_fill_the_fewest_waves(programs, splits):
+    assert tiling.split_count(tiling.Tiling(4, 64, 2, 3, 4), programs, 132, 32768, BF16) == splits
 
 
 @pytest.mark.parametrize("fmt", oracle.FORMATS)
@@ -138,6 +158,14 @@ def test_values_saturate_as_when_dequantized(where, dtype, byte):
     v.scale.view(torch.uint8)[..., 0] = byte
     assert values_of(v).max() == torch.finfo(dtype).max
     check(q * 0.1, k, v)
+
+
+def test_the_exact_way_finds_each_querys_mask_and_sink(where):
+    q, k, v = operands(where, group=5, tokens=9, positions=2, heads=(2, 2))
+    v.scale.view(torch.uint8)[1, 1] += 60
+    mask, sinks = torch.rand(2, 10, 2, 9, device=where) < 0.7, torch.randn(10).to(q)
+    out = attention_with_sinks(q, k, v, mask, enable_gqa=True, sinks=sinks)
+    assert_attention(out, q, k, v, attn_mask=mask, sinks=sinks)
 
 
 def test_nan_reaches_what_it_would_if_dequantized(where):
