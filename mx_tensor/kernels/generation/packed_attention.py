@@ -98,7 +98,6 @@ def _attend_to_ring(
     HEAD: tl.constexpr,
     QUERIES: tl.constexpr,
     TILE: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     sequence, head, _ = place_of(heads, group * positions, QUERIES)
     keys, values = _parts_at(RING, (sequence * heads + head) * tl.load(RING + _CAPACITY), HEAD)
@@ -109,7 +108,7 @@ def _attend_to_ring(
     run_pass(
         Q + sequence * heads * group * HEAD.width, HEAD.width, 0, keys, values, mask, 0, 0, 1,
         (mask_length - first).to(tl.int32), SINKS, PARTIALS, OUT, start, end, scale, heads, group, positions, splits,
-        HEAD, QUERIES, TILE, AHEAD, False,
+        HEAD, QUERIES, TILE, False,
     )  # fmt: skip
 
 

@@ -82,7 +82,6 @@ def run_pass(
     HEAD: tl.constexpr,
     QUERIES: tl.constexpr,
     TILE: tl.constexpr,
-    AHEAD: tl.constexpr,
     MASK_VARIES: tl.constexpr,
 ) -> None:
     """The first pass, or the only one if there are no PARTIALS. If QUERIES is 0, the second, with a TILE of splits.
@@ -128,7 +127,6 @@ def run_pass(
         if PARTIALS is None:
             sums, highest, total = attend_to_split(
                 queries, is_query, keys, values, mask, mask_stride, mask_length, start, end, scale, HEAD, QUERIES, TILE,
-                AHEAD,
             )  # fmt: skip
             factor = normalizer(highest, total, _sink_of(SINKS, first_head + tl.minimum(query, count - 1) // positions))
             is_done = store_sums(OUT + (before + query) * HEAD.width, is_query, sums, factor, HEAD, QUERIES)
@@ -137,7 +135,7 @@ def run_pass(
             begin = start + tl.program_id(1) * share
             sums, highest, total = attend_to_split(
                 queries, is_query, keys, values, mask, mask_stride, mask_length, begin, tl.minimum(begin + share, end),
-                scale, HEAD, QUERIES, TILE, AHEAD,
+                scale, HEAD, QUERIES, TILE,
             )  # fmt: skip
             partials = PARTIALS + ((before + query) * splits + tl.program_id(1)) * HEAD.partial_size
             store_sums(partials, is_query, sums, 1.0, HEAD, QUERIES)
@@ -200,7 +198,7 @@ def plan_passes(
     queries = shape.batch * shape.heads * shape.group * shape.positions
     bound |= {"heads": shape.heads, "group": shape.group, "positions": shape.positions, "splits": splits or 0}
     bound |= {"HEAD": head, "launch_pdl": True}
-    first = {"QUERIES": tiling.queries, "TILE": tiling.tokens, "AHEAD": tiling.ahead, "num_warps": tiling.warps}
+    first = {"QUERIES": tiling.queries, "TILE": tiling.tokens, "num_warps": tiling.warps}
     first |= {"num_stages": 1} if torch.version.hip else {"num_stages": tiling.stages}
     if tiling.registers and not torch.version.hip:
         first["maxnreg"] = tiling.registers
@@ -209,5 +207,5 @@ def plan_passes(
     launches = [Launch(kernel, (_programs(tiling, shape), splits), device, **bound, **first)] if splits else []
     # Each turn of the second pass waits for memory, so one should do. Two sizes keep the compiles few.
     tile = 16 if splits <= 16 else 8192 // head.tile_width
-    launches.append(Launch(kernel, (queries,), device, **bound, QUERIES=0, TILE=tile, AHEAD=0, num_stages=1))
+    launches.append(Launch(kernel, (queries,), device, **bound, QUERIES=0, TILE=tile, num_stages=1))
     return Passes(launches, max(queries * splits * head.partial_size, 4))

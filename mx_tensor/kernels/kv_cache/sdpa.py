@@ -56,7 +56,6 @@ def _attend_packed(
     HEAD: tl.constexpr,
     QUERIES: tl.constexpr,
     TILE: tl.constexpr,
-    AHEAD: tl.constexpr,
     MASK_VARIES: tl.constexpr,
 ) -> None:
     """The lower-case names of operands are their strides. Those of the elements count multiples of their alignment."""
@@ -69,7 +68,7 @@ def _attend_packed(
     run_pass(
         Q + sequence * q_batch, q_head, q_position, keys, values, mask, mask_head, mask_position, mask_token, tokens,
         SINKS, PARTIALS, OUT, tokens * 0, tokens, scale, heads, group, positions, splits, HEAD, QUERIES, TILE,
-        AHEAD, MASK_VARIES,
+        MASK_VARIES,
     )  # fmt: skip
 
 

@@ -17,7 +17,7 @@ column of pointers or None, the stride between its tokens, and its length. Later
 import triton
 import triton.language as tl
 
-from ..common.primitives import as_bits, as_float, narrow, nvidia_capability, plain_dot, prefetch, widen
+from ..common.primitives import as_bits, as_float, narrow, nvidia_capability, plain_dot, widen
 from .planes import load_words, plane, plane_count, plane_unit
 from .tiling import ROWS
 
@@ -116,7 +116,6 @@ def attend_to_split(
     HEAD: tl.constexpr,
     QUERIES: tl.constexpr,
     TILE: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> tl.tuple:
     """`queries` and `is_query` are columns, in which the queries repeat for each block of a chunk.
 
@@ -152,10 +151,6 @@ def attend_to_split(
         next_k_scales = _load_scales(keys[1], first + TILE, end, HEAD.key_scale_stride, HEAD.blocks, SHAPE)
         next_v_scales = _load_scales(values[1], first + TILE, end, HEAD.value_scale_stride, HEAD.blocks, SHAPE)
         next_mask = load_mask(MASK, mask_stride, mask_length, first + TILE + token[None, :])
-        if AHEAD:
-            later = tl.minimum(first + AHEAD * TILE + token, end - 1).to(tl.int64)
-            prefetch(keys[1] + later * HEAD.key_scale_stride)
-            prefetch(values[1] + later * HEAD.value_scale_stride)
 
         terms = tl.full(SHAPE, -0.0, tl.float32)
         for chunk in tl.static_range(CHUNKS):

@@ -59,23 +59,21 @@ class Tiling(NamedTuple):
     """As many as its registers and shared memory hold at once. Tokens are split to fill whole waves of them."""
     registers: int | None = None
     """The most that a thread may have, which lets more programs run at once."""
-    ahead: int = 0
-    """How many tiles ahead to prefetch the scales, which are loaded only one ahead whatever the stages."""
 
 
 # By a head's tile width, and whether more than 4 queries share it. First for elements of 8 bits, then for fewer.
 TILINGS = {
     (64, False): (Tiling(8, 32, 1, 3, 12, 168), Tiling(8, 64, 1, 3, 8)),
     (64, True): (Tiling(8, 32, 1, 3, 12, 168), Tiling(8, 64, 1, 3, 8)),
-    (128, False): (Tiling(4, 64, 2, 3, 4), Tiling(4, 32, 1, 4, 8, None, 4)),
-    (128, True): (Tiling(8, 32, 1, 3, 8), Tiling(8, 32, 1, 4, 8, None, 4)),
+    (128, False): (Tiling(4, 64, 2, 3, 4), Tiling(4, 32, 1, 3, 8)),
+    (128, True): (Tiling(8, 32, 1, 3, 8), Tiling(8, 32, 1, 3, 8)),
     (256, False): (Tiling(4, 32, 2, 3, 4), Tiling(4, 32, 2, 3, 4)),
     (256, True): (Tiling(4, 32, 2, 3, 4), Tiling(4, 32, 2, 3, 4)),
 }
 # Likewise, by tile width alone. With 8 queries a plane of fp4 is so narrow that every warp would do all the work.
 ONE_LAUNCH_TILINGS = {
-    64: (Tiling(4, 256, 8, 3), Tiling(4, 256, 8, 3)),
-    128: (Tiling(4, 256, 8, 3), Tiling(4, 256, 8, 3)),
+    64: (Tiling(4, 256, 8, 3), Tiling(4, 256, 4, 3)),
+    128: (Tiling(4, 256, 8, 3), Tiling(4, 256, 4, 3)),
     256: (Tiling(4, 128, 8, 3), Tiling(4, 128, 8, 3)),
 }
 MOST_TOKENS_IN_ONE_LAUNCH = 768

@@ -112,19 +112,15 @@ def factors(scale: tl.tensor, FMT: tl.constexpr, dtype: tl.constexpr) -> tl.tens
         return factor.to(tl.uint16, bitcast=True).to(tl.uint32) * 0x10001
 
 
-import os
-
-_LIFT = tl.constexpr(
-    "{ .reg .pred zeros; setp.eq.u32 zeros, $2, 0; mov.b32 $0, $1; @zeros "
-    + os.environ.get("LIFT", "max")
-    + ".u32 $0, $0, 24; }"
-)
+_LIFT_PTX = tl.constexpr("{ .reg .pred p; setp.eq.u32 p, $2, 0; mov.b32 $0, $1; @p max.u32 $0, $0, $3; }")
 
 
 @triton.jit
-def lift_zeros(scale: tl.tensor, codes: tl.tensor, FMT: tl.constexpr) -> tl.tensor:
-    """A block of zeros has the least scale, but loses nothing. `codes` is the bitwise or of its words."""
-    return tl.inline_asm_elementwise(_LIFT, "=&r,r,r", [scale, codes], tl.uint32, True, 1)
+def lift_zeros(scale: tl.tensor, codes: tl.tensor, LEAST: tl.constexpr) -> tl.tensor:
+    """A block of zeros has scale byte 0, but no bits to lose, so it gets the LEAST. `codes` is the or of its words."""
+    return tl.inline_asm_elementwise(
+        _LIFT_PTX, "=&r,r,r,r", [scale, codes, tl.cast(LEAST, tl.uint32)], tl.uint32, True, 1
+    )
 
 
 _TWO_E4M3_PTX = tl.constexpr(

@@ -139,8 +139,6 @@ def _multiply(
             words = operands.unzip(ws.index(slot).load(operands.thread_layout(TILE_N, gl.num_warps(), RUN)))
         if EXACT and RAGGED and FMT.bits == 8:
             words = operands.without_padding(words, K - step * TILE_K - block * 32)
-        if not EXACT:
-            scales = operands.with_zeros_lifted(scales, words, FMT, xs.dtype)
         for index in gl.static_range(TILE_K // SLICE):
             weights = operands.decode_slice(words, scales, index, FMT, xs.dtype, EXACT)
             weights = gl.convert_layout(weights, gl.DotOperandLayout(0, TOTAL, 2), assert_trivial=True)

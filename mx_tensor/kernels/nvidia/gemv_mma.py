@@ -35,7 +35,6 @@ from .operands import (
     places,
     restored,
     vector_words,
-    with_zeros_lifted,
     without_padding,
 )
 
@@ -169,8 +168,6 @@ def _multiply(
             next_inputs = _request_inputs(x_words, m < M, x_word, step + 1, K, buffers)
         if EXACT and RAGGED and FMT.bits == 8:
             words = without_padding(words, K - step * STEP - block * 32)
-        if not EXACT:
-            scales = with_zeros_lifted(scales, words, FMT, dtype)
         for index in gl.static_range(TILE_K // SLICE):
             weights = decode_slice(words, scales, index, FMT, dtype, EXACT).reshape(WARPS, TILE_N, SLICE)
             weights = gl.convert_layout(weights, gl.DotOperandLayout(0, TOTAL, 2), assert_trivial=True)

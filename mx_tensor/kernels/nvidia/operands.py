@@ -132,50 +132,6 @@ def without_padding(words: gl.tuple, real: gl.tensor) -> gl.tuple:
     return cleared
 
 
-import os
-
-BRANCH = gl.constexpr(os.environ.get("LIFT", "branch") == "branch")
-
-
-@triton.constexpr_function
-def _lift_ptx(count: int, block_words: int, headroom: int) -> str:
-    """Operands come in twos, for a thread's rows: `count` results, the scales that they are tied to, and the words."""
-    product = "".join(f"mul.lo.u32 any, any, ${index};" for index in range(1, 2 * count))
-    lifts = ""
-    for index in range(2 * count):
-        first, *others = (4 * count + 2 * (index // 2 * block_words + word) + index % 2 for word in range(block_words))
-        lifts += f"mov.b32 any, ${first};" + "".join(f"or.b32 any, any, ${other};" for other in others)
-        lifts += f"setp.eq.u32 p, any, 0; @p max.u32 ${index}, ${index}, {headroom};"
-    return f"""{{ .reg .b32 any; .reg .pred p; mov.b32 any, $0; {product} setp.ne.u32 p, any, 0;
-        vote.sync.all.pred p, p, 0xFFFFFFFF; @p bra.uni DONE; {lifts} DONE: }}"""
-
-
-@triton.constexpr_function
-def _lift_constraints(count: int, block_words: int) -> str:
-    return ",".join(["=&r"] * 2 * count + [str(tied) for tied in range(2 * count)] + ["r"] * 2 * count * block_words)
-
-
-@gluon.jit
-def with_zeros_lifted(scales: gl.tuple, words: gl.tuple, FMT: gl.constexpr, dtype: gl.constexpr) -> gl.tuple:
-    """A block of zeros has scale byte 0, which the fast decode refuses. This gives it the least that it takes.
-
-    Looking at the codes would slow a GEMV by 4%, so a warp does only if the product of some thread's bytes is 0.
-    """
-    HEADROOM: gl.constexpr = decode.headroom(FMT, dtype == gl.bfloat16)
-    if FMT.has_tensor_scale or HEADROOM == 0 or not BRANCH:
-        return scales
-    else:
-        COUNT: gl.constexpr = len(scales)
-        return tl.inline_asm_elementwise(
-            _lift_ptx(COUNT, FMT.bits, HEADROOM),
-            _lift_constraints(COUNT, FMT.bits),
-            scales + words,
-            (gl.uint32,) * COUNT,
-            True,
-            2,
-        )
-
-
 @gluon.jit
 def decode_slice(
     words: gl.tuple, scales: gl.tuple, INDEX: gl.constexpr, FMT: gl.constexpr, dtype: gl.constexpr, EXACT: gl.constexpr
@@ -191,12 +147,12 @@ def decode_slice(
         scale_value = decode.repeat(blocks.scale_values(scale.to(gl.int32)), 16)
         values = blocks.scaled(elements, gl.convert_layout(scale_value, elements.type.layout), FMT, dtype)
     else:
-        if HEADROOM > 0 and not FMT.has_tensor_scale and not BRANCH:
+        if HEADROOM > 0 and not FMT.has_tensor_scale:
             BLOCK_WORDS: gl.constexpr = FMT.bits
             codes = words[INDEX // 2 * BLOCK_WORDS]
             for index in gl.static_range(1, BLOCK_WORDS):
                 codes |= words[INDEX // 2 * BLOCK_WORDS + index]
-            scale = decode.lift_zeros(scale, codes, FMT)
+            scale = decode.lift_zeros(scale, codes, HEADROOM)
         values = _decode(words, INDEX, scale, FMT, dtype)
     return deal_to_threads(values, 16, 2)
 

@@ -56,8 +56,8 @@ def start(
 ) -> gl.base_value:
     """`weights @ x.T` for two [64, 128] operands, laid out as `old`, and if REUSES, in its registers.
 
-    `never` is false, but not to the compiler, which would otherwise take another set of registers and spill. Each branch
-    has its own LABEL, or the compiler would share their first instructions, and branch while those are in flight.
+    `never` is false, but not to the compiler, which would otherwise take another set of registers and spill. Each
+    branch has its own LABEL, or the compiler would share their first instructions, and branch with those in flight.
     """
     if _WRITTEN_OUT:
         a, b, c, d = split4(weights.to(gl.uint8, bitcast=True).to(gl.uint32))

@@ -59,6 +59,7 @@ def test_blocks_of_zeros_and_the_ends_of_the_fast_decode(fmt, m):
     x, parts = torch.eye(256).bfloat16()[:m].cuda(), Parts(data.cuda(), scale.cuda())
     got = linear.linear(x, parts, None, Settings(Format(fmt), backend="triton"))
     want = oracle.dequantize(data, scale, fmt, torch.bfloat16).T[:m]
+    want[:, scales == 255] = torch.nan
     torch.testing.assert_close(got.cpu(), want, rtol=0, atol=0, equal_nan=True)
 
 
