@@ -204,3 +204,10 @@ no layer matches 'h.0.attn'; the layers have names such as 'model.embed_tokens',
 a plan has each layer's activation, rounding, block_size and hadamard; set them there
 cannot read the plan missing.json: No such file or directory""",
     )
+
+
+def test_a_size_need_not_rotate_the_layers_that_are_skipped():
+    tiny("Llama").save_pretrained("dense")
+    run(f"quantize dense out --size 110KB --hadamard 64 --skip *.down_proj {SAMPLE}")
+    layer = mx_tensor.from_pretrained("out").model.layers[0].mlp
+    assert layer.up_proj.weight.hadamard == 64 and not isinstance(layer.down_proj.weight, MXTensor)

@@ -79,7 +79,9 @@ def _share_left(candidate: Candidate) -> float:
 
 
 def _left_open(model: Any, given: Patterns, config: MXInferenceConfig) -> list[Candidate]:
-    candidates = select(model, {"*": config}, None)
+    # A layer that `given` decides may be one that `config` cannot rotate.
+    decided: Patterns = dict.fromkeys(given)
+    candidates = select(model, decided | {"*": config} | decided, None)
     matcher = Matcher(given, (layer.name for c in candidates for layer in c.layers))
     return [c for c in candidates if not any(matcher.matching(layer.name) for layer in c.layers)]
 
