@@ -211,3 +211,13 @@ def test_a_size_need_not_rotate_the_layers_that_are_skipped():
     run(f"quantize dense out --size 110KB --hadamard 64 --skip *.down_proj {SAMPLE}")
     layer = mx_tensor.from_pretrained("out").model.layers[0].mlp
     assert layer.up_proj.weight.hadamard == 64 and not isinstance(layer.down_proj.weight, MXTensor)
+
+
+@pytest.mark.parametrize("layout", ["mx_tensor", "compressed-tensors"])
+def test_a_size_allows_for_the_matrices_of_rotations_only_where_they_are_stored(layout, tmp_path):
+    tiny("Llama").save_pretrained("dense")
+    options = f"--hadamard 32 --layout {layout}"
+    run(f"quantize dense least --weight mxfp4 {options}")
+    size = size_of(tmp_path / "least") + 8000
+    run(f"quantize dense out --size {size} {options} {SAMPLE}")
+    assert size - 8000 < size_of(tmp_path / "out") <= size

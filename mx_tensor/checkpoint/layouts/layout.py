@@ -134,6 +134,8 @@ class Layout(NamedTuple):
     """Whether it has a matrix for each expert, even where the model's own checkpoint has a stack."""
     other_methods: tuple[str, ...] = ()
     """Its other names as a quant_method."""
+    beside: Callable[[str, MXTensor], Tensors] = lambda name, t: {}
+    """What `flatten` gives besides a tensor's own parts, which a size must allow for."""
 
     @property
     def is_written(self) -> bool:

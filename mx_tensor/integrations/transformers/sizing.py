@@ -9,6 +9,7 @@ import torch
 from ...checkpoint.files.shards import STORED_DTYPES
 from ...checkpoint.layouts.layout import Layout
 from ...checkpoint.reading import Checkpoint
+from ...tensor.core import MXTensor
 from ...workflow.config import MXInferenceConfig
 from ...workflow.naming import is_embedding_or_head
 from ...workflow.patterns import Matcher, Patterns
@@ -129,7 +130,9 @@ def _footprint(
     first = next(iter(packings.values()))
 
     def bytes_of(name: str, t: torch.Tensor) -> int:
-        return bytes_in_file(name, t, total, 2 * len(t) if layout.splits_experts and t.ndim == 3 else 1)
+        beside = layout.beside(name, t) if isinstance(t, MXTensor) else {}
+        own = bytes_in_file(name, t, total, 2 * len(t) if layout.splits_experts and t.ndim == 3 else 1)
+        return own + sum(bytes_in_file(*each, total) for each in beside.items())
 
     # Shards are no larger than the source's, and any two in a row hold more than one could.
     rest = FILE_BYTES * (2 * len(source.shards.metadata) - 1)

@@ -50,9 +50,7 @@ def bytes_in_file(name: str, t: torch.Tensor, total: int, pieces: int = 1) -> in
     parts = sum(entry + len(part) for part in NAMES[: len(t._parts)])
     # A file holds a tensor scale once for each matrix.
     floats = len(t._parts.floats) * max(pieces, math.prod(t.shape[:-2])) * torch.float32.itemsize
-    # compressed-tensors stores the matrix of a rotation beside each layer.
-    rotation = 0 if t.hadamard is None else t.hadamard**2 * torch.float32.itemsize + entry
-    return t._data.nbytes + t._scale.nbytes + floats + rotation + pieces * (parts + described + _SETTINGS_BYTES)
+    return t._data.nbytes + t._scale.nbytes + floats + pieces * (parts + described + _SETTINGS_BYTES)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from ..layout import Layout
 from .reading import read
 from .schemes import NAME, Scheme
+from .transforms import stored_matrix
 from .writing import config_of_schemes, flatten, quantization_config
 
 __all__ = ["LAYOUT", "Scheme", "config_of_schemes"]
@@ -16,4 +17,5 @@ LAYOUT = Layout(
     quantization_config,
     scale_suffixes=(".weight_scale",),
     splits_experts=True,
+    beside=stored_matrix,
 )

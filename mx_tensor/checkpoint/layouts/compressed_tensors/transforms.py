@@ -7,6 +7,7 @@ import torch
 
 from ....common.messages import listed, shown
 from ....numerics import hadamard
+from ....tensor.core import MXTensor
 from ...files.shards import Shards
 from ..layout import Decoded, Json, Packed, Tensors, quantization_of
 
@@ -25,7 +26,8 @@ def _matrix_name(layer: str, group: str) -> str:
     return f"{layer}.{group}_input.weight"
 
 
-def stored_matrix(layer: str, size: int | None) -> Tensors:
+def stored_matrix(name: str, t: MXTensor) -> Tensors:
+    layer, size = name.removesuffix(".weight"), t.hadamard
     return {} if size is None else {_matrix_name(layer, _group_name(size)): hadamard.matrix(size)}
 
 

@@ -24,7 +24,7 @@ _ASKED_BY_VLLM = ("0.gate_proj", "0.up_proj", "0.down_proj")
 def flatten(name: str, t: MXTensor) -> Tensors:
     data, scale, *floats = stored_parts(t)
     parts = {name: data.view(torch.float8_e4m3fn)} if t.format.bits == 8 else {f"{name}_packed": data}
-    parts |= stored_matrix(name.removesuffix(".weight"), t.hadamard)
+    parts |= stored_matrix(name, t)
     if not floats:
         return parts | {f"{name}_scale": scale}
     if not floats[0].any():
