@@ -80,6 +80,26 @@ def test_we_run_what_the_peer_writes(targets, tmp_path):
     assert_near(output(model), want)
 
 
+def rewrite_without_matrices(folder, old, new):
+    """Layers share their matrix, so a writer may not store it for each."""
+    tensors = {name.replace(old, new): t for name, t in tensors_in(folder).items() if "v_input" not in name}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def test_a_linear_that_is_named_like_an_embedding_is_rotated(tmp_path, capsys):
+    written_by_peer(tmp_path)
+    rewrite_without_matrices(tmp_path, "o_proj", "embedding_projection")
+    main(["inspect", str(tmp_path)])
+    assert capsys.readouterr().out.count("hadamard 32") == 14
+
+
+def test_a_transform_that_finds_no_layer_is_refused(tmp_path):
+    written_by_peer(tmp_path, [DOWN])
+    rewrite_without_matrices(tmp_path, "model.layers", "layers")
+    with pytest.raises(ValueError, match=f"{DOWN} at run time, .* the files have no such layer"):
+        mx_tensor.from_pretrained(tmp_path)
+
+
 def test_other_transforms_are_refused(tmp_path):
     written_by_peer(tmp_path, [DOWN])
     config, tensors, messages = config_in(tmp_path), tensors_in(tmp_path), []

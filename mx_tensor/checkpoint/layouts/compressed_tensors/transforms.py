@@ -1,7 +1,7 @@
 """Rotations as compressed-tensors spells them: a transform of a layer's input, and its inverse in the weight."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 
@@ -68,9 +68,10 @@ class Transforms:
 
     def apply(self, shards: Shards, weights: dict[str, Packed | Decoded]) -> list[str]:
         """Marks the `weights` that are rotated. Gives the names of the stored matrices, which are then of no use."""
-        matrices = []
-        for use in self._uses:
-            for layer in filter(use.matches, self._layers(shards, weights)):
+        matrices, layers = [], self._layers(shards, weights) if self._uses else {}
+        targeted = {use: [name for name in layers if use.matches(name, layers[name])] for use in self._uses}
+        for use, own in targeted.items():
+            for layer in own:
                 packed = weights.get(f"{layer}.weight")
                 if not isinstance(packed, Packed):
                     raise use.refusal(shown(layer), "it rotates only the inputs of packed layers")
@@ -85,18 +86,24 @@ class Transforms:
                 weights[f"{layer}.weight"] = packed._replace(spec=packed.spec._replace(hadamard=use.size))
         if unused := {name for name in shards.tensors if self._is_matrix(name)} - set(matrices):
             raise ValueError(f"no transform in config.json targets the layer of {listed(unused)}; {_CURE}")
+        # The weights would stay rotated and their inputs not, and the files need not have a matrix to show that.
+        if idle := next((use for use, own in targeted.items() if not own), None):
+            raise idle.refusal(listed(idle.targets), "the files have no such layer")
         return matrices
 
     def _is_matrix(self, name: str) -> bool:
         return any(name.endswith(_matrix_name("", use.group)) for use in self._uses)
 
-    def _layers(self, shards: Shards, weights: Mapping[str, object]) -> Iterator[str]:
-        """All that may be a Linear. The files do not give classes, and a head that is tied is not in them at all."""
+    def _layers(self, shards: Shards, weights: Mapping[str, object]) -> dict[str, bool]:
+        """Whether each seems to be a Linear. The files do not give classes, and a tied head is not in them at all."""
         names = {*weights, *(n for n, t in shards.tensors.items() if len(t.shape) == 2 and not self._is_matrix(n))}
-        ignored = quantization_of(self._model_config).get("ignore") or ()
-        if self._model_config.get("tie_word_embeddings") or "lm_head" in ignored:
+        config = quantization_of(self._model_config)
+        if self._model_config.get("tie_word_embeddings") or "lm_head" in (config.get("ignore") or ()):
             names.add("lm_head.weight")
-        return (name.removesuffix(".weight") for name in sorted(names) if name.endswith(".weight"))
+        # Then what is quantized is a Linear whatever its name, as Gemma's embedding_projection is.
+        are_linear = all(group.get("targets") == ["Linear"] for group in config["config_groups"].values())
+        layers = (name.removesuffix(".weight") for name in sorted(names) if name.endswith(".weight"))
+        return {name: (are_linear and f"{name}.weight" in weights) or not _EMBEDDING.fullmatch(name) for name in layers}
 
 
 class _Use:
@@ -105,14 +112,14 @@ class _Use:
     def __init__(self, name: str, group: Json, use: Json) -> None:
         self.group, self.size, self._location = name, group.get("head_dim", 0), use["location"]
         given = use["targets"], use.get("ignore") or []
-        targets, ignored = ([each] if isinstance(each, str) else list(each) for each in given)
-        self._targets, self._ignored = _Names(targets), _Names(ignored)
-        if reason := self._why_foreign(group, targets):
-            raise self.refusal(listed(targets), reason)
+        self.targets, ignored = ([each] if isinstance(each, str) else list(each) for each in given)
+        self._chosen, self._ignored = _Names(self.targets), _Names(ignored)
+        if reason := self._why_foreign(group):
+            raise self.refusal(listed(self.targets), reason)
 
-    def _why_foreign(self, group: Json, targets: list[str]) -> str | None:
+    def _why_foreign(self, group: Json) -> str | None:
         """Sylvester's matrix is its own inverse, so `inverse` makes no difference."""
-        if self._location != "input" or any(_CLASS.fullmatch(each) and each != "Linear" for each in targets):
+        if self._location != "input" or any(_CLASS.fullmatch(each) and each != "Linear" for each in self.targets):
             return "it transforms only the inputs of linear layers"
         if group["type"] != "hadamard" or group.get("randomize") or group.get("requires_grad"):
             return "it has only the type hadamard, neither randomized nor trained"
@@ -120,8 +127,8 @@ class _Use:
             return f"it needs a head_dim of 16, 32, 64 or 128, not {group.get('head_dim')}"
         return None
 
-    def matches(self, layer: str) -> bool:
-        return self._targets.matches(layer) and not self._ignored.matches(layer)
+    def matches(self, layer: str, is_linear: bool) -> bool:
+        return self._chosen.matches(layer, is_linear) and not self._ignored.matches(layer, is_linear)
 
     def refusal(self, layers: str, reason: str) -> ValueError:
         return ValueError(
@@ -137,6 +144,6 @@ class _Names:
         self._plain = set(targets)
         self._patterns = [re.compile(target[3:]) for target in targets if target.startswith("re:")]
 
-    def matches(self, layer: str) -> bool:
-        is_by_class = "Linear" in self._plain and not _EMBEDDING.fullmatch(layer)
+    def matches(self, layer: str, is_linear: bool) -> bool:
+        is_by_class = is_linear and "Linear" in self._plain
         return is_by_class or layer in self._plain or any(pattern.match(layer) for pattern in self._patterns)
