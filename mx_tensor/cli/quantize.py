@@ -51,7 +51,7 @@ def add_quantize(commands: Any) -> argparse.ArgumentParser:
         "--hadamard",
         type=at_least(1),
         metavar="N",
-        help="rotate inputs and weights in groups of 16, 32, 64 or 128, which 4-bit activations need",
+        help="rotate inputs and weights in groups of 16, 32, 64 or 128; for 4-bit activations, with --calibration",
     )
     add("--skip", action="append", default=[], metavar="PATTERN", help="layers to leave dense, as '*.mlp'; repeatable")
     add("--size", help="choose the best mix whose weight files fit in this, such as 4.5GB; needs --calibration")

@@ -86,7 +86,7 @@ class MXInferenceConfig(_InferenceFields):
       activations in another format beside it have 32.
     - `backend`: "auto", or the name of a route, which forces it and raises if it cannot serve.
     - `hadamard`: 16, 32, 64 or 128 rotates each group of that many inputs before their cast, and the weight to match.
-      That spreads outliers, which 4-bit activations need. None, the default, does not rotate.
+      That spreads outliers: use it with 4-bit activations and calibration. None, the default, does not rotate.
     """
 
 

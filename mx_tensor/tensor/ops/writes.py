@@ -65,10 +65,8 @@ def _shared_tensor_scale(target: MXTensor, values: torch.Tensor) -> torch.Tensor
     """The one that `values` must be cast with, if any."""
     if not target._spec.shares_tensor_scale:
         return None
-    kept, needed = (
-        target._parts[2],
-        ops.row_scales(values.movedim(target.axis, -1), target._spec.tagged_format),
-    )
+    kept = target._parts[2]
+    needed = ops.row_scales(values.movedim(target.axis, -1), target._spec.tagged_format)
     # Values that were dequantized to bfloat16 may have been rounded up.
     if not kept.is_meta and bool((needed.movedim(-1, target.axis) > multiplier(kept) * (1 + 2**-7)).any()):
         raise RuntimeError(
@@ -89,13 +87,7 @@ def _in_dtype(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _same_blocks(a: MXTensor, b: MXTensor) -> bool:
     if a._spec.window is not None:
         return False
-    return (a.shape, a.format, a.axis, a.block_size, a.hadamard) == (
-        b.shape,
-        b.format,
-        b.axis,
-        b.block_size,
-        b.hadamard,
-    )
+    return all(getattr(a, name) == getattr(b, name) for name in ("shape", "format", "axis", "block_size", "hadamard"))
 
 
 @implements(aten.fill_.Scalar, aten.fill_.Tensor, aten.zero_.default)
