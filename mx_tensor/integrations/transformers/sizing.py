@@ -9,6 +9,7 @@ import torch
 from ...checkpoint.files.shards import STORED_DTYPES
 from ...checkpoint.layouts.layout import Layout
 from ...checkpoint.reading import Checkpoint
+from ...tensor.core import MXTensor
 from ...workflow.config import MXInferenceConfig
 from ...workflow.naming import is_embedding_or_head
 from ...workflow.patterns import Matcher, Patterns
@@ -79,7 +80,9 @@ def _share_left(candidate: Candidate) -> float:
 
 
 def _left_open(model: Any, given: Patterns, config: MXInferenceConfig) -> list[Candidate]:
-    candidates = select(model, {"*": config}, None)
+    # A layer that `given` decides may be one that `config` cannot rotate.
+    decided: Patterns = dict.fromkeys(given)
+    candidates = select(model, decided | {"*": config} | decided, None)
     matcher = Matcher(given, (layer.name for c in candidates for layer in c.layers))
     return [c for c in candidates if not any(matcher.matching(layer.name) for layer in c.layers)]
 
@@ -127,7 +130,9 @@ def _footprint(
     first = next(iter(packings.values()))
 
     def bytes_of(name: str, t: torch.Tensor) -> int:
-        return bytes_in_file(name, t, total, 2 * len(t) if layout.splits_experts and t.ndim == 3 else 1)
+        beside = layout.beside(name, t) if isinstance(t, MXTensor) else {}
+        own = bytes_in_file(name, t, total, 2 * len(t) if layout.splits_experts and t.ndim == 3 else 1)
+        return own + sum(bytes_in_file(*each, total) for each in beside.items())
 
     # Shards are no larger than the source's, and any two in a row hold more than one could.
     rest = FILE_BYTES * (2 * len(source.shards.metadata) - 1)
