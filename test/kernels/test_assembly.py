@@ -45,7 +45,7 @@ HOPPER = {
     | {"_deal_scales": "STG", "_grouped_across_sm90": "HGMMA"},
     "fp8": {"_list_strips": "STG.E.128", "_fold_weights": "STG.E.128", "_fold_inputs": "LDG.E.128"}
     | {"_gemm_fp8_sm90": "QGMMA", "_repair": "HGMMA"},
-    "experts in training": {"_lay_out_groups": "STG", "_survey_groups": "LDG.E.128", "_cast_groups": "STG.E.128"}
+    "experts in training": {"_lay_out_groups": "STG", "_survey_groups": "LDG", "_cast_groups": "STG.E.128"}
     | {"_fold_rows_and_survey": "LDG.E.128", "_count_group_jobs": "LDG", "_repair_groups": "HGMMA"}
     | {"_times_dense_stack": "HGMMA", "_sum_over_dense_groups": "HGMMA"},
     "generation": {"_add_norm": "LDG.E.128", "_gate": "MUFU.EX2", "_route": "SHFL", "_gathered_gemv": "HMMA"}

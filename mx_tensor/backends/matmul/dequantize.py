@@ -21,7 +21,7 @@ class Dequantize(Backend):
         if not costs.is_timed(hardware):
             return costs.DEQUANTIZE
         m, n, k, inputs, weight_pass, work, _ = costs.terms_of(matmul, hardware)
-        cast = 0.81 + 1.32 * inputs if matmul.settings.activation else 0
+        cast = 0.81 + 1.32 * inputs if matmul.settings.activation or matmul.settings.hadamard else 0
         wide_waves = ceil_div(ceil_div(m, 128) * ceil_div(n, 256), hardware.sm_count)
         decoding = (0.79 + 0.025 * matmul.settings.weight.bits) * weight_pass
         return 3.8 + cast + decoding + 1.76 * work + 0.46 * wide_waves * k / 1024

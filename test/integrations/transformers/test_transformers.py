@@ -103,7 +103,7 @@ def test_a_reader_that_knows_nothing_of_mx_fails(tmp_path, monkeypatch):
         ({"quantization_config": "mx_tensor"}, '"quant_method": "mx_tensor"'),
         ({"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}}, "never run"),
         ({"architectures": ["pipeline"]}, "no model class 'pipeline'"),
-        ({"quantization_config": {"quant_method": "mx_tensor", "version": 3}}, "upgrade mx_tensor"),
+        ({"quantization_config": {"quant_method": "mx_tensor", "version": 99}}, "upgrade mx_tensor"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantized by 'gptq'"),
     ],
 )

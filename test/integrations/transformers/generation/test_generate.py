@@ -173,7 +173,7 @@ def test_lengths_share_a_graph_and_batch_sizes_do_not_pile_up(graph_device, monk
         with torch.inference_mode(length % 2 == 1):
             assert_as_ordinary(model, report, prompt(model, batch, length), max_new_tokens=2)
         seen += [graph for graph in graphs.values() if graph not in seen]
-    assert len(seen) == 3 and [batch for _, batch in graphs] == [3, 1]
+    assert len(seen) == 3 and [batch for _, (batch, _) in graphs] == [3, 1]
 
 
 @pytest.mark.gpu
