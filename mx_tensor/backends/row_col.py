@@ -48,21 +48,20 @@ def lines_allocator(device: torch.device, count: int, length: int, block_size: i
     return lambda: Lines(data(), block_scale(), scale())
 
 
-def _tuned(device: torch.device, plan: Callable[[], Callable[..., None]]) -> Callable[..., bool]:
-    """Runs tuned kernels and says so, unless Triton cannot compile them. `serves` stays true: graphs rely on it."""
-    planned = functools.cache(plan)
-
-    def ran(*arguments: Any) -> bool:
-        if hardware_of(device).only_portable_because:
-            return False
+def tuned_or(device: torch.device, tuned: Callable[[], Any], portable: Callable[[], Any]) -> Any:
+    """`serves` stays true if Triton cannot compile a kernel, since graphs rely on it."""
+    if not hardware_of(device).only_portable_because:
         try:
-            planned()(*arguments)
+            return tuned()
         except CompileError as error:
             give_up_tuned_kernels(device, error)
-            return False
-        return True
+    return portable()
 
-    return ran
+
+def _tuned(device: torch.device, plan: Callable[[], Callable[..., None]]) -> Callable[..., bool]:
+    """Runs the planned kernels if it can, and says whether it did."""
+    planned = functools.cache(plan)
+    return lambda *arguments: tuned_or(device, lambda: planned()(*arguments), lambda: False) is not False
 
 
 def fill_unfolded(

@@ -5,19 +5,17 @@ An operand is a list. That of a matrix's rows is their `Lines`. That of its colu
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .. import kernels
 from ..kernels.common.arguments import GROUP_SPAN, Lines, folded_format
-from ..kernels.common.errors import CompileError
 from ..numerics.formats import Format, as_format
 from ..numerics.rounding import as_rounding
 from ..torch_internals import constant_when_compiled
 from . import groups, row_col, row_col_twins
-from .common.hardware import give_up_tuned_kernels, hardware_of
+from .common.hardware import hardware_of
 from .ops import custom_op, undispatched
 
 _LONGEST_SURVEYED_ROW = 16384
@@ -34,16 +32,6 @@ def serves(device: torch.device, dtype: torch.dtype, activation: str, weight: st
 def can_survey(width: int, down: bool) -> bool:
     """Whether the read of a stack's rows in forward can also survey its columns, which saves backward a read."""
     return not down and width <= _LONGEST_SURVEYED_ROW
-
-
-def _tuned_or(device: torch.device, tuned: Callable[[], Any], portable: Callable[[], Any]) -> Any:
-    """`serves` stays true if Triton cannot compile a kernel, since graphs rely on it."""
-    if not hardware_of(device).only_portable_because:
-        try:
-            return tuned()
-        except CompileError as error:
-            give_up_tuned_kernels(device, error)
-    return portable()
 
 
 def _matmuls(device: torch.device) -> Any:
@@ -97,7 +85,9 @@ def fold_groups(
         spread = groups.spread(x, ends, GROUP_SPAN, 1)
         row_col.fill_unfolded(down, spread.t(), *cast, None if seeds is None else seeds[1:])
 
-    _tuned_or(x.device, lambda: kernels.group_cast.fold_tokens(x, ends, seeds, cast, along, down, starts), unfolded)
+    row_col.tuned_or(
+        x.device, lambda: kernels.group_cast.fold_tokens(x, ends, seeds, cast, along, down, starts), unfolded
+    )
     return [*parts, starts]
 
 
@@ -153,7 +143,7 @@ def folded_by_stack(
         seed = None if seeds is None else seeds[:1]
         return groups.times_rounded_stack(x, stack, ends, down, down, fmt, rounding, block_size, seed, None)
 
-    return _tuned_or(stack.device, tuned, portable), found
+    return row_col.tuned_or(stack.device, tuned, portable), found
 
 
 def _column_values(lines: Lines, starts: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -179,4 +169,4 @@ def folded_over_groups(a: list[torch.Tensor], b: list[torch.Tensor], dtype: torc
         values = functools.partial(_column_values, starts=starts, dtype=dtype)
         return groups.sum_over(values(left).t(), values(right).t(), starts[1:] // GROUP_SPAN, GROUP_SPAN, dtype)
 
-    return _tuned_or(starts.device, tuned, portable)
+    return row_col.tuned_or(starts.device, tuned, portable)
