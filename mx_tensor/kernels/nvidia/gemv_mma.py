@@ -155,26 +155,30 @@ def _multiply(
         # Asked for now, since after the loop nothing would hide the wait.
         own = gl.program_id(0) * TILE_N + gl.arange(0, TILE_N, gl.SliceLayout(0, gl.SliceLayout(2, TOTAL)))
         tensor_scale = gl.load(TENSOR_SCALE + gl.minimum(own, N - 1))
-    for step in range(STEPS):
-        words, scales = next_words, next_scales
-        if buffers is None:
-            inputs = _input_operands(next_inputs, SPREAD)
-        else:
-            async_copy.wait_group(0)
-            inputs = _input_operands(buffers.index(step % 2).load(INPUTS), SPREAD)
-        if STEPS > 1 and step + 1 < STEPS:  # Triton 3.6 fails on a copy in a branch that is never taken.
-            next_words = load_runs(data_rows, word, (step + 1) * (4 * RUN * WARPS), BLOCKS * FMT.bits, RUN, RAGGED)
-            next_scales = load_scales(scale_rows, block, (step + 1) * (STEP // 32), BLOCKS, 2, RAGGED, FMT)
-            next_inputs = _request_inputs(x_words, m < M, x_word, step + 1, K, buffers)
-        if EXACT and RAGGED and FMT.bits == 8:
-            words = without_padding(words, K - step * STEP - block * 32)
-        for index in gl.static_range(TILE_K // SLICE):
-            weights = decode_slice(words, scales, index, FMT, dtype, EXACT).reshape(WARPS, TILE_N, SLICE)
-            weights = gl.convert_layout(weights, gl.DotOperandLayout(0, TOTAL, 2), assert_trivial=True)
-            x = deal_to_threads(pair_up(halves(inputs[index // SPREAD], dtype), FMT.bits), 16, 2)
-            x = x.reshape(WARPS, 8, SLICE).permute(0, 2, 1)
-            x = gl.convert_layout(x, gl.DotOperandLayout(1, TOTAL, 2), assert_trivial=True)
-            totals = totals[1:] + (mma_v2(weights, x, totals[0]),)  # noqa: RUF005 (Triton cannot unpack here)
+    # With two steps in a turn, fewer loaded words are copied. Only MXFP4's decode is bound by such instructions.
+    TURN: gl.constexpr = 2 if FMT.bits == 4 and TILE_M == 2 and not (EXACT or FMT.has_tensor_scale or STEPS % 2) else 1
+    for first in range(0, STEPS, TURN):
+        for later in gl.static_range(TURN):
+            step = first + later
+            words, scales = next_words, next_scales
+            if buffers is None:
+                inputs = _input_operands(next_inputs, SPREAD)
+            else:
+                async_copy.wait_group(0)
+                inputs = _input_operands(buffers.index(step % 2).load(INPUTS), SPREAD)
+            if STEPS > 1 and step + 1 < STEPS:  # Triton 3.6 fails on a copy in a branch that is never taken.
+                next_words = load_runs(data_rows, word, (step + 1) * (4 * RUN * WARPS), BLOCKS * FMT.bits, RUN, RAGGED)
+                next_scales = load_scales(scale_rows, block, (step + 1) * (STEP // 32), BLOCKS, 2, RAGGED, FMT)
+                next_inputs = _request_inputs(x_words, m < M, x_word, step + 1, K, buffers)
+            if EXACT and RAGGED and FMT.bits == 8:
+                words = without_padding(words, K - step * STEP - block * 32)
+            for index in gl.static_range(TILE_K // SLICE):
+                weights = decode_slice(words, scales, index, FMT, dtype, EXACT).reshape(WARPS, TILE_N, SLICE)
+                weights = gl.convert_layout(weights, gl.DotOperandLayout(0, TOTAL, 2), assert_trivial=True)
+                x = deal_to_threads(pair_up(halves(inputs[index // SPREAD], dtype), FMT.bits), 16, 2)
+                x = x.reshape(WARPS, 8, SLICE).permute(0, 2, 1)
+                x = gl.convert_layout(x, gl.DotOperandLayout(1, TOTAL, 2), assert_trivial=True)
+                totals = totals[1:] + (mma_v2(weights, x, totals[0]),)  # noqa: RUF005 (Triton cannot unpack here)
 
     total = totals[0]
     column = gl.arange(0, 8, gl.SliceLayout(0, gl.SliceLayout(1, TOTAL)))[None, None, :]
