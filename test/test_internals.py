@@ -225,7 +225,8 @@ def test_each_name_of_triton_and_what_the_kernels_take_from_it(triton_internals)
         if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in found
     }
     assert ("hopper", "warpgroup_mma") in used
-    assert [f"{name}.{attribute}" for name, attribute in used if not hasattr(found[name], attribute)] == []
+    missing = {f"{name}.{attribute}" for name, attribute in used if not hasattr(found[name], attribute)}
+    assert missing <= {"gl.inline_asm"}  # `wgmma.py` uses that only where it exists.
 
 
 def test_a_name_of_triton_that_has_moved_is_named(triton_internals, monkeypatch):

@@ -33,7 +33,8 @@ class TritonFP8(Backend):
         m, n, k, inputs, weight_pass, work, _ = costs.terms_of(matmul, hardware)
         problem = m, n, k, matmul.settings.weight.bits, hardware.sm_count
         multiply = heuristics.fp8_microseconds(heuristics.fp8_tiles(*problem), *problem)
-        return 5.7 + 0.69 * inputs + 0.053 * weight_pass + 0.19 * work + multiply
+        # In a long run it draws more power than cuBLAS, so the clock falls with the amount of work.
+        return 5.7 + 0.69 * inputs + 0.053 * weight_pass + 0.5 * work + multiply
 
     def grouped_cost(self, matmul: Matmul, experts: int, hardware: Hardware) -> float:
         fewest = (
