@@ -46,7 +46,7 @@ triton: with this many rows, it is cheapest to decode the weight in registers
 triton: with this many rows, it is cheapest to decode the weight in registers
 triton_fp8: with this many rows, it is cheapest to fold the weight in registers, for the fp8 tensor cores
 dequantize: with this many rows, decoding the weight once is cheapest, and the fp8 matmul needs MX activations
-triton_fp8: with this many rows, it is cheapest to fold the weight in registers, for the fp8 tensor cores
+scaled_mm: with this many rows, fp8 tensor cores repay folding the scales into e4m3
 dequantize: with this many rows, decoding the weight once is cheapest, and mxint8 does not fit the fp8 matmul's e4m3
 dequantize: the fused kernel takes blocks of 32, not 64
 dequantize: the tensor-core kernels take bfloat16 or float16 inputs, not float32
@@ -80,8 +80,7 @@ sm_86    portable   portable   dequantize dequantize e4m3, e4m3 x e4m3, e5m2 x e
 sm_89    triton     portable   dequantize dequantize mxfp4, e4m3
 sm_89    triton     portable   dequantize scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4, mxfp4 x e4m3, e5m2 x e5m2, e2m3 x e2m3
 sm_90    triton     triton     triton     dequantize mxfp4, e4m3
-sm_90    triton     triton     triton     scaled_mm  e4m3 x e4m3, e5m2 x e5m2
-sm_90    triton     triton     triton     triton_fp8 mxfp4 x mxfp4, mxfp4 x e4m3
+sm_90    triton     triton     triton     scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4, mxfp4 x e4m3, e5m2 x e5m2
 sm_90    triton     triton     scaled_mm  scaled_mm  e2m3 x e2m3
 sm_100   triton     portable   dequantize dequantize mxfp4, e4m3, e2m3 x e2m3
 sm_100   triton     scaled_mm  scaled_mm  scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4
@@ -222,7 +221,7 @@ def test_sm_121_takes_dot_scaled_only_under_a_triton_that_has_its_instructions(m
 
 
 def test_slower_memory_favours_the_kernel_that_writes_no_folded_weight():
-    matmul = layer(4096, weight=E4M3, activation=E4M3)
+    matmul = layer(1024, 14336, activation=E4M3)
     cards = (dataclasses.replace(HOPPER, bandwidth=bandwidth) for bandwidth in (4.8e12, 3.35e12))
     assert [choose_route(matmul, card).backend for card in cards] == ["scaled_mm", "triton_fp8"]
 
