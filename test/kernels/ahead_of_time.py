@@ -41,6 +41,7 @@ def pretend_to_be(name):
     """Makes launches compile for `name`, and add a report to the list that this gives."""
     if name.startswith("gfx"):
         target = GPUTarget("hip", name, 64 if name.startswith("gfx9") else 32)
+        torch.version.hip = "7.0"  # Launches ask torch which options the compiler takes.
     else:
         target = GPUTarget("cuda", int(name.removeprefix("sm_")), 32)
 

@@ -145,8 +145,10 @@ def test_hopper_machine_code(part, tmp_path, kernel_device):
         assert not any(re.match(r"F2FP.*\bR1\b", text) for _, text in report["sass"]), name
         if name in ("_attend_packed", "_attend_to_ring") and "tt.dot" in report["ir"]:
             # Packed words go from memory to the tensor cores with no load of single bytes from shared memory.
-            used = {text.split()[0] for _, text in report["sass"]}
-            assert {"LDGSTS.E.BYPASS.128", "HMMA.16816.F32"} <= used and "LDS.U8" not in used, name
+            # The exact way, which a single launch holds after its last matmul, may have some.
+            used = [text.split()[0] for _, text in report["sass"]]
+            fast = used[: len(used) - used[::-1].index("HMMA.16816.F32")]
+            assert "LDGSTS.E.BYPASS.128" in fast and "LDS.U8" not in fast, name
         # A rotation stays in registers, and rounds two values at a time.
         is_slow = report["shared"] > 4096 or any(text.startswith(("STL", "F2F.")) for _, text in report["sass"])
         assert not (part == "rotations" and is_slow), name
