@@ -93,6 +93,27 @@ def test_a_linear_that_is_named_like_an_embedding_is_rotated(tmp_path, capsys):
     assert capsys.readouterr().out.count("hadamard 32") == 14
 
 
+def test_a_packed_layer_of_unknown_class_is_not_guessed_at(tmp_path, capsys):
+    written_by_peer(tmp_path)
+    config = config_in(tmp_path)
+    next(iter(config["config_groups"].values()))["targets"] = ["re:.*proj.*"]
+    edit_config(tmp_path, quantization_config=config)
+    tensors = {name.replace("o_proj", "embedding_projection"): t for name, t in tensors_in(tmp_path).items()}
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    main(["inspect", str(tmp_path)])
+    assert capsys.readouterr().out.count("hadamard 32") == 14
+
+    rewrite_without_matrices(tmp_path, "", "")
+    with pytest.raises(ValueError, match=r"embedding_projection at run time, .* a Linear or an embedding"):
+        mx_tensor.from_pretrained(tmp_path)
+
+    for field, rotated in (("targets", 14), ("ignore", 12)):
+        config["transform_config"]["config_groups"]["v"]["apply"][0][field].append("re:.*embedding_projection")
+        edit_config(tmp_path, quantization_config=config)
+        main(["inspect", str(tmp_path)])
+        assert capsys.readouterr().out.count("hadamard 32") == rotated
+
+
 def test_a_transform_that_finds_no_layer_is_refused(tmp_path):
     written_by_peer(tmp_path, [DOWN])
     rewrite_without_matrices(tmp_path, "model.layers", "layers")

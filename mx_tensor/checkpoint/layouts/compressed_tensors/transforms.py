@@ -15,7 +15,7 @@ _CURE = "serve it with vLLM, or quantize the original model"
 _IN_THE_WEIGHTS = ("weight_input", "weight_output")
 """The locations of transforms that leave nothing to do at run time."""
 _CLASS = re.compile(r"[A-Z]\w*")
-_EMBEDDING = re.compile(r"(.*\.)?(\w*embed\w*|wte|wpe|shared)")
+_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|(word|position|token_type)_embeddings|wte|wpe|shared)")
 
 
 def _group_name(size: int) -> str:
@@ -69,9 +69,12 @@ class Transforms:
     def apply(self, shards: Shards, weights: dict[str, Packed | Decoded]) -> list[str]:
         """Marks the `weights` that are rotated. Gives the names of the stored matrices, which are then of no use."""
         matrices, layers = [], self._layers(shards, weights) if self._uses else {}
-        targeted = {use: [name for name in layers if use.matches(name, layers[name])] for use in self._uses}
+        targeted = {use: [n for n in layers if use.matches(n, layers[n] is not False)] for use in self._uses}
         for use, own in targeted.items():
             for layer in own:
+                if layers[layer] is None and not use.matches(layer, False):
+                    cause = "the files do not say if that is a Linear or an embedding, so name it in targets or ignore"
+                    raise use.refusal(shown(layer), cause)
                 packed = weights.get(f"{layer}.weight")
                 if not isinstance(packed, Packed):
                     raise use.refusal(shown(layer), "it rotates only the inputs of packed layers")
@@ -94,16 +97,29 @@ class Transforms:
     def _is_matrix(self, name: str) -> bool:
         return any(name.endswith(_matrix_name("", use.group)) for use in self._uses)
 
-    def _layers(self, shards: Shards, weights: Mapping[str, object]) -> dict[str, bool]:
-        """Whether each seems to be a Linear. The files do not give classes, and a tied head is not in them at all."""
+    def _layers(self, shards: Shards, weights: Mapping[str, object]) -> dict[str, bool | None]:
+        """Whether each is a Linear, or None if in doubt. The files give no classes, and lack a tied head."""
         names = {*weights, *(n for n, t in shards.tensors.items() if len(t.shape) == 2 and not self._is_matrix(n))}
         config = quantization_of(self._model_config)
         if self._model_config.get("tie_word_embeddings") or "lm_head" in (config.get("ignore") or ()):
             names.add("lm_head.weight")
         # Then what is quantized is a Linear whatever its name, as Gemma's embedding_projection is.
         are_linear = all(group.get("targets") == ["Linear"] for group in config["config_groups"].values())
+
+        def is_linear(layer: str) -> bool | None:
+            is_packed = f"{layer}.weight" in weights
+            if is_packed and are_linear:
+                return True
+            if _EMBEDDING.fullmatch(layer):
+                return False
+            if "embed" not in layer.rpartition(".")[2]:
+                return True
+            if any(_matrix_name(layer, use.group) in shards.tensors for use in self._uses):
+                return True
+            return None if is_packed else False
+
         layers = (name.removesuffix(".weight") for name in sorted(names) if name.endswith(".weight"))
-        return {name: (are_linear and f"{name}.weight" in weights) or not _EMBEDDING.fullmatch(name) for name in layers}
+        return {layer: is_linear(layer) for layer in layers}
 
 
 class _Use:
