@@ -157,6 +157,9 @@ class PackedLayer(internals.CacheLayerMixin):  # type: ignore[name-defined]
     def batch_repeat_interleave(self, repeats: int) -> None:
         self._map(lambda part: part.repeat_interleave(repeats, 0))
 
+    def offload(self) -> None:
+        raise ValueError("an MXCache cannot be offloaded; use a smaller format, or transformers' offloaded cache")
+
     def _map(self, function: Any) -> None:
         with torch.inference_mode(False):
             self.stores = [store.map(lambda part: function(part).contiguous()) for store in self.stores]

@@ -156,7 +156,7 @@ def test_refusals():
     calls = [lambda name=name: mx_tensor.MXCache(getattr(transformers, f"{name}Config")()) for name in others]
     calls += [lambda: mx_tensor.MXCache("mxfp8"), lambda: mx_tensor.MXCache(config, values="nvfp4")]
     calls += [lambda: cache.update(k[:1], k[:1], 0), lambda: cache.update(k, k[0], 1), lambda: cache.crop(2)]
-    calls += [lambda: cache.update(k, k, 32)]
+    calls += [lambda: cache.update(k, k, 32), lambda: cache.offload(0)]
     messages = []
     for call in calls:
         with pytest.raises((TypeError, ValueError)) as caught:
@@ -175,5 +175,6 @@ an MXCache cannot hold nvfp4, whose tensor scale would depend on later tokens; u
 this MXCache takes [2, 1, 3, 32] of torch.float32 on cpu, and got [1, 1, 3, 32] of torch.float32 on cpu; use a new cache for another batch or model, or call reset()
 an MXCache holds keys and values of [batch, heads, tokens, width], and this model gives [2, 1, 3, 32] and [1, 3, 32]; use its default cache
 crop takes minus the number of tokens to remove, not 2
-this MXCache has 32 layers, and the model has more; make one from that model's config""",
+this MXCache has 32 layers, and the model has more; make one from that model's config
+an MXCache cannot be offloaded; use a smaller format, or transformers' offloaded cache""",
     )
