@@ -18,6 +18,7 @@ INTEGRATIONS = {
     "diffusers.hooks.layerwise_casting": "integrations.diffusers.hooks:set_up_layerwise_casting",
     "diffusers.models.attention": "integrations.diffusers.fusing:set_up_mixin",
     "diffusers.models.attention_processor": "integrations.diffusers.fusing:set_up_attention",
+    "diffusers.models.model_loading_utils": "integrations.diffusers.models:set_up_reading",
     "diffusers.models.modeling_utils": "integrations.diffusers.models:set_up",
     "diffusers.quantizers.auto": "integrations.diffusers.models:register",
     "peft": "integrations.peft:set_up",

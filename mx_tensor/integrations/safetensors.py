@@ -61,7 +61,8 @@ def _flattened(tensors: Any, metadata: dict[str, str] | None) -> tuple[Any, dict
     return flat, ours | theirs | {native.NAME: json.dumps(header), _MARK: "true"}
 
 
-def _assembled(stored: Tensors, file: Any, read_metadata: Callable[[], dict[str, str]]) -> Tensors:
+def assembled(stored: Tensors, file: Any, read_metadata: Callable[[], dict[str, str]]) -> Tensors:
+    """With the parts of a marked file put together."""
     # The names can save a second look at the header.
     if not any(name.endswith(".scale") for name in stored) or _MARK not in (metadata := read_metadata()):
         return stored
@@ -89,7 +90,7 @@ def _save(original: Any, tensors: Any, metadata: Any = None, *args: Any, **kwarg
 
 
 def _load_file(original: Any, filename: Any, *args: Any, **kwargs: Any) -> Tensors:
-    return _assembled(original(filename, *args, **kwargs), filename, lambda: _metadata_of(filename))
+    return assembled(original(filename, *args, **kwargs), filename, lambda: _metadata_of(filename))
 
 
 def _load(original: Any, data: bytes, *args: Any, **kwargs: Any) -> Tensors:
@@ -97,7 +98,7 @@ def _load(original: Any, data: bytes, *args: Any, **kwargs: Any) -> Tensors:
         """safetensors gives none from bytes. They begin with the length of a JSON header, which it has checked."""
         return json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
 
-    return _assembled(original(data, *args, **kwargs), "these bytes", metadata)
+    return assembled(original(data, *args, **kwargs), "these bytes", metadata)
 
 
 def _load_model(original: Any, model: nn.Module, filename: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """diffusers' hooks that save memory, where they would take a packed weight for a plain one."""
 
+import copy
 import functools
 from collections.abc import Sequence
 from types import ModuleType
@@ -46,5 +47,12 @@ def _offload_to_disk(original: Any, group: Any) -> None:
         return original(group)
 
 
+def _check_for_disk(original: Any, group: Any) -> None:
+    """diffusers refuses every wrapper subclass, as one that safetensors cannot store. It does store ours."""
+    others = copy.copy(group)
+    others.tensor_to_key = {t: key for t, key in group.tensor_to_key.items() if not isinstance(t, MXTensor)}
+    original(others)
+
+
 def set_up_group_offloading(library: ModuleType) -> None:
-    wrap_offload_to_disk(library, _offload_to_disk)
+    wrap_offload_to_disk(library, _offload_to_disk, _check_for_disk)

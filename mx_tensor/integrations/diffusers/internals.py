@@ -14,6 +14,8 @@ def stored_names(model: Any, names: Iterable[str]) -> dict[str, str]:
     return stored
 
 
-def wrap_offload_to_disk(group_offloading: ModuleType, wrapper: Callable[..., None]) -> None:
+def wrap_offload_to_disk(group_offloading: ModuleType, write: Callable[..., None], check: Callable[..., None]) -> None:
     group = group_offloading.ModuleGroup
-    group._offload_to_disk = wrapped(group._offload_to_disk, wrapper)
+    group._offload_to_disk = wrapped(group._offload_to_disk, write)
+    if hasattr(group, "_check_disk_offload_wrapper_tensors"):  # From 0.44 on.
+        group._check_disk_offload_wrapper_tensors = wrapped(group._check_disk_offload_wrapper_tensors, check)

@@ -13,6 +13,7 @@ from ...training.mixins import class_from
 from ...workflow.originals import LISTENERS, after_weights_change
 from .. import methods
 from ..on_load import QuantizationConfig
+from ..safetensors import assembled
 
 _BUILDS_DENSE = contextvars.ContextVar("builds_dense", default=False)
 """Whether from_pretrained is to build a dense model and then fill it, which diffusers refuses to any quantizer."""
@@ -37,6 +38,18 @@ def set_up(library: ModuleType) -> None:
     models.dequantize = methods.wrapped(models.dequantize, methods.dequantize)
     configs.to_json_string = methods.wrapped(configs.to_json_string, _to_json_string)
     LISTENERS["diffusers"] = _drop_idle_quantizers
+
+
+def set_up_reading(library: ModuleType) -> None:
+    methods.replace_body(library.load_state_dict, _load_state_dict)
+
+
+def _load_state_dict(original: Any, checkpoint_file: Any, *args: Any, **options: Any) -> Any:
+    """From 0.44 on, diffusers reads with `safe_open`, which gives the parts. Its dict then has the file's metadata."""
+    state = original(checkpoint_file, *args, **options)
+    if isinstance(state, dict) and hasattr(state, "metadata") and not methods.any_packed(state.values()):
+        state.update(assembled(state, checkpoint_file, lambda: state.metadata))
+    return state
 
 
 def _from_pretrained(original: Any, *args: Any, **options: Any) -> Any:

@@ -1,6 +1,6 @@
 """Our entry in diffusers' registry of quantizers.
 
-A packed checkpoint needs little of it: diffusers reads with safetensors' `load_file`, which gives it MXTensors.
+A packed checkpoint needs little of it: diffusers' `load_state_dict` gives MXTensors already.
 """
 
 from collections.abc import Mapping

@@ -18,6 +18,7 @@ from tiny_diffusion import (
     tiny,
     tiny_pipeline,
 )
+from torch.testing._internal.two_tensor import TwoTensor
 
 from mx_tensor import MXTensor, dequantize_, quantize_
 from mx_tensor.tensor.ops import writes
@@ -71,18 +72,28 @@ def test_a_pipeline_is_offloaded(kind, device, monkeypatch):
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
-@pytest.mark.parametrize("level", ["block_level", "leaf_level", pytest.param("stream", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("level", ["block_level", "leaf_level", "low_memory", "stream"])
 def test_groups_are_offloaded(level, on_disk, device, tmp_path, monkeypatch):
     if level == "stream" and device == "cpu":
         pytest.skip("a CPU has no streams")
     quantize_(model := tiny("Flux"), {"*.ff": W4A8, "*": NVFP4})
     want, names = output(copy.deepcopy(model).to(device), device), packed_in(model).keys()
     monkeypatch.setattr(writes, "cast_like", lambda *_: pytest.fail("a weight was cast again"))
-    options = {"use_stream": True, "record_stream": True} if level == "stream" else {"offload_type": level}
+    others = {"stream": {"use_stream": True, "record_stream": True}, "low_memory": {"low_cpu_mem_usage": True}}
+    options = others.get(level, {"offload_type": level})
     options |= {"offload_to_disk_path": str(tmp_path)} if on_disk else {}
     model.enable_group_offload(torch.device(device), num_blocks_per_group=1, **options)
     assert all(torch.equal(output(model, device), want) for _ in range(2))
     assert packed_in(model).keys() == names and any(tmp_path.iterdir()) == on_disk
+
+
+@pytest.mark.skipif(diffusers.__version__.startswith("0.43"), reason="it refuses only torchao's tensors")
+def test_another_subclass_is_still_kept_off_the_disk(tmp_path):
+    quantize_(model := tiny("Flux"), W4A8)
+    bias = model.proj_out.bias.data
+    model.proj_out.bias = torch.nn.Parameter(TwoTensor(bias, bias.clone()))
+    with pytest.raises(ValueError, match=r"not supported for wrapper subclass tensors \(\['TwoTensor'\]\)"):
+        model.enable_group_offload(torch.device("cpu"), num_blocks_per_group=1, offload_to_disk_path=str(tmp_path))
 
 
 @pytest.mark.parametrize("whole", [False, True])

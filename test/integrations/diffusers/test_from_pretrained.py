@@ -78,9 +78,11 @@ def test_from_a_single_file(tmp_path):
     loaded = type(model).from_single_file(str(tmp_path / FILE), config=str(tmp_path), quantization_config=config)
     quantize_(model, MIXED)
     assert_same(loaded, model)
+    model.save_pretrained(packed := tmp_path / "packed")
+    assert_same(type(model).from_single_file(str(packed / FILE), config=str(tmp_path)), model)
 
 
-@pytest.mark.parametrize("options", [{}, {"low_cpu_mem_usage": False}, {"device_map": "cpu"}])
+@pytest.mark.parametrize("options", [{}, {"low_cpu_mem_usage": False}, {"device_map": "cpu"}, {"disable_mmap": True}])
 @pytest.mark.parametrize("is_named", [True, False])
 def test_a_packed_folder_loads_whether_or_not_its_config_names_us(is_named, options, tmp_path):
     quantize_(model := tiny("Flux"), MIXED)
