@@ -47,6 +47,7 @@ def set_up_reading(library: ModuleType) -> None:
 def _load_state_dict(original: Any, checkpoint_file: Any, *args: Any, **options: Any) -> Any:
     """From 0.44 on, diffusers reads with `safe_open`, which gives the parts. Its dict then has the file's metadata."""
     state = original(checkpoint_file, *args, **options)
+    # It also takes a dict in place of a file, and hands that back, so the parts may be together already.
     if isinstance(state, dict) and hasattr(state, "metadata") and not methods.any_packed(state.values()):
         state.update(assembled(state, checkpoint_file, lambda: state.metadata))
     return state

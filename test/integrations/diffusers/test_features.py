@@ -72,7 +72,9 @@ def test_a_pipeline_is_offloaded(kind, device, monkeypatch):
 
 
 @pytest.mark.parametrize("on_disk", [False, True])
-@pytest.mark.parametrize("level", ["block_level", "leaf_level", "low_memory", "stream"])
+@pytest.mark.parametrize(
+    "level", ["block_level", "leaf_level", "low_memory", pytest.param("stream", marks=pytest.mark.gpu)]
+)
 def test_groups_are_offloaded(level, on_disk, device, tmp_path, monkeypatch):
     if level == "stream" and device == "cpu":
         pytest.skip("a CPU has no streams")
