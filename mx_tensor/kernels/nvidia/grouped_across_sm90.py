@@ -1,6 +1,6 @@
 """Each expert's rows times its MXFP4 weight, summed across the blocks, as the input's gradient needs. For bfloat16.
 
-As in `gemm_sm90`, the weights are the left operand and are decoded in registers. They are read transposed, 16 bits at a
+As in `tile_sm90`, the weights are the left operand and are decoded in registers. They are read transposed, 16 bits at a
 time, so a register holds four neighbours from each of two rows, and a warp holds one block of each row. Every row has
 its own scale, so a first kernel lays the scales out as each thread needs them.
 
@@ -24,7 +24,7 @@ from ..common.primitives import let_next_kernel_start, narrow, wait_for_inputs
 from ..common.triton_internals import barrier, gl, gluon, hopper, keep_alive, mbarrier, tma_load
 from ..gemm import groups
 from . import decode, operands
-from .gemm_sm90 import store_transposed
+from .tile_sm90 import store_transposed
 from .tma import Tiling, tensor_map
 
 STEP = gl.constexpr(ACROSS_TILE.k)

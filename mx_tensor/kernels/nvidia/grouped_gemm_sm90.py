@@ -1,4 +1,4 @@
-"""The matmul of each expert's rows and its own weight, in one launch, on wgmma. The loop is that of `gemm_sm90`.
+"""The matmul of each expert's rows and its own weight, in one launch, on wgmma. Each program takes a `tile_sm90`.
 
 The experts' weights count as one tall matrix. A tile may reach into the next expert's rows, of the input or the weight.
 Each output depends on one row of each, so what it finds there is simply not stored.
@@ -19,7 +19,7 @@ from ..common.primitives import wait_for_inputs
 from ..common.triton_internals import gl, gluon
 from ..gemm import groups
 from . import operands
-from .gemm_sm90 import bind, checked_matmul, store_transposed
+from .tile_sm90 import bind, checked_matmul, store_transposed
 from .tma import Tiling, tensor_map
 
 
