@@ -57,7 +57,7 @@ CANDIDATES = {
         Tiles(64, 64, 256, 4, 2, 168): (2.05, 0.9),
         Tiles(64, 128, 256, 8, 2, 128): (2.15, 2.15),
         Tiles(128, 64, 128, 4, 3, 255): (2.4, 1.7),
-        Tiles(192, 128, 128, 8, 3, 255): (0, 8.5),
+        Tiles(192, 128, 128, 8, 3, 255): (0, 7.75),
         Tiles(256, 128, 128, 8, 3, 255): (0, 9.35),
     },
     6: {
@@ -75,8 +75,8 @@ CANDIDATES = {
         Tiles(64, 64, 256, 4, 2, 168): (2.05, 1.5),
         Tiles(128, 64, 128, 4, 2, 168): (3.35, 1.75),
         Tiles(128, 128, 128, 8, 4, 255): (0, 6.65),
-        Tiles(192, 128, 128, 8, 3, 255): (0, 9.25),
-        Tiles(256, 128, 128, 8, 3, 255): (0, 10.75),
+        Tiles(192, 128, 128, 8, 3, 255): (0, 8.35),
+        Tiles(256, 128, 128, 8, 3, 255): (0, 9.95),
     },
 }
 
@@ -113,14 +113,20 @@ def portable_tiles(m: int, n: int, k: int, sm_count: int) -> Tiles:
     return tiles._replace(split=max(1, min(wanted, MAX_SPLIT, k // (2 * tiles.k))))
 
 
-def loads_own_words(tiles: Tiles, bits: int) -> bool:
-    """TMA is slow with the 48-byte runs of fp6, and the highest tile leaves no room for 8-bit weights."""
-    return bits == 6 or (bits == 8 and tiles.m == 256)
+def loads_own_words(bits: int) -> bool:
+    """TMA is slow with the 48-byte runs of fp6."""
+    return bits == 6
+
+
+def word_slots(stages: int) -> int:
+    """A step's weights move to registers as it starts, which frees their slot a step before the input's."""
+    return max(2, stages - 1)
 
 
 def _shared_bytes(tiles: Tiles, bits: int) -> int:
     """Of a program of `gemm_sm90`, with what the driver reserves."""
-    return tiles.stages * tiles.k * (2 * tiles.m + (0 if loads_own_words(tiles, bits) else tiles.n * bits // 8)) + 1100
+    words = 0 if loads_own_words(bits) else word_slots(tiles.stages) * tiles.n * bits // 8
+    return tiles.k * (tiles.stages * 2 * tiles.m + words) + 1100
 
 
 def resident_programs(tiles: Tiles, bits: int) -> int:

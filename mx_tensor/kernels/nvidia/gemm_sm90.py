@@ -18,7 +18,7 @@ from ..common.triton_internals import Launcher, gl, gluon, keep_alive
 from ..common.workspace import with_scratch
 from ..gemm import split_k
 from . import operands
-from .tile_sm90 import bind, checked_matmul, store_transposed
+from .tile_sm90 import bind, checked_matmul, input_box, store_transposed
 from .tma import Tiling, tensor_map
 
 
@@ -41,6 +41,7 @@ def _gemm_sm90(
     scale_stride: gl.tensor,
     FMT: gl.constexpr,
     TILE_N: gl.constexpr,
+    TILE_K: gl.constexpr,
     STAGES: gl.constexpr,
     VECTOR: gl.constexpr,
     RAGGED: gl.constexpr,
@@ -51,7 +52,6 @@ def _gemm_sm90(
         ballast = gl.allocate_shared_memory(gl.int8, [BALLAST_KB, 1, 1024], gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
     PIECE: gl.constexpr = x_tiles.block_shape[0]
     TILE_M: gl.constexpr = PIECES * PIECE
-    TILE_K: gl.constexpr = x_tiles.block_shape[1]
     down, steps = (M + TILE_M - 1) // TILE_M, (K + TILE_K - 1) // TILE_K
     # Programs that read the same weights are neighbours, so that they find them in the cache.
     past_whole = gl.program_id(0) - whole * down
@@ -61,7 +61,7 @@ def _gemm_sm90(
     sources = x_tiles, word_tiles, DATA, SCALE, TENSOR_SCALE, N, K, data_vectors, scale_stride
     share = first_m, first_n, k_slice * steps // slices, (k_slice + 1) * steps // slices
 
-    totals = checked_matmul(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED, PIECES)
+    totals = checked_matmul(sources, share, FMT, TILE_N, TILE_K, STAGES, VECTOR, RAGGED, PIECES)
     if BALLAST_KB > 0:
         keep_alive(ballast)
     if BIAS is not None:
@@ -108,7 +108,7 @@ def _plan(device: torch.device, matmul: Matmul, strides: tuple[tuple[int, ...], 
         ),
         Launch(_gemm_sm90, (programs,), device, split=tiles.split, whole=tiles.whole, **bound),
         split_k.plan(device, rows * padded, (m, n), tiles.split, first_split) if tiles.split > 1 else None,
-        Tiling(dtype, shape, padded, (tiles.m // tiles.pieces, tiles.k)),
+        Tiling(dtype, shape, padded, input_box(tiles)),
         words,
         rows * padded + (2 * tiles.split * m * (n - first_split) if tiles.split > 1 else 0),
     )

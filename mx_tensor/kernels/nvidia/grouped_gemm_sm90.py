@@ -19,7 +19,7 @@ from ..common.primitives import wait_for_inputs
 from ..common.triton_internals import gl, gluon
 from ..gemm import groups
 from . import operands
-from .tile_sm90 import bind, checked_matmul, store_transposed
+from .tile_sm90 import bind, checked_matmul, input_box, store_transposed
 from .tma import Tiling, tensor_map
 
 
@@ -31,6 +31,7 @@ def _tile(
     place: gl.tuple,
     FMT: gl.constexpr,
     TILE_N: gl.constexpr,
+    TILE_K: gl.constexpr,
     STAGES: gl.constexpr,
     VECTOR: gl.constexpr,
     RAGGED: gl.constexpr,
@@ -38,10 +39,9 @@ def _tile(
 ) -> None:
     word_tiles, DATA, SCALE, TENSOR_SCALE, experts, N, K, data_vectors, scale_stride = weights
     expert, first_m, end, first_n = place
-    TILE_K: gl.constexpr = x_tiles.block_shape[1]
     sources = x_tiles, word_tiles, DATA, SCALE, TENSOR_SCALE, experts * N, K, data_vectors, scale_stride
     share = first_m, expert * N + first_n, gl.to_tensor(0), (K + TILE_K - 1) // TILE_K
-    totals = checked_matmul(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED, PIECES)
+    totals = checked_matmul(sources, share, FMT, TILE_N, TILE_K, STAGES, VECTOR, RAGGED, PIECES)
     for piece in gl.static_range(PIECES):
         row = first_m + piece * x_tiles.block_shape[0]
         store_transposed(Y, totals[piece].to(Y.dtype.element_ty), row, first_n, end, N)
@@ -66,6 +66,7 @@ def _grouped_gemm_sm90(
     SLOTS: gl.constexpr,
     FMT: gl.constexpr,
     TILE_N: gl.constexpr,
+    TILE_K: gl.constexpr,
     STAGES: gl.constexpr,
     VECTOR: gl.constexpr,
     RAGGED: gl.constexpr,
@@ -91,9 +92,9 @@ def _grouped_gemm_sm90(
         for piece in gl.static_range(PIECES):
             store_transposed(Y, zeros, first_m + piece * PIECE, column * TILE_N, end, N)
     elif short_tiles is not None and end - first_m <= short_tiles.block_shape[0]:
-        _tile(short_tiles, weights, Y, place, FMT, TILE_N, STAGES, VECTOR, RAGGED, 1)
+        _tile(short_tiles, weights, Y, place, FMT, TILE_N, TILE_K, STAGES, VECTOR, RAGGED, 1)
     else:
-        _tile(x_tiles, weights, Y, place, FMT, TILE_N, STAGES, VECTOR, RAGGED, PIECES)
+        _tile(x_tiles, weights, Y, place, FMT, TILE_N, TILE_K, STAGES, VECTOR, RAGGED, PIECES)
 
 
 class _Plan(NamedTuple):
@@ -128,7 +129,7 @@ def _plan(device: torch.device, matmul: Matmul, experts: int, has_offsets: bool,
             hadamard=hadamard,
         ),
         Launch(_grouped_gemm_sm90, grid, device, experts=experts, SLOTS=slots, **bound),
-        Tiling(dtype, shape, padded, (tiles.m // tiles.pieces, tiles.k)),
+        Tiling(dtype, shape, padded, input_box(tiles)),
         Tiling(dtype, shape, padded, (triton.next_power_of_2(tiles.m) // 4, tiles.k)) if tiles.m >= 128 else None,
         words,
     )

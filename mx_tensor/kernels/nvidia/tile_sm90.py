@@ -10,12 +10,14 @@ import torch
 import triton
 
 from ...numerics.settings import Matmul
-from ..common.heuristics import Tiles, loads_own_words
+from ..common.heuristics import Tiles, loads_own_words, word_slots
 from ..common.primitives import let_next_kernel_start, wait_for_inputs
-from ..common.triton_internals import barrier, gl, gluon, hopper, keep_alive, mbarrier, tma_load
-from . import operands
+from ..common.triton_internals import barrier, gl, gluon, keep_alive, mbarrier, tma_load
+from . import operands, wgmma
 from .operands import SLICE
 from .tma import Tiling
+
+_word_slots = triton.constexpr_function(word_slots)
 
 
 @gluon.jit
@@ -27,37 +29,34 @@ def _request_words(pipe: gl.tuple, slot: gl.tensor, step: gl.tensor, end: gl.ten
     else:
         mbarrier.expect(ready.index(slot), X_BYTES + word_tiles.block_type.nbytes, step < end)
         corner = [first_n, step * ws.shape[2]]
-        tma_load(word_tiles, corner, ready.index(slot), ws.index(slot), step < end)
+        tma_load(word_tiles, corner, ready.index(slot), ws.index(step % ws.shape[0]), step < end)
 
 
 @gluon.jit
-def _request_inputs(pipe: gl.tuple, slot: gl.tensor, step: gl.tensor, end: gl.tensor) -> None:
+def _request_inputs(pipe: gl.tuple, slot: gl.tensor, step: gl.tensor, end: gl.tensor, PIECES: gl.constexpr) -> None:
     x_tiles, _, xs, _, ready, first_m, _ = pipe
-    PIECES: gl.constexpr = xs.shape[0] // ready.shape[0]
-    for piece in gl.static_range(PIECES):
-        corner = [first_m + piece * xs.shape[1], step * xs.shape[2]]
-        tma_load(x_tiles, corner, ready.index(slot), xs.index(slot * PIECES + piece), step < end)
+    BOXES: gl.constexpr = xs.shape[0] // ready.shape[0]
+    for box in gl.static_range(BOXES):
+        corner = [first_m + box % PIECES * xs.shape[1], (step * (BOXES // PIECES) + box // PIECES) * xs.shape[2]]
+        tma_load(x_tiles, corner, ready.index(slot), xs.index(slot * BOXES + box), step < end)
 
 
 @gluon.jit
-def _refill(pipe: gl.tuple, slot: gl.tensor, step: gl.tensor, end: gl.tensor) -> None:
+def _refill(pipe: gl.tuple, slot: gl.tensor, step: gl.tensor, end: gl.tensor, PIECES: gl.constexpr) -> None:
     barrier()  # Every warp has finished with the slot.
     _request_words(pipe, slot, step, end)
-    _request_inputs(pipe, slot, step, end)
+    _request_inputs(pipe, slot, step, end, PIECES)
 
 
 @gluon.jit
-def _wait(totals: gl.tuple, IN_FLIGHT: gl.constexpr) -> gl.tuple:
-    results = hopper.warpgroup_mma_wait(IN_FLIGHT, totals)
-    return (results,) if len(totals) == 1 else results
-
-
-@gluon.jit
-def _resumed(totals: gl.tuple) -> gl.tuple:
-    resumed: gl.tuple = ()
-    for piece in gl.static_range(len(totals)):
-        resumed += (hopper.warpgroup_mma_init(totals[piece]),)
-    return resumed
+def _slice_of_inputs(pipe: gl.tuple, slot: gl.tensor, INDEX: gl.constexpr, PIECES: gl.constexpr) -> gl.tuple:
+    _, _, xs, _, ready, _, _ = pipe
+    BOXES: gl.constexpr = xs.shape[0] // ready.shape[0]
+    FIRST: gl.constexpr = INDEX * SLICE // xs.shape[2] * PIECES
+    pieces: gl.tuple = ()
+    for piece in gl.static_range(PIECES):
+        pieces += (xs.index(slot * BOXES + FIRST + piece).slice(INDEX * SLICE % xs.shape[2], SLICE, 1),)
+    return pieces
 
 
 @gluon.jit
@@ -66,6 +65,7 @@ def _multiply(
     share: gl.tuple,
     FMT: gl.constexpr,
     TILE_N: gl.constexpr,
+    TILE_K: gl.constexpr,
     STAGES: gl.constexpr,
     VECTOR: gl.constexpr,
     RAGGED: gl.constexpr,
@@ -76,15 +76,15 @@ def _multiply(
     x_tiles, word_tiles, DATA, SCALE, TENSOR_SCALE, N, K, data_vectors, scale_stride = sources
     first_m, first_n, first, end = share
     TILE_M: gl.constexpr = x_tiles.block_shape[0]
-    TILE_K: gl.constexpr = x_tiles.block_shape[1]
+    BOX_K: gl.constexpr = x_tiles.block_shape[1]
     RUN: gl.constexpr = TILE_K * FMT.bits // 128
     RUN_BLOCKS: gl.constexpr = TILE_K // 128
     TOTAL: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, TILE_M, 16])
-    xs = gl.allocate_shared_memory(x_tiles.dtype, [STAGES * PIECES, TILE_M, TILE_K], x_tiles.layout)
+    xs = gl.allocate_shared_memory(x_tiles.dtype, [STAGES * PIECES * TILE_K // BOX_K, TILE_M, BOX_K], x_tiles.layout)
     if word_tiles is None:
         ws: gl.constexpr = None
     else:
-        ws = gl.allocate_shared_memory(gl.uint32, [STAGES, TILE_N, 4 * RUN], word_tiles.layout)
+        ws = gl.allocate_shared_memory(gl.uint32, [_word_slots(STAGES), TILE_N, 4 * RUN], word_tiles.layout)
     ready = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for slot in gl.static_range(STAGES):
         mbarrier.init(ready.index(slot), 1)
@@ -110,9 +110,9 @@ def _multiply(
         next_words = operands.load_runs(data_rows, word, first * (4 * RUN), row_words, RUN, RAGGED)
     wait_for_inputs()
     for slot in gl.static_range(STAGES - 1):
-        _request_inputs(pipe, slot, first + slot, end)
+        _request_inputs(pipe, slot, first + slot, end, PIECES)
 
-    totals = _resumed((gl.zeros((TILE_N, TILE_M), gl.float32, TOTAL),) * PIECES)
+    totals = wgmma.resumed((gl.zeros((TILE_N, TILE_M), gl.float32, TOTAL),) * PIECES)
     slot, last_slot, phase = 0, STAGES - 1, 0
     gl.assume(first < end)  # Given a way around the loop, the assembler may wait for each wgmma in it.
     for step in range(first, end):
@@ -124,31 +124,28 @@ def _multiply(
                 next_scales = operands.load_scales(scale_rows, block, next_block, blocks, RUN_BLOCKS, RAGGED, FMT)
         if STAGES == 2:
             # With a single slot to spare, it must be refilled at once, so the step before ended with a full wait.
-            _refill(pipe, last_slot, step + 1, end)
+            _refill(pipe, last_slot, step + 1, end, PIECES)
         mbarrier.wait(ready.index(slot), phase)
         if word_tiles is not None:
-            words = operands.unzip(ws.index(slot).load(operands.thread_layout(TILE_N, gl.num_warps(), RUN)))
+            words = ws.index(step % ws.shape[0]).load(operands.thread_layout(TILE_N, gl.num_warps(), RUN))
+            words = operands.unzip(words)
         if EXACT and RAGGED and FMT.bits == 8:
             words = operands.without_padding(words, K - step * TILE_K - block * 32)
         for index in gl.static_range(TILE_K // SLICE):
             weights = operands.decode_slice(words, scales, index, FMT, xs.dtype, EXACT)
             weights = gl.convert_layout(weights, gl.DotOperandLayout(0, TOTAL, 2), assert_trivial=True)
-            started: gl.tuple = ()
-            for piece in gl.static_range(PIECES):
-                x = xs.index(slot * PIECES + piece).slice(index * SLICE, SLICE, 1).permute((1, 0))
-                started += (hopper.warpgroup_mma(weights, x, totals[piece], is_async=True),)
-            totals = _resumed(_wait(started, PIECES))
+            totals = wgmma.add(weights, _slice_of_inputs(pipe, slot, index, PIECES), totals)
             if index == 0 and STAGES > 2:
-                _refill(pipe, last_slot, step + (STAGES - 1), end)
+                _refill(pipe, last_slot, step + (STAGES - 1), end, PIECES)
             if index == 0 and word_tiles is not None:
                 # After the refill, whose fence would wait for this load.
                 next_scales = operands.load_scales(scale_rows, block, next_block, blocks, RUN_BLOCKS, RAGGED, FMT)
         if STAGES == 2:
-            totals = _resumed(_wait(totals, 0))
+            totals = wgmma.resumed(wgmma.wait_for_all(totals, 0))
         last_slot = slot
         phase ^= slot == STAGES - 1
         slot = gl.where(slot == STAGES - 1, 0, slot + 1)
-    results = _wait(totals, 0)
+    results = wgmma.wait_for_all(totals, 0)
     keep_alive(xs)
     for slot in gl.static_range(STAGES):
         mbarrier.invalidate(ready.index(slot))
@@ -171,20 +168,19 @@ def checked_matmul(
     share: gl.tuple,
     FMT: gl.constexpr,
     TILE_N: gl.constexpr,
+    TILE_K: gl.constexpr,
     STAGES: gl.constexpr,
     VECTOR: gl.constexpr,
     RAGGED: gl.constexpr,
     PIECES: gl.constexpr,
 ) -> gl.tuple:
     """A tile of the transposed matmul, in PIECES along the input, by the fast decode if that serves."""
-    totals = _multiply(sources, share, FMT, TILE_N, STAGES, VECTOR, RAGGED, PIECES, False)
+    totals = _multiply(sources, share, FMT, TILE_N, TILE_K, STAGES, VECTOR, RAGGED, PIECES, False)
     let_next_kernel_start()
-    if not FMT.has_tensor_scale:
-        witness = totals[0]
-        for piece in gl.static_range(1, PIECES):
-            witness += totals[piece]
-        if not operands.is_finite(witness):
-            totals = _multiply(sources, share, FMT, TILE_N, 2, VECTOR, RAGGED, PIECES, True)
+    # A weight that is not finite spoils its row's total for every input, so a few inputs tell.
+    column = gl.arange(0, totals[0].shape[1], gl.SliceLayout(0, totals[0].type.layout))[None, :]
+    if not FMT.has_tensor_scale and not operands.is_finite(gl.where(column < 8, totals[0], 0.0)):
+        totals = _multiply(sources, share, FMT, TILE_N, TILE_K, 2, VECTOR, RAGGED, PIECES, True)
     return totals
 
 
@@ -199,19 +195,18 @@ def store_transposed(
     gl.store(OUT + m.to(gl.int64) * N + n, gl.convert_layout(tile, LAYOUT), (m < M) & (n < N))
 
 
+def input_box(tiles: Tiles) -> tuple[int, int]:
+    """What TMA copies at a time. Where one wgmma spans the pieces, they must be adjacent within each slice."""
+    return tiles.m // tiles.pieces, SLICE.value if tiles.pieces > 1 and wgmma.WRITTEN_OUT else tiles.k
+
+
 def bind(tiles: Tiles, matmul: Matmul, experts: int, strides: tuple[int, int]) -> tuple[dict[str, Any], Tiling | None]:
     """The arguments of a kernel around `checked_matmul`, and TMA's view of the weights, which have these strides."""
     (m, n, k), fmt, (data_stride, scale_stride) = matmul[:3], matmul.settings.weight, strides
     vector = operands.vector_words(fmt.bits, k, tiles.k, data_stride)
-    bound = {
-        "M": m,
-        "N": n,
-        "K": k,
-        "data_vectors": data_stride // (4 * vector),
-        "scale_stride": scale_stride,
-        "FMT": fmt,
-    }
-    bound |= {"TILE_N": tiles.n, "STAGES": tiles.stages, "VECTOR": vector, "RAGGED": k % tiles.k != 0}
-    bound |= {"PIECES": tiles.pieces, "num_warps": tiles.warps, "maxnreg": tiles.registers, "launch_pdl": True}
+    bound = {"M": m, "N": n, "K": k, "FMT": fmt, "data_vectors": data_stride // (4 * vector)}
+    bound |= {"scale_stride": scale_stride, "TILE_N": tiles.n, "TILE_K": tiles.k, "STAGES": tiles.stages}
+    bound |= {"VECTOR": vector, "RAGGED": k % tiles.k != 0, "PIECES": tiles.pieces}
+    bound |= {"num_warps": tiles.warps, "maxnreg": tiles.registers, "launch_pdl": True}
     shape, tile = (experts * n, triton.cdiv(k, 32) * fmt.bits), (tiles.n, tiles.k * fmt.bits // 32)
-    return bound, None if loads_own_words(tiles, fmt.bits) else Tiling(torch.uint32, shape, data_stride // 4, tile)
+    return bound, None if loads_own_words(fmt.bits) else Tiling(torch.uint32, shape, data_stride // 4, tile)

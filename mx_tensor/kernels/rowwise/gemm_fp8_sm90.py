@@ -20,9 +20,10 @@ from ..common.launch import Launch, Region, sm_count
 from ..common.permute import deal_to_threads, join4
 from ..common.primitives import as_bits, let_next_kernel_start, wait_for_inputs, widen
 from ..common.triton_internals import gl, gluon, hopper, mbarrier, tma_load, tma_store, tma_store_wait
+from ..nvidia import wgmma
 from ..nvidia.operands import load_scales, places, thread_layout, unzip
 from ..nvidia.tma import Tiling, tensor_map
-from . import strips, wgmma
+from . import strips
 from .fold import Folded
 from .fold_rows import headroom
 from .fold_words import fp4_table, fp4_to_e4m3, lower_e4m3, vouching_carries
