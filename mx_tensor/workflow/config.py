@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from ..backends.routing import check_backend
 from ..numerics.formats import FormatLike, as_format, block_size_for, check_block_size, rounding_for
@@ -88,6 +88,11 @@ class MXInferenceConfig(_InferenceFields):
     - `hadamard`: 16, 32, 64 or 128 rotates each group of that many inputs before their cast, and the weight to match.
       That spreads outliers: use it with 4-bit activations and calibration. None, the default, does not rotate.
     """
+
+    @property
+    def quant_method(self) -> NoReturn:
+        # transformers and diffusers read this first of a quantization_config.
+        raise AttributeError("this quantization_config must be wrapped, as mx_tensor.MXQuantizationConfig(config)")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,6 +11,7 @@ from torch import nn
 from ...checkpoint.layouts import native
 from ...training.mixins import class_from
 from ...workflow.originals import LISTENERS, after_weights_change
+from ...workflow.quantize import quantize_
 from .. import methods
 from ..on_load import QuantizationConfig
 from ..safetensors import assembled
@@ -61,6 +62,12 @@ def _from_pretrained(original: Any, *args: Any, **options: Any) -> Any:
     finally:
         _BUILDS_DENSE.reset(token)
     model = result[0] if isinstance(result, tuple) else result
+    wanted: Any = options.get("quantization_config")
+    used = model.config.get("quantization_config")
+    is_overruled = all(isinstance(each, QuantizationConfig) for each in (wanted, used)) and not used.patterns
+    if is_overruled and not methods.has_packed(model):
+        # Variants share one config.json, and diffusers prefers a packed one's to the caller's even for a dense one.
+        quantize_(model, wanted.patterns)
     if methods.has_packed(model) and not hasattr(model, "hf_quantizer"):
         after_weights_change(model)
     return result

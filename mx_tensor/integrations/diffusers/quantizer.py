@@ -74,17 +74,21 @@ class MXQuantizer(DiffusersQuantizer):
         after_weights_change(model)
 
     def check_if_quantized_param(self, model: nn.Module, value: Any, name: str, *_: Any, **__: Any) -> bool:
+        """With a quantizer, diffusers does not cast e4m3 to the model's dtype, so such tensors come to us too."""
+        is_ours = name in self._plan.weights or value.dtype == torch.float8_e4m3fn
         # Told of one of another shape, diffusers would take it for packed, and raise no error.
-        return name in self._plan.weights and value.shape == attrgetter(name)(model).shape
+        return is_ours and value.shape == attrgetter(name)(model).shape
 
     def create_quantized_param(
-        self, model: nn.Module, value: torch.Tensor, name: str, device: Any, *_: Any, **__: Any
+        self, model: nn.Module, value: torch.Tensor, name: str, device: Any, *_: Any, dtype: Any = None, **__: Any
     ) -> None:
         stored = self._shards.read(name) if value.is_meta and self._shards else value
-        weight = self._plan.packed(name, stored.to(device, value.dtype))
+        dense = stored.to(device, dtype if value.dtype == torch.float8_e4m3fn else value.dtype)
+        weight = self._plan.packed(name, dense) if name in self._plan.weights else dense
+        if weight is dense and isinstance(attrgetter(name)(model), nn.Parameter):
+            weight = nn.Parameter(dense)
         owner, _dot, attribute = name.rpartition(".")
-        is_packed = isinstance(weight, nn.Parameter)
-        setattr(model.get_submodule(owner), attribute, weight if is_packed else nn.Parameter(weight))
+        setattr(model.get_submodule(owner), attribute, weight)
 
     def get_special_dtypes_update(self, model: nn.Module, torch_dtype: Any) -> dict[str, Any]:
         from accelerate.utils import CustomDtype  # diffusers plans no device map without it.

@@ -145,9 +145,13 @@ def quantize_checkpoint(
 
 
 def _checked(name: str, t: torch.Tensor) -> torch.Tensor:
-    if t.dtype not in DENSE_DTYPES or not is_finite(t):
-        problem = "holds NaN or Inf" if t.dtype in DENSE_DTYPES else f"is {t.dtype}"
-        raise ValueError(f"{name} {problem}; leave it out with --skip")
+    if t.dtype not in DENSE_DTYPES:
+        raise ValueError(
+            f"{name} is {t.dtype}; leave it out with --skip, or if the whole model is, load that with "
+            "dtype=torch.bfloat16 and an MXQuantizationConfig, and save it"
+        )
+    if not is_finite(t):
+        raise ValueError(f"{name} holds NaN or Inf; leave it out with --skip")
     return t
 
 

@@ -138,7 +138,8 @@ def test_what_is_refused():
     model.save_pretrained("pickled", safe_serialization=False)
     state = load_file(f"m/{FILE}")
     weight = state.pop(name := "proj_out.weight")
-    for folder, change in {"lacking": {}, "misshapen": {name: weight[1:]}, "nan": {name: weight / 0}}.items():
+    changes = {"lacking": {}, "misshapen": {name: weight[1:]}, "nan": {name: weight / 0}}
+    for folder, change in (changes | {"float8": {name: weight.to(torch.float8_e4m3fn)}}).items():
         model.save_config(folder)
         save_file(state | change, f"{folder}/{FILE}")
     shutil.copytree("m", "custom")
@@ -149,7 +150,7 @@ def test_what_is_refused():
     run(f"quantize m packed {AS_W4A8}")
 
     messages = []
-    sources = ["pickled", "lacking", "misshapen", "nan", "custom", "variants", "packed"]
+    sources = ["pickled", "lacking", "misshapen", "nan", "float8", "custom", "variants", "packed"]
     for command in (
         *(f"quantize {source} out {AS_W4A8}" for source in sources),
         *(f"quantize m out {AS_W4A8} {more}" for more in ("--layout compressed-tensors", "--calibration notes.txt")),
@@ -170,6 +171,7 @@ pickled has no model in safetensors; pickled weights are never read, so load it 
 lacking lacks proj_out.weight, which FluxTransformer2DModel needs; fetch or save it again
 in misshapen, the shape of proj_out.weight does not fit config.json; correct that
 proj_out.weight holds NaN or Inf; leave it out with --skip
+proj_out.weight is torch.float8_e4m3fn; leave it out with --skip, or if the whole model is, load that with dtype=torch.bfloat16 and an MXQuantizationConfig, and save it
 diffusers has no model 'MyFlux', and code in a checkpoint is never run; upgrade it
 variants has the variants .ema and .fp16; move all but one away
 packed is already quantized; start from the original, or dequantize it first

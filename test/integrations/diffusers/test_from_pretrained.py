@@ -82,6 +82,36 @@ def test_from_a_single_file(tmp_path):
     assert_same(type(model).from_single_file(str(packed / FILE), config=str(tmp_path)), model)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, None], ids=str)
+@pytest.mark.parametrize("family", ["Flux", "Wan"])
+def test_a_checkpoint_in_float8(family, dtype, device, tmp_path):
+    (model := tiny(family)).to(torch.float8_e4m3fn).save_pretrained(tmp_path)
+    quantize_(want := type(model).from_pretrained(tmp_path, torch_dtype=dtype), W4A8)
+    assert packed_in(want)
+    loaded = quantized_on_load(model, tmp_path, torch_dtype=dtype, device_map=device)
+    assert {p.device.type for p in loaded.parameters()} == {device}
+    assert_same(loaded.cpu(), want)
+    if family == "Flux":
+        options = {"config": str(tmp_path), "quantization_config": mx_tensor.MXQuantizationConfig(W4A8)}
+        assert_same(type(model).from_single_file(str(tmp_path / FILE), torch_dtype=dtype, **options), want)
+
+
+def test_a_dense_model_with_a_packed_variant_beside_it(tmp_path):
+    (model := tiny("Flux")).save_pretrained(tmp_path)
+    quantized_on_load(model, tmp_path, NVFP4).save_pretrained(tmp_path, variant="nvfp4")
+    quantize_(model, W4A8)
+    assert_same(quantized_on_load(model, tmp_path), model)
+
+
+def test_the_config_of_quantize_is_told_its_wrapper(tmp_path):
+    (model := tiny("Flux")).save_pretrained(tmp_path)
+    with pytest.raises(AttributeError) as error:
+        type(model).from_pretrained(tmp_path, quantization_config=W4A8)
+    assert_expected_inline(
+        str(error.value), """this quantization_config must be wrapped, as mx_tensor.MXQuantizationConfig(config)"""
+    )
+
+
 @pytest.mark.parametrize("options", [{}, {"low_cpu_mem_usage": False}, {"device_map": "cpu"}, {"disable_mmap": True}])
 @pytest.mark.parametrize("is_named", [True, False])
 def test_a_packed_folder_loads_whether_or_not_its_config_names_us(is_named, options, tmp_path):

@@ -93,9 +93,9 @@ def force(monkeypatch, module, **rules):
         monkeypatch.setattr(module, name, lambda *_, result=result: result)
 
 
-def check_fast_and_exact_loops(m, n, k, bits):
+def check_fast_and_exact_loops(m, n, k, bits, dtype=torch.bfloat16):
     """A row of NaN sends its tile through the exact loop at every step, and so does NaN in the padding at the last."""
-    x, weight = torch.randn(m, k).bfloat16(), torch.randn(n, k).bfloat16()
+    x, weight = torch.randn(m, k).to(dtype), torch.randn(n, k).to(dtype)
     layer = quantized(weight, None, "cuda", weight=FORMAT_OF[bits], backend="triton")
     layer.weight.scale.view(torch.uint8)[n // 2] = 255
     if bits == 8:
@@ -120,6 +120,8 @@ def test_every_tiling_of_the_gemm(bits, picked, monkeypatch, request):
     for split, whole, m, k in ((1, 0, 0, 4096), (3, 0, 3, 4096), (4, 3, 3, 4096), (2, 0, -1, 2870)):
         force(monkeypatch, kernels.gemm_sm90, gemm_tiles=picked._replace(split=split, whole=whole))
         check_fast_and_exact_loops(picked.m + m, 1000, k, bits)
+    if picked.pieces > 1:  # Their instruction is written out for each dtype.
+        check_fast_and_exact_loops(picked.m, 1000, 2870, bits, torch.float16)
 
 
 @pytest.mark.gpu
