@@ -228,6 +228,9 @@ def gemm_on_hopper():
         for picked in heuristics.CANDIDATES[fmt.bits]:
             gemm_sm90.gemm_tiles = lambda *_, picked=picked: picked._replace(split=2)
             multiply(128, fmt, None, "triton")
+            if picked.pieces > 1:  # Their instruction is written out for each dtype.
+                x = dense(128, dtype=torch.float16)
+                linear.linear(x, packed(dense(4096), fmt), None, settings_for(fmt, backend="triton"))
 
 
 def experts_on_hopper():

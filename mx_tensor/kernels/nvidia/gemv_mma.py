@@ -156,7 +156,7 @@ def _multiply(
         own = gl.program_id(0) * TILE_N + gl.arange(0, TILE_N, gl.SliceLayout(0, gl.SliceLayout(2, TOTAL)))
         tensor_scale = gl.load(TENSOR_SCALE + gl.minimum(own, N - 1))
     # With two steps in a turn, fewer loaded words are copied. Only MXFP4's decode is bound by such instructions.
-    # A loop of a single turn would be unrolled, which is slower.
+    # Where that would leave a single turn, it is slower.
     PAYS: gl.constexpr = FMT.bits == 4 and TILE_M == 2 and not (EXACT or FMT.has_tensor_scale)
     TURN: gl.constexpr = 2 if PAYS and STEPS > 2 and STEPS % 2 == 0 else 1
     for first in range(0, STEPS, TURN):

@@ -116,7 +116,10 @@ def wait_for_all(totals: gl.tuple, IN_FLIGHT: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def add(weights: gl.tensor, xs: gl.tuple, totals: gl.tuple) -> gl.tuple:
-    """Starts to add `weights @ x.T` to each piece's total, and waits for the call before."""
+    """Starts to add `weights @ x.T` to each piece's total, and waits for the call before.
+
+    If WRITTEN_OUT, each piece must follow the one before it in shared memory.
+    """
     PIECES: gl.constexpr = len(totals)
     if WRITTEN_OUT and PIECES > 1:
         PTX: gl.constexpr = _start_ptx(weights.dtype, PIECES, True, 0)
