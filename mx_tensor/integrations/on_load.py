@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ..checkpoint.layouts import native
-from ..numerics.formats import DENSE_DTYPES, FormatLike, as_format
+from ..numerics.formats import FormatLike, as_format
 from ..tensor.convert import cast_like
 from ..workflow.config import MXInferenceConfig
 from ..workflow.layers.holders import block_axis
@@ -97,8 +97,8 @@ class Plan:
         return {name: element_bytes(config.weight, config.block_size) for name, (_, config) in self.weights.items()}
 
     def packed(self, name: str, dense: torch.Tensor) -> torch.Tensor:
-        """A frozen parameter. Like quantize_, it leaves a weight in float8 or with NaN or Inf, and gives that back."""
-        if dense.dtype not in DENSE_DTYPES or not is_finite(dense):
+        """A frozen parameter. Like quantize_, it leaves a weight that holds NaN or Inf, and gives that back."""
+        if not is_finite(dense):
             return dense
         packed = nn.Parameter(cast_weight(dense, *self.weights[name]), requires_grad=False)
         if name in self.groups:

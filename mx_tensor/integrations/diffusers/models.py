@@ -65,7 +65,7 @@ def _from_pretrained(original: Any, *args: Any, **options: Any) -> Any:
     wanted: Any = options.get("quantization_config")
     used = model.config.get("quantization_config")
     is_overruled = all(isinstance(each, QuantizationConfig) for each in (wanted, used)) and not used.patterns
-    if is_overruled and not methods.has_packed(model):
+    if is_overruled and not (builds_dense or methods.has_packed(model)):
         # Variants share one config.json, and diffusers prefers a packed one's to the caller's even for a dense one.
         quantize_(model, wanted.patterns)
     if methods.has_packed(model) and not hasattr(model, "hf_quantizer"):

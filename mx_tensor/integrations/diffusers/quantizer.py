@@ -14,6 +14,7 @@ from torch import nn
 
 from ...checkpoint.files.shards import Shards
 from ...checkpoint.layouts import native
+from ...numerics.formats import DENSE_DTYPES
 from ...workflow.originals import after_weights_change
 from ...workflow.quantize import quantize_
 from ..methods import any_packed
@@ -38,6 +39,11 @@ class MXQuantizer(DiffusersQuantizer):
     def validate_environment(self, *_: Any, device_map: Any = None, **__: Any) -> None:
         if isinstance(device_map, Mapping):
             refuse_disk(device_map.values())
+
+    def update_torch_dtype(self, torch_dtype: Any) -> Any:
+        if self.quantization_config.patterns and torch_dtype not in (None, *DENSE_DTYPES):
+            raise ValueError(f"a model in {torch_dtype} cannot be quantized; give dtype=torch.bfloat16")
+        return torch_dtype
 
     def maybe_update_loaded_keys(self, loaded_keys: list[str], checkpoint_files: list[str]) -> list[str]:
         files = [Path(file).absolute() for file in checkpoint_files]

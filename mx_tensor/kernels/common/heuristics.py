@@ -119,7 +119,10 @@ def loads_own_words(bits: int) -> bool:
 
 
 def word_slots(stages: int) -> int:
-    """A step's weights move to registers as it starts, which frees their slot a step before the input's."""
+    """A step's weights move to registers as it starts, which frees their slot a step before the input's.
+
+    With two stages the next step is requested before that, so it needs a slot of its own.
+    """
     return max(2, stages - 1)
 
 

@@ -1,8 +1,8 @@
-"""Starts and awaits wgmma, for an input that is in pieces of 64 rows.
+"""Starts and awaits wgmma, for a tile of the input that is whole, or in pieces of 64 rows.
 
 Triton gives each piece a matmul of its own, and copies their common operand for each. From 3.9 on its assembler keeps
 the copies, which cost up to a third of the speed. So where Gluon lets assembly name shared memory, as from that
-release, the instructions are written out here. One of those can also span three pieces, which no tensor can.
+release, the instructions are written out here. One can span three pieces, though a tensor's sides are powers of two.
 """
 
 import triton

@@ -96,19 +96,28 @@ def test_a_checkpoint_in_float8(family, dtype, device, tmp_path):
         assert_same(type(model).from_single_file(str(tmp_path / FILE), torch_dtype=dtype, **options), want)
 
 
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 def test_a_dense_model_with_a_packed_variant_beside_it(tmp_path):
     (model := tiny("Flux")).save_pretrained(tmp_path)
     quantized_on_load(model, tmp_path, NVFP4).save_pretrained(tmp_path, variant="nvfp4")
+    # This way of loading copies a packed checkpoint's values into dense layers, which must not be rounded again.
+    copied = quantized_on_load(model, tmp_path, variant="nvfp4", low_cpu_mem_usage=False, torch_dtype=torch.bfloat16)
+    assert not packed_in(copied)
     quantize_(model, W4A8)
     assert_same(quantized_on_load(model, tmp_path), model)
 
 
-def test_the_config_of_quantize_is_told_its_wrapper(tmp_path):
+def test_bad_arguments(tmp_path):
     (model := tiny("Flux")).save_pretrained(tmp_path)
     with pytest.raises(AttributeError) as error:
         type(model).from_pretrained(tmp_path, quantization_config=W4A8)
     assert_expected_inline(
         str(error.value), """this quantization_config must be wrapped, as mx_tensor.MXQuantizationConfig(config)"""
+    )
+    with pytest.raises(ValueError) as error:
+        quantized_on_load(model, tmp_path, torch_dtype=torch.float8_e4m3fn)
+    assert_expected_inline(
+        str(error.value), """a model in torch.float8_e4m3fn cannot be quantized; give dtype=torch.bfloat16"""
     )
 
 
