@@ -54,6 +54,13 @@ torch: the kernels do not compute in float64""",
     )
 
 
+def test_a_small_layer_keeps_the_route_that_spares_the_host(monkeypatch):
+    small, large = layer(512, 1024), layer(8192, 1024)
+    assert [choose_route(each, HOPPER).backend for each in (small, large)] == ["triton", "dequantize"]
+    monkeypatch.setattr("mx_tensor.backends.matmul.costs.HOST_MARGIN", 0)
+    assert choose_route(small, HOPPER).backend == "dequantize"
+
+
 def card(architecture):
     return Hardware(name="a GPU", architecture=architecture_named(architecture))
 
@@ -80,8 +87,7 @@ sm_86    portable   portable   dequantize dequantize e4m3, e4m3 x e4m3, e5m2 x e
 sm_89    triton     portable   dequantize dequantize mxfp4, e4m3
 sm_89    triton     portable   dequantize scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4, mxfp4 x e4m3, e5m2 x e5m2, e2m3 x e2m3
 sm_90    triton     triton     triton     dequantize mxfp4, e4m3
-sm_90    triton     triton     triton     scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4, mxfp4 x e4m3, e5m2 x e5m2
-sm_90    triton     triton     scaled_mm  scaled_mm  e2m3 x e2m3
+sm_90    triton     triton     triton     scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4, mxfp4 x e4m3, e5m2 x e5m2, e2m3 x e2m3
 sm_100   triton     portable   dequantize dequantize mxfp4, e4m3, e2m3 x e2m3
 sm_100   triton     scaled_mm  scaled_mm  scaled_mm  e4m3 x e4m3, mxfp4 x mxfp4
 sm_100   triton     portable   dot_scaled dot_scaled mxfp4 x e4m3, e5m2 x e5m2

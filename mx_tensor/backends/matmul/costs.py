@@ -14,6 +14,10 @@ from ..common.hardware import Hardware
 GEMV, VENDOR_BLOCK_SCALED, PORTABLE, BLOCK_SCALED, ROWWISE, DEQUANTIZE = range(1, 7)
 LAST_RESORT = math.inf
 
+HOST_MARGIN = 4.0
+"""What the fused kernels may lose on the device and still be picked. An eager call of another takes the host over
+twice as long, and a model with layers that small waits for the host. Graphs take the same route, for the same bits."""
+
 
 def is_timed(hardware: Hardware) -> bool:
     return hardware.architecture.wgmma and not hardware.only_portable_because

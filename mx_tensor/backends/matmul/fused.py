@@ -40,7 +40,8 @@ class Fused(Portable):
         problem = m, n, k, matmul.settings.weight.bits, hardware.sm_count
         fused = heuristics.microseconds(heuristics.gemm_tiles(*problem), *problem)
         # Decoding while multiplying draws more power than cuBLAS, so the clock falls with the amount of work.
-        return fused + 0.21 * work + (0.18 * inputs if matmul.settings.activation or matmul.settings.hadamard else 0)
+        cast = 0.18 * inputs if matmul.settings.activation or matmul.settings.hadamard else 0
+        return fused + 0.21 * work + cast - costs.HOST_MARGIN
 
     def grouped_cost(self, matmul: Matmul, experts: int, hardware: Hardware) -> float:
         return costs.GEMV
